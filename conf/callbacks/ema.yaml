@@ -1,0 +1,3 @@
+ema:
+  _target_: torchbed.callbacks.ema.EMA
+  decay: 0.99 # per update

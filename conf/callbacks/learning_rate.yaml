@@ -1,0 +1,2 @@
+learning_rate:
+  _target_: torchbed.callbacks.learning_rate.LearningRate

@@ -1,0 +1,3 @@
+progress_bar:
+  _target_: torchbed.callbacks.progress_bar.ProgressBar
+  refresh_seconds: 0.2 # of the live bar

@@ -1,0 +1,10 @@
+# Model, data and trainer come from the checkpoint. What is typed applies on top.
+defaults:
+  - train
+  - _self_
+
+_target_: torchbed.app.evaluation.Evaluation
+
+name: eval
+mode: test # test, validate, predict or export
+input: null # for mode=predict: an image or a folder of images, instead of the test split

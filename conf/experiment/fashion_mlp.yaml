@@ -1,0 +1,15 @@
+# @package _global_
+defaults:
+  - override /data: fashion_mnist
+  - override /model: mlp
+  - override /model/optimizer: adamw
+  - override /model/scheduler: onecycle
+
+name: fashion_mlp
+model:
+  label_smoothing: 0.1
+  optimizer:
+    lr: 0.002
+    weight_decay: 0.05
+trainer:
+  max_epochs: 15

@@ -1,0 +1,9 @@
+_target_: hydra_plugins.torchbed_sweepers.OptunaSweeper
+n_trials: 20 # in all, failed ones included
+n_jobs: 1 # trials handed to the launcher at a time
+direction: null # minimize or maximize; null follows optimized_metric
+sampler: # any of Optuna's samplers
+  _target_: optuna.samplers.TPESampler
+  seed: 0
+params: {} # the search space
+_recursive_: false

@@ -1,0 +1,2 @@
+csv:
+  _target_: torchbed.loggers.csv.CSVLogger

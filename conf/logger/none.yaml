@@ -1,0 +1,1 @@
+# No loggers. result.json is still written.

@@ -1,0 +1,2 @@
+tensorboard:
+  _target_: torchbed.loggers.tensorboard.TensorBoardLogger

@@ -1,0 +1,19 @@
+defaults:
+  - _self_
+  - optimizer: adam
+  - scheduler: none
+  - metrics: null
+
+_target_: torchbed.tasks.language_model.LanguageModel
+
+net:
+  _target_: torchbed.nets.lstm.CharLSTM
+  _partial_: true
+  embedding_size: 32 # per character
+  hidden_size: 128 # per layer
+  num_layers: 1 # stacked
+  dropout: 0.0 # before the head
+
+scheduler_interval: auto # step or epoch; auto: step if the scheduler takes total_steps
+scheduler_monitor: null # for plateau; null: the validation loss, else the training loss
+decay_norms_and_biases: true # false keeps weight decay off them

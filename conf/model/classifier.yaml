@@ -1,0 +1,17 @@
+# Any nn.Module that returns logits: model=classifier model.net._target_=my_module.MyNet
+defaults:
+  - _self_
+  - optimizer: adam
+  - scheduler: none
+  - metrics: null
+
+_target_: torchbed.tasks.classifier.Classifier
+
+net:
+  _target_: ???
+  _partial_: true # called later, with input_shape and num_classes if it takes them
+
+label_smoothing: 0.0 # of the training loss
+scheduler_interval: auto # step or epoch; auto: step if the scheduler takes total_steps
+scheduler_monitor: null # for plateau; null: the validation loss, else the training loss
+decay_norms_and_biases: true # false keeps weight decay off them

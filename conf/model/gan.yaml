@@ -1,0 +1,21 @@
+# Each of the two networks gets an optimizer and a scheduler of its own, with these settings.
+defaults:
+  - _self_
+  - optimizer: adam
+  - scheduler: none
+
+_target_: torchbed.tasks.gan.GAN
+
+generator:
+  _target_: torchbed.nets.gan.Generator
+  _partial_: true
+  hidden_size: 256 # of its two hidden layers
+discriminator:
+  _target_: torchbed.nets.gan.Discriminator
+  _partial_: true
+  hidden_size: 256 # of its two hidden layers
+
+noise_size: 32 # the generator's input
+scheduler_interval: auto # step or epoch; auto: step if the scheduler takes total_steps
+scheduler_monitor: null # for plateau; null: the validation loss, else the training loss
+decay_norms_and_biases: true # false keeps weight decay off them

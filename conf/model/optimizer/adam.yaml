@@ -1,0 +1,8 @@
+_target_: torch.optim.Adam
+_partial_: true
+lr: 0.001 # the learning rate
+betas: [0.9, 0.999] # decay of the two moments
+eps: 1.0e-8 # added to the denominator
+weight_decay: 0.0 # L2 penalty
+amsgrad: false # keeps the largest second moment
+fused: true # one kernel for all parameters; false for sparse or complex ones

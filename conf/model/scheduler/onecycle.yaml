@@ -1,0 +1,7 @@
+_target_: torch.optim.lr_scheduler.OneCycleLR
+_partial_: true
+max_lr: ${model.optimizer.lr} # the peak
+pct_start: 0.3 # the share of the run that rises
+div_factor: 25.0 # the peak over the first rate
+final_div_factor: 10000.0 # the first rate over the last
+cycle_momentum: true # momentum falls while the rate rises

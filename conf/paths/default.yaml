@@ -1,0 +1,2 @@
+data_dir: data # downloads
+log_dir: logs # run folders

@@ -1,0 +1,6 @@
+# One process on the CPU.
+defaults:
+  - default
+
+accelerator: cpu
+devices: 1

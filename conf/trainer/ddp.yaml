@@ -1,0 +1,6 @@
+# One process per GPU.
+defaults:
+  - default
+
+accelerator: gpu
+devices: -1

@@ -1,0 +1,6 @@
+# Several processes on the CPU.
+defaults:
+  - default
+
+accelerator: cpu
+devices: 2

@@ -1,0 +1,31 @@
+_target_: torchbed.engine.Trainer
+
+max_epochs: 20 # null: no limit
+min_epochs: 0 # early stopping waits for these
+max_steps: null # optimizer updates
+max_time: null # seconds, "HH:MM:SS" or "DD:HH:MM:SS", over all starts of the run
+
+accelerator: auto # auto, cpu, gpu or mps
+devices: 1 # a count, a list of GPU ids, or -1 for all
+strategy: ddp # for several devices: ddp (a process each) or dp (one process)
+precision: 32 # 32, 64, bf16-mixed or 16-mixed
+compile: false # true, or reduce-overhead or max-autotune for CUDA graphs
+deterministic: false # deterministic kernels; turns off TF32 and cuDNN's autotuning
+find_unused_parameters: false # for DDP, if a step leaves some parameters out
+sync_batchnorm: false # BatchNorm over all GPUs' samples
+
+accumulate_grad_batches: 1 # batches per update
+gradient_clip_val: null # the largest norm of the gradients
+truncated_bptt_steps: null # cuts batches along time, one update per chunk
+
+limit_train_batches: 1.0 # a whole number counts batches, a fraction is a share, 0 is off
+limit_val_batches: 1.0 # the same
+limit_test_batches: 1.0 # the same
+overfit_batches: 0 # trains and validates on the same few batches
+check_val_every_n_epoch: 1 # null: only by val_check_interval, and at the end
+val_check_interval: null # every so many updates, or a fraction of the epoch
+num_sanity_val_steps: 2 # validation batches before training
+validate_on_start: false # logs a whole validation before training
+
+log_every_n_steps: 50 # updates between rows of train/loss_step
+profile: false # true prints the time per phase; trace also writes trace.json

@@ -1,0 +1,6 @@
+# One CUDA GPU.
+defaults:
+  - default
+
+accelerator: gpu
+devices: 1

@@ -1,0 +1,6 @@
+# Apple's GPU.
+defaults:
+  - default
+
+accelerator: mps
+devices: 1

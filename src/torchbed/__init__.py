@@ -1,0 +1,1 @@
+"""A PyTorch research template. The trainer is `torchbed.engine`."""

@@ -1,0 +1,1 @@
+"""All that knows Hydra: entry points, config checks, run folders, launching and sweeps."""

@@ -1,0 +1,186 @@
+"""Runs a plan: in this process, or in ranks that it starts and watches."""
+
+import atexit
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import cache
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any
+
+from torchbed.app import cluster, logs
+from torchbed.app.outcome import MEMORY_ADVICE, Outcome, outcome_of
+from torchbed.app.plan import Plan
+from torchbed.utils import signals
+
+
+def execute(plan: Plan) -> Outcome:
+    try:
+        count = count_ranks(plan)
+    except Exception as error:
+        return outcome_of(error)
+    if count > 1:
+        return in_children(plan, count)
+    from torchbed.app.worker import work
+
+    return work(plan)
+
+
+def count_ranks(plan: Plan) -> int:
+    """How many processes this one has to start."""
+    trainer = plan.config["trainer"]
+    accelerator, devices = trainer.get("accelerator", "auto"), trainer.get("devices", 1)
+    alone = trainer.get("strategy") == "dp" or plan.config.get("mode") == "export"
+    if devices == 1 or alone or cluster.world_size() > 1:
+        return 1
+    if accelerator == "cpu" and isinstance(devices, int):
+        return max(devices, 1)
+    from torchbed.engine.runtime import find_devices
+
+    return len(find_devices(accelerator, devices))
+
+
+def in_children(
+    plan: Plan,
+    count: int,
+    stop_signal: Callable[[], int] = lambda: signals.received,
+    variables: Mapping[str, str] = {},
+) -> Outcome:
+    """Returns once all have ended. The first failure ends the others."""
+    context = process_context(str(plan.config))
+    ranks: dict[Connection, Any] = {}
+    with tempfile.TemporaryDirectory(prefix="torchbed-") as temporary:
+        try:
+            for rank in range(count):
+                place = {
+                    "RANK": rank,
+                    "LOCAL_RANK": rank,
+                    "WORLD_SIZE": count,
+                    "LOCAL_WORLD_SIZE": count,
+                }
+                env = {**cluster.loopback_only(), **os.environ, **variables}
+                env.update({name: str(number) for name, number in place.items()})
+                ours, theirs = context.Pipe()
+                arguments = (plan, env, Path(temporary, "store"), theirs)
+                process = context.Process(target=_be_rank, args=arguments, name=f"Rank {rank}")
+                with signals.shielded(), theirs:
+                    process.start()
+                ranks[ours] = process
+            outcome = _watch(ranks, stop_signal)
+            if outcome.status != "failed":
+                _join(list(ranks.values()), seconds=10)
+            return outcome
+        finally:
+            for connection in ranks:
+                connection.close()
+            _join(list(ranks.values()), seconds=2)
+            for process in ranks.values():
+                process.kill()
+                process.join()
+
+
+def _watch(ranks: dict[Connection, Any], stop_signal: Callable[[], int]) -> Outcome:
+    outcomes: dict[Connection, Outcome] = {}
+    is_told = False
+    while waiting := [connection for connection in ranks if connection not in outcomes]:
+        if not is_told and (signum := stop_signal()):
+            is_told = True
+            for connection in waiting:
+                with suppress(OSError):
+                    connection.send(signum)
+        sentinels = [ranks[connection].sentinel for connection in waiting]
+        wait([*waiting, *sentinels], timeout=0.05)
+        for connection in waiting:
+            is_dead = not ranks[connection].is_alive()
+            with suppress(EOFError, OSError):
+                if connection.poll():
+                    outcomes[connection] = connection.recv()
+            if is_dead and connection not in outcomes:
+                return _death_of(ranks[connection])
+        if failed := [each for each in outcomes.values() if each.status == "failed"]:
+            # A rank that fails stays alive. One that is dead is the cause of the others' errors.
+            wait([process.sentinel for process in ranks.values()], timeout=0.2 * (len(ranks) > 1))
+            dead = [process for process in ranks.values() if process.exitcode]
+            return _death_of(dead[0]) if dead else failed[0]
+    return outcomes[next(iter(ranks))]
+
+
+def _death_of(process: Any) -> Outcome:
+    code = process.exitcode
+    how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
+    advice = f" If memory ran out: {MEMORY_ADVICE}" if code == -9 else ""
+    return Outcome("failed", error=f"{process.name} {how}.{advice}")
+
+
+def _join(processes: list[Any], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    for process in processes:
+        process.join(max(deadline - time.monotonic(), 0))
+
+
+def _be_rank(plan: Plan, env: dict[str, str], store: Path, parent: Connection) -> None:
+    os.environ.clear()  # the fork server has the first job's
+    os.environ.update(env)
+    multiprocessing.set_start_method(None, force=True)  # loader workers start as they do elsewhere
+    signals.listen()
+    listener = threading.Thread(target=_obey, args=(parent,), daemon=True)
+    listener.start()
+    from torchbed.app.worker import work
+
+    outcome = work(plan, f"file://{store}")
+    if outcome.traceback and env["WORLD_SIZE"] != "1":
+        outcome.traceback = f"On rank {env['RANK']}:\n{outcome.traceback}"
+    logs.flush()
+    parent.send(outcome)
+    if outcome.status == "failed":
+        listener.join()  # leaving now would make the other ranks fail too, and hide this error
+
+
+def _obey(parent: Connection) -> None:
+    """Takes the parent's signals, and ends this rank when the parent hangs up or dies."""
+    with suppress(EOFError, OSError):
+        while True:
+            signals.note(parent.recv())
+    signals.kill_children()
+    os._exit(0)
+
+
+def process_context(config: str) -> Any:
+    """Where it can, a fork server that has done the slow imports once for all jobs and ranks."""
+    if sys.platform != "linux":
+        return multiprocessing.get_context("spawn")
+    users = {
+        "torch.utils.tensorboard": ["tensorboard"],
+        "torchmetrics": ["torchmetrics.c"],
+        "torchvision": ["resnet", "torchvision_net", "tasks.gan"],
+    }
+    wanted = [module for module, words in users.items() if any(word in config for word in words)]
+    if multiprocessing.get_start_method(allow_none=True) == "loky":  # joblib's; no rank knows it
+        multiprocessing.set_start_method(None, force=True)
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torchbed.app.worker", "torch._dynamo", *wanted])
+    _start_server()
+    return context
+
+
+@cache
+def _start_server() -> None:
+    from multiprocessing import forkserver, resource_tracker
+
+    resource_tracker.ensure_running()  # it unblocks signals, so it must come before the shield
+    with signals.shielded():
+        forkserver.ensure_running()
+
+    def stop(pid: int) -> None:  # left alone, it outlives us while it unloads torch
+        with suppress(OSError):
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
+
+    atexit.register(stop, forkserver._forkserver._forkserver_pid)  # type: ignore[attr-defined]

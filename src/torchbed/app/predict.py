@@ -1,0 +1,66 @@
+"""`mode=predict`: one row per sample in `predictions.csv`."""
+
+import logging
+import os
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from torchbed.app import cluster
+from torchbed.app.evaluation import Evaluation
+from torchbed.app.plan import Plan
+from torchbed.data import image_files
+from torchbed.data.images import Preprocessing
+from torchbed.engine.contracts import Spec
+from torchbed.utils.errors import UsageError
+from torchbed.utils.files import write_text
+from torchbed.utils.text import format_csv
+
+log = logging.getLogger(__name__)
+
+
+def predict(evaluation: Evaluation, plan: Plan, spec: Spec) -> dict[str, Any]:
+    data, unreadable = evaluation.data, {}
+    if evaluation.input:
+        data.test, unreadable = _images(evaluation.input, spec)
+        data.num_workers = plan.config["data"].get("num_workers", 0)
+        evaluation.trainer.limit_test_batches = 1.0
+    batches = evaluation.trainer.predict(evaluation.model, data, plan.checkpoint)
+    columns: dict[str, list[Any]] = {}
+    for batch in batches:
+        for name, values in (
+            batch if isinstance(batch, Mapping) else {"prediction": batch}
+        ).items():
+            columns.setdefault(name, []).extend(
+                values.tolist() if hasattr(values, "tolist") else values
+            )
+    count = len(next(iter(columns.values()), []))
+    paths = getattr(data.test, "paths", None)
+    columns = {**({"path": paths[:count]} if paths else {"index": range(count)}), **columns}  # type: ignore[dict-item]
+    path = plan.folder / "predictions.csv"
+    if cluster.rank() == 0:
+        write_text(path, format_csv([columns, *zip(*columns.values(), strict=True)]))
+    if unreadable and not plan.config["data"].get("skip_unreadable"):
+        if cluster.rank() == 0:
+            plan.write_config()
+            plan.write_result("running")
+        raise UsageError(
+            f"{len(unreadable)} file(s) could not be read. The others' rows are in {path}. "
+            "data.skip_unreadable=true accepts that."
+        )
+    return {"files": [path.name], "skipped": list(unreadable)}
+
+
+def _images(location: str, spec: Spec) -> tuple[image_files.ImageFiles, dict[str, str]]:
+    if "mean" not in spec:
+        raise UsageError("input= takes images, and this run didn't train on a built-in image set.")
+    ignored: Counter[str] = Counter()
+    paths = list(image_files.walk(location, ignored)) if os.path.isdir(location) else [location]
+    image_files.report_ignored(ignored)
+    unreadable = image_files.find_unreadable(paths, spec["input_shape"])
+    if not (good := [path for path in paths if path not in unreadable]):
+        raise UsageError(next(iter(unreadable.values()), f"input={location} holds no images."))
+    for message in unreadable.values():
+        log.warning("Skipped: %s", message)
+    images = image_files.ImageFiles(good, [0] * len(good), spec["input_shape"], Preprocessing(spec))
+    return images, unreadable

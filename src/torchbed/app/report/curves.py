@@ -1,0 +1,95 @@
+"""`curves.png`: each configuration's mean, with a band of one standard deviation over seeds."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from torchbed.app.report.formats import brief
+from torchbed.app.report.table import Row, Table
+from torchbed.utils.files import replacing
+from torchbed.utils.text import printable
+
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#7F3C8D")
+GREY = "#B8B8B8"
+
+
+def draw_curves(table: Table, path: Path) -> None:
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    metrics = list(dict.fromkeys([table.metric or "train/loss", "train/loss"]))
+    style = {"font.size": 15, "text.parse_math": False, "axes.formatter.use_mathtext": False}
+    with rc_context(style), warnings.catch_warnings(action="ignore"):  # of glyphs that a font lacks
+        figure = Figure(figsize=(12.8, 7.2), dpi=125, layout="constrained")
+        legend: dict[str, Any] = {}
+        for axes, metric in zip(
+            figure.subplots(1, len(metrics), squeeze=False)[0], metrics, strict=True
+        ):
+            legend |= _draw_panel(axes, table, metric)
+        if legend and table.keys:
+            labels = sorted(legend, key=lambda label: not label[0].isdigit())
+            columns = 1 if len(labels) < 3 else max(1, min(3, 110 // max(map(len, labels))))
+            handles = [legend[label] for label in labels]
+            place: Any = "outside lower center"
+            figure.legend(handles, labels, loc=place, ncols=columns, frameon=False, fontsize=13)
+        with replacing(path) as temporary:
+            figure.savefig(temporary, format="png")
+
+
+def _draw_panel(axes: Any, table: Table, metric: str) -> dict[str, Any]:
+    """Colours the best configurations, and returns their lines under their labels."""
+    lines, leading = {}, []
+    for rank, row in enumerate(table.rows):
+        if (curve := _pooled(row, metric)) is None:
+            continue
+        steps, mean, spread = curve
+        is_named = rank < len(COLOURS)
+        colour = COLOURS[rank] if is_named else GREY
+        (line,) = axes.plot(
+            steps,
+            mean,
+            "-" if row.finished else "--",
+            color=colour,
+            linewidth=2.4 if is_named else 1,
+            marker="o" if len(steps) == 1 else None,
+            zorder=20 - rank if is_named else 2,
+        )
+        if spread.any():
+            opacity = 0.16 if is_named else 0.1
+            axes.fill_between(
+                steps, mean - spread, mean + spread, color=colour, alpha=opacity, lw=0
+            )
+        others = f"the other {len(table.rows) - len(COLOURS)}"
+        lines[_label(table, rank, row) if is_named else others] = line
+        if is_named:
+            leading += [*(mean - spread), *(mean + spread)]
+    finite = [value for value in leading if np.isfinite(value)]
+    if len(table.rows) > len(COLOURS) and finite and (span := np.ptp(finite)):
+        axes.set_ylim(min(finite) - 0.05 * span, max(finite) + 0.05 * span)  # not the worst's range
+    if not lines:
+        axes.text(0.5, 0.5, "not in metrics.csv", ha="center", transform=axes.transAxes)
+    axes.set(xlabel="step", title=printable(metric))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    return lines
+
+
+def _pooled(row: Row, metric: str) -> tuple[Any, Any, Any] | None:
+    """Over the steps that all finished seeds reached; with none finished, one run as it stands."""
+    curves = [curve for run in row.finished or row.runs[:1] if (curve := run.curve(metric))]
+    steps = sorted(set.intersection(*map(set, curves))) if curves else []
+    if not steps:
+        return None
+    values = np.array([[curve[step] for step in steps] for curve in curves])
+    return steps, values.mean(0), values.std(0, ddof=1) if curves[1:] else np.zeros(len(steps))
+
+
+def _label(table: Table, rank: int, row: Row) -> str:
+    last_parts = [column.rpartition(".")[2] for column in table.columns]
+    names = last_parts if len(set(last_parts)) == len(last_parts) else table.columns
+    pairs = zip(names, table.values(row), strict=True)
+    text = ", ".join(f"{name}={brief(value)}" for name, value in pairs if value != "")
+    text = printable(f"{text[:90]}..." if text[90:] else text)
+    return f"{rank + 1}. {text}" + ("" if row.finished else " (unfinished)")

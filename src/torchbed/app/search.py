@@ -1,0 +1,215 @@
+"""A Hydra sweeper on Optuna's ask and tell."""
+
+import logging
+import math
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
+from hydra.errors import InstantiationException
+from hydra.utils import instantiate
+from omegaconf import OmegaConf
+
+from torchbed.app.config import GRAPH
+from torchbed.app.outcome import Outcome
+from torchbed.app.summary import program, short
+from torchbed.app.sweep import Sweep, folder_name
+from torchbed.utils import signals
+from torchbed.utils.errors import UsageError, missing_extra
+from torchbed.utils.files import write_text
+from torchbed.utils.hints import Positive, check_value
+from torchbed.utils.monitor import infer_mode
+from torchbed.utils.runs import read_config, read_result
+from torchbed.utils.text import printable
+
+try:
+    import optuna
+    from optuna import distributions
+    from optuna.trial import TrialState
+except ImportError:
+    raise missing_extra("optuna") from None
+
+log = logging.getLogger(__name__)
+
+TRIES_FOR_A_NEW_POINT = 1000
+
+
+class Dimension:
+    """One swept key: Optuna's distribution, and the way back to an override."""
+
+    def __init__(self, override: Override) -> None:
+        self.key, sweep = override.get_key_element(), override.value()
+        self.texts: dict[Any, str] = {}
+        is_log = "log" in getattr(sweep, "tags", ())
+        if isinstance(sweep, IntervalSweep):
+            whole = isinstance(sweep.start, int) and isinstance(sweep.end, int)
+            kind = distributions.IntDistribution if whole else distributions.FloatDistribution
+            self.distribution = kind(sweep.start, sweep.end, log=is_log)
+        elif isinstance(sweep, RangeSweep) and isinstance(steps := sweep.range(), range):
+            bounds = min(steps), max(steps)
+            self.distribution = distributions.IntDistribution(
+                *bounds, log=is_log, step=abs(steps.step)
+            )
+        else:
+            pairs = zip(override.sweep_iterator(), override.sweep_string_iterator(), strict=True)
+            for value, text in pairs:
+                self.texts[value if isinstance(value, int | float | None) else text] = text
+            self.distribution = distributions.CategoricalDistribution(list(self.texts))
+
+    def override(self, value: Any) -> str:
+        return f"{self.key}={self.texts.get(value, value)}"
+
+    def example(self) -> str:
+        return self.override(next(iter(self.texts)) if self.texts else self.distribution.high)
+
+
+class Search(Sweep):
+    def __init__(
+        self, n_trials: int, n_jobs: int, direction: str | None, sampler: Any, params: Any
+    ) -> None:
+        check_value("hydra.sweeper.n_trials", n_trials, Positive)
+        check_value("hydra.sweeper.n_jobs", n_jobs, Positive)
+        check_value("hydra.sweeper.direction", direction, Literal["minimize", "maximize"] | None)
+        self.n_trials, self.n_jobs, self.direction = n_trials, n_jobs, direction
+        self.sampler, self.params = sampler, params or {}
+
+    def sweep(self, arguments: list[str]) -> Outcome:
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        self._read_space(arguments)
+        self.check([[*self.fixed, *(each.example() for each in self.space.values())]])
+        direction = self._direction()
+        with self.running():
+            study = self._open_study(direction)
+            while not signals.received and (trials := self._next_trials(study)):
+                folders = self.launch([trial.user_attrs["overrides"] for trial in trials])
+                for trial, folder in zip(trials, folders, strict=True):
+                    self._tell(study, trial.number, folder)
+            folders = [self.folder / trial.user_attrs["folder"] for trial in _tried(study)]
+            outcome = self.conclude(folders, needs_all=False)
+            if study.get_trials(states=[TrialState.COMPLETE]):
+                self._present(study.best_trial)
+            return outcome
+
+    def _read_space(self, arguments: list[str]) -> None:
+        typed = [*(f"{key}={value}" for key, value in self.params.items()), *arguments]
+        parsed = OverridesParser.create(self.loader).parse_overrides(typed)
+        latest = {override.key_or_group: override for override in parsed}
+        try:
+            self.space = {key: Dimension(o) for key, o in latest.items() if o.is_sweep_override()}
+        except ValueError as error:
+            raise UsageError(f"The search space is not valid: {error}") from error
+        self.fixed = [str(o.input_line) for key, o in latest.items() if key not in self.space]
+        self.distributions = {key: each.distribution for key, each in self.space.items()}
+        if not self.space:
+            raise UsageError("There is nothing to search. Give hydra.sweeper.params a range.")
+
+    def _direction(self) -> str:
+        metric = str(self.settings.optimized_metric)
+        mode = OmegaConf.select(self.settings, "callbacks.model_checkpoint.mode")
+        watched = OmegaConf.select(self.settings, "callbacks.model_checkpoint.monitor")
+        mode = mode if watched == metric and mode != "auto" else infer_mode(metric)
+        if not (self.direction or mode):
+            raise UsageError(f"Set hydra.sweeper.direction for optimized_metric={metric}.")
+        if self.direction and mode and not self.direction.startswith(mode):
+            log.warning("The search will %s %s, as asked.", self.direction, metric)
+        return self.direction or f"{mode}imize"
+
+    def _open_study(self, direction: str) -> Any:
+        path = str(self.folder / "study.db").replace("%", "%25").replace("?", "%3F")
+        study = optuna.create_study(
+            storage=f"sqlite:///{path}",
+            study_name="search",
+            direction=direction,
+            load_if_exists=True,
+        )
+        # How long and where the trials run may change; what they are and how they count may not.
+        ignored = ("trainer=", "trainer.devices=", "data.num_workers=", "paths.")
+        fixed = sorted(each for each in self.fixed if not each.startswith(ignored))
+        choices = {key: list(each.texts.values()) for key, each in self.space.items()}
+        terms = {
+            "fixed": fixed,
+            "keys": choices,
+            "goal": [direction, self.settings.optimized_metric],
+        }
+        earlier = study.user_attrs.get("terms", terms)
+        if earlier != terms and study.get_trials(states=[TrialState.COMPLETE]):
+            was = {name: value for name, value in earlier.items() if value != terms[name]}
+            raise UsageError(
+                f"{self.folder} holds another search, with {was}. Choose a new folder."
+            )
+        study.set_user_attr("terms", terms)
+        return study
+
+    def _next_trials(self, study: Any) -> list[Any]:
+        """First those that a stop left running, which continue in their folders."""
+        for trial in study.get_trials(states=[TrialState.RUNNING]):
+            if "overrides" not in trial.user_attrs:  # killed while it was being drawn
+                study.tell(trial.number, state=TrialState.FAIL)
+        trials = study.get_trials(states=[TrialState.RUNNING])
+        while len(trials) < self.n_jobs and len(_tried(study)) < self.n_trials:
+            study.sampler = self._sampler(len(study.trials))
+            if not self._queue_new_point(study):
+                break
+            trial = study.ask(self.distributions)
+            drawn = [self.space[key].override(value) for key, value in trial.params.items()]
+            trial.set_user_attr("folder", folder_name([*self.fixed, *drawn]))
+            trial.set_user_attr("overrides", [*self.fixed, *drawn])
+            trials.append(trial)
+        return trials
+
+    def _sampler(self, number: int) -> Any:
+        """Seeded for each trial: a restart would otherwise draw the first points again."""
+        seed = self.sampler.get("seed")
+        reseeded = {} if seed is None else {"seed": seed * 10**6 % 2**31 + number}
+        try:
+            return instantiate(self.sampler, **reseeded)
+        except InstantiationException as error:
+            raise UsageError(f"hydra.sweeper.sampler: {error.__cause__ or error}") from error
+
+    def _queue_new_point(self, study: Any) -> bool:
+        """Samplers repeat points in a finite space. False if none is left."""
+        if any(
+            isinstance(each, distributions.FloatDistribution)
+            for each in self.distributions.values()
+        ):
+            return True
+        seen = [trial.params for trial in _tried(study)]
+        scratch = optuna.create_study(direction=study.direction, sampler=study.sampler)
+        scratch.add_trials(study.get_trials(states=[TrialState.COMPLETE]))
+        for attempt in range(TRIES_FOR_A_NEW_POINT):
+            if (point := scratch.ask(self.distributions).params) not in seen:
+                study.enqueue_trial(point, skip_if_exists=True)
+                return True
+            if attempt == 10:
+                scratch.sampler = optuna.samplers.RandomSampler(len(seen))
+        return False
+
+    def _tell(self, study: Any, number: int, folder: Path) -> None:
+        result = read_result(folder) or {}
+        score = result.get("metrics", {}).get(result.get("optimized_metric"))
+        if result.get("status") == "finished" and score is not None and math.isfinite(score):
+            study.tell(number, score)
+        elif not signals.received or result.get("status") in ("finished", "failed"):
+            study.tell(number, state=TrialState.FAIL)
+
+    def _present(self, best: Any) -> None:
+        config = read_config(self.folder / best.user_attrs["folder"]) or {}
+        groups = {g: o for g, o in config["choices"].items() if g.startswith(("model", "data"))}
+        groups |= {"callbacks": "none", "logger": "none"}  # their entries follow in full
+        defaults = [{f"override /{group}": option} for group, option in groups.items()]
+        values = {key: config[key] for key in (*GRAPH, "seed", "weights_path", "optimized_metric")}
+        text = yaml.safe_dump({"defaults": defaults, **values}, sort_keys=False, allow_unicode=True)
+        write_text(self.folder / "experiment/best.yaml", f"# @package _global_\n{text}")
+        point = " ".join(self.space[key].override(value) for key, value in best.params.items())
+        log.info("\nBest trial: #%d, %s %.4f", best.number, config["optimized_metric"], best.value)
+        log.info("  %s", printable(point))
+        place = printable(shlex.quote(short(self.folder)))
+        log.info("To run it again:\n  %s --config-dir %s experiment=best", program("train"), place)
+
+
+def _tried(study: Any) -> Sequence[Any]:
+    return [trial for trial in study.get_trials(deepcopy=False) if "overrides" in trial.user_attrs]

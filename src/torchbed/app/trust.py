@@ -1,0 +1,63 @@
+"""A stored config names code to call, and may come from anyone."""
+
+import re
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+from torchbed.app.config import Config, nodes
+from torchbed.app.signatures import locate
+from torchbed.utils.errors import UsageError
+from torchbed.utils.text import printable, show
+
+# The default prefixes also hold helpers that write, download or unpickle files.
+_LIBRARIES = ("torch.", "torchvision.", "torchmetrics.")
+_FUNCTIONS = re.compile(r"torchvision\.models\.[a-z]|.*\.default_collate$")
+_NEVER = re.compile(
+    r"torchbed\.(app|utils)\.|torchbed\.engine\.\w+\.(?!Trainer$|Data$)|.*\._\w+$|"
+    r"torch\.utils\.data\.(datapipes|graph)|torch\.nn\.parallel"
+)
+
+
+def check_trust(stored: Config, trusted: Sequence[str]) -> None:
+    for key, node in nodes(stored):
+        for name, value in node.items():
+            if "${" in repr(value) and not isinstance(value, dict):
+                raise UsageError(
+                    f"The stored config has an interpolation in {printable(f'{key}.{name}')}, "
+                    "which is never evaluated. Type a value for that key."
+                )
+    targets = [(key, node) for key, node in nodes(stored) if "_target_" in node]
+    refused = [str(n["_target_"]) for key, n in targets if not _is_trusted(key, n, trusted)]
+    if refused := list(dict.fromkeys(refused)):
+        wider = shlex.quote(f"trusted_targets={show([*trusted, *refused])}")
+        raise UsageError(
+            f"The stored config calls {printable(', '.join(refused))}, which trusted_targets "
+            f"doesn't cover. If you trust this run, add:\n  {printable(wider)}"
+        )
+
+
+def _is_trusted(key: str, node: Config, trusted: Sequence[str]) -> bool:
+    name = node["_target_"]
+    if not isinstance(name, str) or not _is_below(name, trusted):
+        return False  # before anything is imported
+    target = locate(f"{key}._target_", name)
+    real = _name_of(target)
+    if name in trusted or real in trusted:
+        return True
+    if not _is_below(real, trusted) or _NEVER.match(real):
+        return False
+    if real.startswith("torchvision.datasets.") and "_args_" in node:
+        return False  # `download` could hide among them
+    return (
+        isinstance(target, type) or bool(_FUNCTIONS.match(real)) or not real.startswith(_LIBRARIES)
+    )
+
+
+def _name_of(target: Any) -> str:
+    """Where it is defined: `torch.nn.functional.torch.load` is `torch.serialization.load`."""
+    return f"{getattr(target, '__module__', None)}.{getattr(target, '__qualname__', None)}"
+
+
+def _is_below(name: str, prefixes: Sequence[str]) -> bool:
+    return any(f"{name}.".startswith(f"{prefix.rstrip('.')}.") for prefix in prefixes)

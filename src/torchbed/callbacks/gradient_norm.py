@@ -1,0 +1,23 @@
+from typing import Literal
+
+from torch.nn.utils import get_total_norm
+
+from torchbed.engine import Callback, Context
+from torchbed.utils.hints import Amount
+
+
+class GradientNorm(Callback):
+    """Logs the norm of the gradients, before clipping, at every logging step."""
+
+    def __init__(self, order: Amount | Literal["inf"] = 2, per_parameter: bool = False) -> None:
+        self.order, self.per_parameter = float(order), per_parameter
+
+    def on_gradients(self, context: Context) -> None:
+        if not context.logging:
+            return
+        named = context.task.named_parameters()
+        gradients = {name: p.grad for name, p in named if p.grad is not None}
+        prefix = f"grad_norm/{context.objective}" if context.objective else "grad_norm"
+        context.log(prefix, get_total_norm(gradients.values(), self.order))
+        for name, gradient in gradients.items() if self.per_parameter else ():
+            context.log(f"grad_norm/{name}", get_total_norm(gradient, self.order))

@@ -1,0 +1,121 @@
+import logging
+import math
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+from torchbed.engine import Callback, Context
+from torchbed.utils.files import link
+from torchbed.utils.hints import Amount, Positive, Range
+from torchbed.utils.monitor import Mode, Monitor
+from torchbed.utils.runs import checkpoint_path
+
+log = logging.getLogger(__name__)
+
+
+class ModelCheckpoint(Callback):
+    """Asks for saves, and gives the best of them further names. With no monitor, the newest."""
+
+    monitor: Monitor
+
+    def __init__(
+        self,
+        monitor: str | None = "auto",
+        mode: Mode = "auto",
+        save_top_k: Annotated[int, Range(-1)] = 1,
+        every_n_steps: Positive | None = None,
+        every_minutes: Amount | None = 10,
+    ) -> None:
+        self.monitor = Monitor(monitor, mode)
+        self.save_top_k, self.every_n_steps = save_top_k, every_n_steps
+        self.every_seconds = 60 * every_minutes if every_minutes else math.inf
+        self.kept: list[dict[str, Any]] = []  # name, step and score; the best first
+        self.evicted: list[str] = []
+        self._due = math.inf
+
+    def on_fit_start(self, context: Context) -> None:
+        self._due = time.monotonic() + self.every_seconds
+        if context.parent and context.folder and context.is_main:
+            self._recover(context, context.folder, context.parent)
+
+    def on_step_end(self, context: Context) -> None:
+        by_steps = self.every_n_steps and context.progress.step % self.every_n_steps == 0
+        if by_steps or time.monotonic() >= self._due:
+            context.request_save()
+
+    def on_validation_end(self, context: Context) -> None:
+        if self.monitor.on_validation:
+            self._rank(context)
+        context.request_save()
+
+    def on_epoch_end(self, context: Context) -> None:
+        if not self.monitor.on_validation:
+            self._rank(context)
+        context.request_save()
+
+    def on_save(self, context: Context) -> None:
+        self._due = time.monotonic() + self.every_seconds
+        if context.folder and context.is_main:
+            self._name_files(context, context.folder, checkpoint_path(context.folder, "last"))
+        self.evicted = []
+
+    def on_fit_end(self, context: Context) -> None:
+        """Training may have ended between two checks, with the best weights so far."""
+        if not (context.folder and context.is_main and self.monitor.name and self.save_top_k):
+            return
+        best, score = checkpoint_path(context.folder, "best"), self._score(context)
+        if self.monitor.improves(score, self.kept[0]["score"] if self.kept else None):
+            link(checkpoint_path(context.folder, "last"), best)
+        context.best_path = best if best.exists() else None
+
+    def _score(self, context: Context) -> float:
+        return context.metrics.get(str(self.monitor.name), math.nan)
+
+    def _rank(self, context: Context) -> None:
+        epoch, step, score = context.progress.epoch, context.progress.step, self._score(context)
+        if self.monitor.name and not math.isfinite(score):
+            return
+        place = sum(
+            bool(self.monitor.name) and not self.monitor.improves(score, other["score"])
+            for other in self.kept
+        )
+        name = f"epoch_{epoch:03d}-step_{step:06d}"
+        self.kept.insert(place, {"name": name, "step": step, "score": score})
+        if self.save_top_k >= 0:
+            self.evicted += [entry["name"] for entry in self.kept[self.save_top_k :]]
+            del self.kept[self.save_top_k :]
+
+    def _name_files(self, context: Context, folder: Path, current: Path) -> None:
+        """Makes the folder match the state. Doing so twice is harmless, so a kill is too."""
+        for entry in self.kept:
+            if entry["step"] == context.progress.step:
+                link(current, checkpoint_path(folder, entry["name"]))
+        best = checkpoint_path(folder, "best")
+        if self.monitor.name and self.kept:
+            if (source := checkpoint_path(folder, self.kept[0]["name"])).exists():
+                link(source, best)
+        else:
+            best.unlink(missing_ok=True)
+        for name in self.evicted:
+            checkpoint_path(folder, name).unlink(missing_ok=True)
+
+    def _recover(self, context: Context, folder: Path, parent: Path) -> None:
+        """Gives a branch its own names for the earlier best, and mends what a kill left."""
+        for entry in [entry for entry in self.kept if entry["step"] != context.progress.step]:
+            path = checkpoint_path(folder, entry["name"])
+            if path.exists():
+                continue
+            if (source := parent.with_name(path.name)).exists():
+                link(source, path)
+            else:
+                log.warning("%s is gone, so it no longer counts among the best.", source)
+                self.kept.remove(entry)
+        self._name_files(context, folder, parent)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"kept": self.kept, "evicted": self.evicted}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        # The names come from a file, and must not lead out of the folder.
+        self.kept = [{**entry, "name": Path(entry["name"]).name} for entry in state["kept"]]
+        self.evicted = [Path(name).name for name in state["evicted"]]

@@ -1,0 +1,59 @@
+import logging
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchbed.engine import Callback, Context, Task
+from torchbed.engine.containers import leaves
+from torchbed.utils.hints import Positive
+from torchbed.utils.text import format_table
+
+log = logging.getLogger(__name__)
+
+
+class ModelSummary(Callback):
+    """Prints each part with its parameters and the shapes that go in and out."""
+
+    def __init__(self, depth: Positive = 2) -> None:
+        self.depth = depth
+
+    def on_fit_start(self, context: Context) -> None:
+        if not context.is_main:
+            return
+        task = context.task
+        parts = {n: part for n, part in task.named_modules() if n and n.count(".") < self.depth}
+        shapes = _trace_shapes(task, parts)
+        rows = [
+            (name, type(part).__name__, f"{_count(part):,}", *shapes.get(name, ("", "")))
+            for name, part in parts.items()
+        ]
+        table = format_table([("name", "type", "parameters", "input", "output"), *rows])
+        log.info("%s\n%s parameters\n", table, f"{_count(task):,}")
+
+
+def _count(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _trace_shapes(task: Task, parts: dict[str, nn.Module]) -> dict[str, tuple[str, str]]:
+    shapes: dict[str, tuple[str, str]] = {}
+
+    def note(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
+        shapes[name] = (_shape(inputs), _shape(output))
+
+    if (example := task.example_input()) is not None:
+        # A task need not have a `forward`, nor one that takes the data's inputs.
+        with ExitStack() as stack, torch.no_grad(), suppress(Exception):
+            stack.callback(task.train)
+            for name, part in parts.items():
+                stack.enter_context(part.register_forward_hook(partial(note, name)))
+            task.eval()(example)
+    return shapes
+
+
+def _shape(value: Any) -> str:
+    first = next((leaf for leaf in leaves(value) if isinstance(leaf, Tensor)), None)
+    return "" if first is None else " x ".join(["N", *map(str, first.shape[1:])])

@@ -1,0 +1,101 @@
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset, Subset
+
+from torchbed.data.samples import inputs_and_labels
+from torchbed.data.splits import hold_out
+from torchbed.engine import Data
+from torchbed.engine.batches import is_map_style
+from torchbed.engine.contracts import Spec
+from torchbed.engine.streams import peek
+from torchbed.utils.errors import UsageError
+from torchbed.utils.hints import Count, Fraction, Positive
+
+SCANNED_SAMPLES = 10_000  # how far to look for the largest label
+
+
+class Custom(Data):
+    """Any `Dataset` or loader. The input shape and the classes are read from the samples."""
+
+    def __init__(
+        self,
+        train: Any,
+        val: Any = None,
+        test: Any = None,
+        num_classes: Positive | None = None,
+        val_fraction: Fraction = 0.1,
+        split_seed: Count = 0,
+        batch_size: Positive = 64,
+        num_workers: Count = 0,
+        shuffle: bool = True,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+    ) -> None:
+        if train is None:
+            raise UsageError(
+                "data=custom needs a data set: data.train._target_=my_module.MyDataset"
+            )
+        super().__init__(train, val, test, batch_size, num_workers, shuffle, collate_fn)
+        self.whole, self.num_classes = train, num_classes
+        if is_map_style(train) and len(train) == 0:
+            raise UsageError("data.train is empty. Check its arguments.")
+        if val is None and val_fraction and is_map_style(train):
+            splits = hold_out(len(train), val_fraction, split_seed, "data.val_fraction")
+            self.train, self.val = (Subset(train, indices.tolist()) for indices in splits)
+
+    def setup(self, trained_on: Spec | None) -> Spec:
+        return trained_on or self._describe()
+
+    def _describe(self) -> Spec:
+        dataset = getattr(self.whole, "dataset", None) if not is_map_style(self.whole) else None
+        dataset = dataset if is_map_style(dataset) else self.whole
+        first = self._samples(dataset, 1)
+        if not first:
+            return {"num_classes": self.num_classes}
+        inputs, label = inputs_and_labels(first[0])
+        if hasattr(inputs, "getpixel") and not self.collate_fn:
+            raise UsageError(
+                "data.train gives PIL images. Add a transform that ends in tensors: "
+                "data.train.transform._target_=torchvision.transforms.ToTensor"
+            )
+        spec: Spec = {"num_classes": self.num_classes or self._count_classes(dataset, label)}
+        if names := getattr(dataset, "classes", None):
+            spec["classes"] = [str(name) for name in names]
+        if hasattr(inputs, "shape") and not self.collate_fn:
+            is_batch = not is_map_style(dataset) and not isinstance(dataset, IterableDataset)
+            spec["input_shape"] = list(inputs.shape[is_batch:])
+            spec["integer_input"] = not torch.as_tensor(inputs).is_floating_point()
+        return spec
+
+    def _count_classes(self, dataset: Any, label: Any) -> int | None:
+        if not (isinstance(label, int) or hasattr(label, "dtype")):
+            return None
+        if torch.as_tensor(label).is_floating_point():
+            return None
+        if len(getattr(dataset, "classes", ())):
+            return len(dataset.classes)
+        others = [self.val, self.test] if self.whole is self.train else [self.test]
+        splits = [each for split in others for each in _named(split) if is_map_style(each)]
+        labels = torch.cat([self._labels(split) for split in (dataset, *splits)])
+        if (lowest := int(labels[labels != -100].min())) < 0:
+            raise UsageError(f"The data has the label {lowest}. Labels must count up from 0.")
+        return int(labels.max()) + 1
+
+    def _labels(self, dataset: Any) -> torch.Tensor:
+        if len(getattr(dataset, "tensors", ())) > 1:
+            return dataset.tensors[1].flatten().long()
+        labels = [inputs_and_labels(x)[1] for x in self._samples(dataset, SCANNED_SAMPLES)]
+        found = [torch.as_tensor(label).flatten().long() for label in labels if label is not None]
+        return torch.cat([*found, torch.zeros(1, dtype=torch.long)])
+
+    def _samples(self, dataset: Any, count: int) -> list[Any]:
+        if not is_map_style(dataset):
+            return peek(dataset, count)
+        # From both ends and evenly between them, since data is often sorted by class.
+        indices = torch.linspace(0, len(dataset) - 1, min(count, len(dataset)), dtype=torch.float64)
+        return [dataset[index] for index in indices.round().long().tolist()]
+
+
+def _named(split: Any) -> list[Any]:
+    return list(split.values()) if isinstance(split, Mapping) else [split]

@@ -1,0 +1,95 @@
+"""Batches of any shape: tensors in dicts, tuples, lists and dataclasses."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from torchbed.utils.errors import UsageError
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Applies `function` to every tensor, list of plain values, and other object."""
+    if isinstance(tree, Tensor):
+        return function(tree)
+    if isinstance(tree, Mapping):
+        mapped = {key: map_leaves(function, value) for key, value in tree.items()}
+        if type(tree) is dict or not hasattr(tree, "update"):
+            return mapped
+        subclass: Any = copy.copy(tree)
+        subclass.update(mapped)
+        return subclass
+    if isinstance(tree, list | tuple) and not _is_plain_list(tree):
+        items = [map_leaves(function, item) for item in tree]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    if dataclasses.is_dataclass(tree):
+        result = copy.copy(tree)
+        for field in dataclasses.fields(tree):
+            object.__setattr__(result, field.name, map_leaves(function, getattr(tree, field.name)))
+        return result
+    return function(tree)
+
+
+def leaves(tree: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(found.append, tree)
+    return found
+
+
+def detached(tree: Any) -> Any:
+    # Cloned, since a CUDA graph reuses its outputs' memory.
+    return map_leaves(lambda x: x.detach().clone() if isinstance(x, Tensor) else x, tree)
+
+
+def on_host(tree: Any) -> Any:
+    return map_leaves(lambda x: x.detach().cpu() if isinstance(x, Tensor) else x, tree)
+
+
+def batch_size(batch: Any) -> int:
+    """The length of the batch's first tensor or, failing that, list."""
+    if isinstance(batch, list | tuple) and isinstance(batch[0], Tensor) and batch[0].ndim:
+        return batch[0].shape[0]
+    found = leaves(batch)
+    sized = [x for x in found if getattr(x, "ndim", 0)] or [x for x in found if _is_plain_list(x)]
+    if not sized and not hasattr(batch, "__len__"):
+        raise UsageError(f"Can't tell the size of a {type(batch).__name__}: give it a __len__.")
+    return len(sized[0] if sized else batch)
+
+
+def cut_along_time(batch: Any, steps: int) -> list[tuple[Any, int]]:
+    """Chunks with their lengths. Time is dimension 1, and the first sequence sets its length.
+
+    Whatever has another length there, such as labels and static features, goes whole into
+    each chunk.
+    """
+    length = next(filter(None, map(_time_length, leaves(batch))), None)
+    if length is None:
+        raise UsageError("trainer.truncated_bptt_steps needs batches shaped (batch, time, ...).")
+
+    def cut(start: int) -> Any:
+        def cut_leaf(leaf: Any) -> Any:
+            if _time_length(leaf) != length:
+                return leaf
+            if isinstance(leaf, Tensor):
+                return leaf[:, start : start + steps]
+            return [sequence[start : start + steps] for sequence in leaf]
+
+        return map_leaves(cut_leaf, batch)
+
+    return [(cut(start), min(steps, length - start)) for start in range(0, length, steps)]
+
+
+def _time_length(leaf: Any) -> int | None:
+    if isinstance(leaf, Tensor):
+        return leaf.shape[1] if leaf.ndim > 1 else None
+    if _is_plain_list(leaf) and leaf and all(isinstance(item, list | tuple) for item in leaf):
+        return max(map(len, leaf))
+    return None
+
+
+def _is_plain_list(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(
+        isinstance(item, str | bytes | int | float) or _is_plain_list(item) for item in value
+    )

@@ -1,0 +1,69 @@
+"""Calls the callbacks, and checks what they monitor."""
+
+from collections.abc import Collection, Mapping
+
+from torch import Tensor
+
+from torchbed.engine.contracts import Callback, Context
+from torchbed.engine.schedule import Schedule
+from torchbed.utils.errors import UsageError, suggest
+from torchbed.utils.monitor import Monitor
+
+HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
+
+
+class Hooks:
+    def __init__(
+        self, callbacks: Mapping[str, Callback], schedules: list[Schedule], context: Context
+    ) -> None:
+        self.callbacks, self.context = callbacks, context
+        # A hook that nobody implements costs nothing.
+        self.listeners = {
+            hook: [
+                (name, getattr(callback, hook))
+                for name, callback in callbacks.items()
+                if getattr(type(callback), hook) is not getattr(Callback, hook)
+            ]
+            for hook in HOOKS
+        }
+        for callback in callbacks.values():
+            for name in dir(type(callback)):
+                if name.startswith("on_") and name not in HOOKS:
+                    owner = type(callback).__name__
+                    raise UsageError(
+                        f"{owner}.{name} would never be called. {suggest(name, HOOKS)}"
+                    )
+        self.unresolved: list[tuple[str, Monitor]] = [
+            *(
+                (f"callbacks.{name}.monitor", c.monitor)
+                for name, c in callbacks.items()
+                if c.monitor
+            ),
+            *(("monitor", schedule.monitor) for schedule in schedules if schedule.monitor),
+        ]
+
+    def call(self, hook: str) -> None:
+        for name, method in self.listeners[hook]:
+            self.context.caller = name
+            method(self.context)
+
+    def on_gradients(self, objective: str | None) -> None:
+        self.context.objective = objective
+        self.call("on_gradients")
+
+    def evaluation_weights(self) -> dict[str, Tensor]:
+        found = [callback.evaluation_weights() for callback in self.callbacks.values()]
+        return {name: value for weights in found for name, value in weights.items()}
+
+    def resolve_monitors(self, available: Collection[str], training: bool) -> None:
+        """The names of the training metrics are known only once a step has run."""
+        waiting = []
+        stated = {m.name: m.mode for _, m in self.unresolved if m.mode != "auto" and not m.key}
+        for key, monitor in self.unresolved:
+            if monitor.mode == "auto" and monitor.name != "auto":
+                monitor.mode = stated.get(monitor.name, "auto")  # one `mode` per metric will do
+            if training or not (monitor.name or "").startswith("train/"):
+                monitor.resolve(available, key)
+            else:
+                waiting.append((key, monitor))
+        self.unresolved = waiting

@@ -1,0 +1,191 @@
+"""Device, precision and ranks. This is the only file that calls collectives."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from torchbed.engine.containers import map_leaves
+from torchbed.utils.errors import UsageError
+from torchbed.utils.files import machine_lock
+from torchbed.utils.settings import Settings
+
+T = TypeVar("T")
+
+_AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+NOTHING = nullcontext()
+
+
+def find_devices(accelerator: str, devices: int | Sequence[int]) -> list[torch.device]:
+    """The devices asked for on this machine. The CPU appears once per process."""
+    gpus, mps = torch.cuda.device_count(), int(torch.backends.mps.is_available())
+    kind = accelerator if accelerator != "auto" else "gpu" if gpus else "mps" if mps else "cpu"
+    if accelerator == "cpu" and isinstance(devices, int) and devices > 0:
+        return [torch.device("cpu")] * devices
+    present = {"gpu": gpus, "mps": mps, "cpu": 1}[kind]
+    ids = range(present if devices == -1 else devices) if isinstance(devices, int) else devices
+    if not ids or max(ids) >= present or len(set(ids)) < len(ids):
+        found = f"{gpus} CUDA GPU(s)" + (" and an MPS device" if mps else "")
+        raise UsageError(
+            f"trainer.accelerator={accelerator} with trainer.devices={devices}: this machine has "
+            f"{found}. trainer=cpu works anywhere, and trainer=ddp_sim for several processes."
+        )
+    return [torch.device("cuda", i) if kind == "gpu" else torch.device(kind) for i in ids]
+
+
+def join_ranks(init_method: str = "env://") -> None:
+    """Joins the process group that RANK and WORLD_SIZE describe, if there is one."""
+    size = int(os.environ.get("WORLD_SIZE", 1))
+    if size == 1 or dist.is_initialized():
+        return
+    rank = int(os.environ["RANK"])
+    store, _, _ = next(dist.rendezvous(init_method, rank, size))
+    # torchrun's store outlives a restart, and still holds the dead ranks' addresses.
+    attempt = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+    dist.init_process_group("gloo", store=attempt, rank=rank, world_size=size)
+
+
+def leave_ranks() -> None:
+    if dist.is_available() and dist.is_initialized():
+        dist.barrier()  # a rank that hangs up early would fail the others' last collective
+        dist.destroy_process_group()
+
+
+class Ranks:
+    """Agreement on the host. It runs over gloo, so that it never waits for a GPU."""
+
+    def __init__(self) -> None:
+        join_ranks()
+        joined = dist.is_available() and dist.is_initialized()
+        self.rank = dist.get_rank() if joined else 0
+        self.world_size = dist.get_world_size() if joined else 1
+        self.local_rank = int(os.environ.get("LOCAL_RANK", self.rank)) if joined else 0
+        self.is_main = self.rank == 0
+        self._host: Any = None
+        if joined and dist.get_backend() != "gloo":
+            self._host = dist.new_group(backend="gloo")
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in rank order, on every rank."""
+        if self.world_size == 1:
+            return [value]
+        values: list[Any] = [None] * self.world_size
+        dist.all_gather_object(values, value, group=self._host)
+        return values
+
+    def largest(self, *numbers: int) -> Sequence[int]:
+        """For each number, its maximum over the ranks."""
+        if self.world_size == 1:
+            return numbers
+        tensor = torch.tensor(numbers, dtype=torch.int64)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self._host)
+        return tensor.tolist()
+
+    def barrier(self) -> None:
+        self.largest(0)
+
+    @contextmanager
+    def first_on_machine(self, name: str) -> Iterator[None]:
+        """One process per machine runs the block first, also among unrelated runs."""
+        if self.local_rank == 0:
+            with machine_lock(name):
+                yield
+            self.barrier()
+        else:
+            self.barrier()
+            yield
+
+
+class Runtime(Ranks):
+    """The ranks, with this process's device and precision."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self.settings = settings
+        self.devices = self._own_devices()
+        self.device = self.devices[0]
+        self.dtype = torch.float64 if settings.precision == 64 else None
+        self._autocast = _AUTOCAST.get(str(settings.precision))
+        self._moves = self.device.type != "cpu" or self.dtype is not None
+        self._group = self._host
+        if torch.are_deterministic_algorithms_enabled() != settings.deterministic:
+            torch.use_deterministic_algorithms(settings.deterministic)
+        if self.device.type == "cuda":
+            self._set_up_cuda()
+        elif settings.sync_batchnorm and self.world_size > 1:
+            raise UsageError("trainer.sync_batchnorm needs GPUs. On the CPU, set it to false.")
+        if self.device.type == "mps" and self.dtype:
+            raise UsageError("MPS has no 64-bit floats. Use trainer=cpu or trainer.precision=32.")
+
+    def _own_devices(self) -> list[torch.device]:
+        settings = self.settings
+        if self.world_size > 1:
+            # The launcher chose the count. A scheduler may show each rank its own GPU only.
+            asked = settings.devices if isinstance(settings.devices, list) else -1
+            devices = find_devices(settings.accelerator, asked)
+            if 1 < len(devices) <= self.local_rank:
+                raise UsageError(f"There are more ranks here than GPUs ({len(devices)}).")
+            return [devices[self.local_rank % len(devices)]]
+        devices = find_devices(settings.accelerator, settings.devices)
+        if len(devices) > 1 and (settings.strategy == "ddp" or devices[0].type == "cpu"):
+            raise UsageError(
+                f"trainer.devices={settings.devices} needs {len(devices)} processes. Use "
+                "train.py with trainer=ddp or trainer=ddp_sim, or start a script with torchrun."
+            )
+        return devices
+
+    def _set_up_cuda(self) -> None:
+        fast = not self.settings.deterministic
+        if not fast:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.cuda.set_device(self.device)
+        torch.backends.cudnn.benchmark = fast
+        torch.backends.cudnn.allow_tf32 = fast
+        torch.backends.cuda.matmul.allow_tf32 = fast
+        if self.world_size > 1 and dist.is_nccl_available():
+            self._group = dist.new_group(backend="nccl")
+
+    def place(self, task: nn.Module) -> None:
+        if self.settings.sync_batchnorm and self.world_size > 1:
+            nn.SyncBatchNorm.convert_sync_batchnorm(task)
+        task.to(self.device)
+        if self.dtype:
+            task.to(self.dtype)
+
+    def move(self, batch: Any) -> Any:
+        return map_leaves(self._move_leaf, batch) if self._moves else batch
+
+    def _move_leaf(self, leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            dtype = self.dtype if leaf.is_floating_point() else None
+            return leaf.to(self.device, dtype, non_blocking=self.device.type == "cuda")
+        return leaf.to(self.device) if hasattr(leaf, "to") else leaf
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, self._autocast) if self._autocast else NOTHING
+
+    def sum(self, value: float | Tensor) -> float | Tensor:
+        """The sum over the ranks. It stays on the device, so the host doesn't wait."""
+        if self.world_size == 1:
+            return value
+        total = torch.zeros((), dtype=torch.float64, device=self.device) + value
+        dist.all_reduce(total, group=self._group)
+        return total
+
+    def share_buffers(self, module: nn.Module) -> None:
+        """Gives every rank the main rank's BatchNorm statistics and other buffers."""
+        if self.world_size > 1:
+            for buffer in module.buffers():
+                dist.broadcast(buffer, 0, group=self._group)
+
+    def replicate(self, module: nn.Module) -> DistributedDataParallel:
+        return DistributedDataParallel(
+            module,
+            process_group=self._group,
+            find_unused_parameters=self.settings.find_unused_parameters,
+        )

@@ -1,0 +1,180 @@
+"""A user's loader or iterable data set as this rank's batches."""
+
+import hashlib
+import logging
+import math
+from collections.abc import Iterator
+from itertools import count, islice
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, default_collate
+
+from torchbed.engine import rng
+from torchbed.engine.batches import DatasetFeed, Part, Plan, apply_limit, is_map_style, share
+from torchbed.engine.containers import batch_size, leaves
+from torchbed.engine.contracts import Data, Stateful
+from torchbed.engine.runtime import Runtime
+from torchbed.utils import signals
+
+log = logging.getLogger(__name__)
+
+
+def make_feed(split: Any, data: Data, runtime: Runtime, plan: Plan) -> "DatasetFeed | StreamFeed":
+    return (DatasetFeed if is_map_style(split) else StreamFeed)(split, data, runtime, plan)
+
+
+def peek(split: Any, items: int) -> list[Any]:
+    """The first items of an iterable, leaving it and the random generators as they were."""
+    if isinstance(split, Iterator):
+        return []
+    generators = [(generator, generator.get_state()) for generator in _generators(split)]
+    with rng.isolated(0):
+        state = split.state_dict() if hasattr(split, "load_state_dict") else None
+        first = list(islice(split, items))
+        if state is not None:
+            split.load_state_dict(state)
+    for generator, before in generators:
+        generator.set_state(before)
+    return first
+
+
+class StreamFeed(Stateful):
+    """Its position counts batches. It resumes by the source's own state, else by replay."""
+
+    def __init__(self, source: Any, data: Data, runtime: Runtime, plan: Plan) -> None:
+        self.source, self.runtime, self.plan = source, runtime, plan
+        self.collate = data.collate_fn or default_collate
+        self.of_samples = isinstance(source, IterableDataset)
+        self.stateful = hasattr(source, "load_state_dict")
+        # Whether every rank reads the same items, so that they are ours to divide.
+        self.whole = runtime.world_size == 1 or self._same_on_all_ranks(data.batch_size)
+        own_share = data.batch_size if self.whole else len(self._own(data.batch_size)) or 1
+        self.per_batch = own_share if self.of_samples else 1
+        self.length = apply_limit(self._count_batches(), plan)
+        self.cap = None if plan.limit == 1 and isinstance(plan.limit, float) else self.length
+        estimated = isinstance(getattr(source, "dataset", source), IterableDataset)
+        self.end = self.cap if estimated else self.length
+        self._open: list[Tensor] | None = None  # the generators at the running epoch's start
+        self._restored = False
+
+    def batches(self, epoch: int, position: int = 0) -> Iterator[Part]:
+        restored, self._restored = self._restored, False
+        if position and not restored:
+            return  # this rank's stream ended before the others'
+        source: Any = self.source
+        batch_sampler = getattr(source, "batch_sampler", None)
+        samplers = (getattr(owner, "sampler", None) for owner in (source, batch_sampler))
+        for owner in (source, batch_sampler, *samplers):
+            getattr(owner, "set_epoch", int)(epoch)
+        self._open = [generator.get_state() for generator in _generators(source)]
+        start = position if self.stateful else 0
+        stop = None if self.cap is None else max(self.cap - start, 0)
+        rewind = source.state_dict() if self.stateful and not self.plan.training else None
+        try:
+            items = islice(self._read(epoch, start), position - start, stop)
+            for done, item in enumerate(items, position + 1):
+                yield Part(*item, done) if self.of_samples else self._part(item, done)
+            self._open = None
+        finally:
+            if rewind is not None:
+                source.load_state_dict(rewind)
+
+    def first_batch(self) -> Any:
+        first = peek(self.source, 1)
+        return None if not first else self.collate(first) if self.of_samples else first[0]
+
+    def _read(self, epoch: int, start: int) -> Iterator[Any]:
+        if isinstance(self.source, list | tuple):
+            yield from self.source
+            return
+        # Ranks that may divide one stream must shuffle it alike.
+        rank = self.runtime.rank if self.plan.training and not self.of_samples else 0
+        purpose = (self.plan.seed, self.plan.name, rank, epoch)
+        with rng.isolated(rng.derive(*purpose)), signals.shielded():
+            iterator = iter(self.source)
+        for index in count(start):
+            # Kept apart from the model's randomness, so that a replay draws the same.
+            with rng.isolated(rng.derive(*purpose, index)):
+                items = list(islice(iterator, self.per_batch))
+                if not items:
+                    return
+                item = self._own_batch(items) if self.of_samples else items[0]
+            yield item
+
+    def _own_batch(self, samples: list[Any]) -> tuple[Any, int]:
+        own = self._own(len(samples)) if self.whole else range(len(samples))
+        if not own or len(samples) < min(self.plan.smallest, self.per_batch):
+            return None, 0
+        return self.collate(samples[own.start : own.stop]), len(own)
+
+    def _part(self, batch: Any, position: int) -> Part:
+        size = batch_size(batch)
+        if self.plan.training:
+            smallest = self.plan.smallest
+            skip = size < smallest <= (getattr(self.source, "batch_size", None) or 0)
+        else:
+            skip = self.whole and (position - 1) % self.runtime.world_size != self.runtime.rank
+        return Part(None, 0, position) if skip else Part(batch, size, position)
+
+    def _own(self, size: int) -> range:
+        return share(range(size), self.runtime, self.plan)[0]
+
+    def _count_batches(self) -> int | None:
+        try:
+            batches = math.ceil(len(self.source) / self.per_batch)
+        except TypeError:
+            return None
+        return self.runtime.largest(batches)[0]
+
+    def _same_on_all_ranks(self, samples: int) -> bool:
+        source: Any = self.source
+        name = f"data.{self.plan.name}"
+        if isinstance(source, DataLoader) and is_map_style(source.dataset):
+            samplers = (source.sampler, getattr(source.batch_sampler, "sampler", None))
+            if sharded := [each for each in samplers if isinstance(each, DistributedSampler)]:
+                if not self.plan.training and sharded[0].total_size != len(sharded[0].dataset):  # type: ignore[arg-type]
+                    log.warning("%s: DistributedSampler miscounts samples. Pass the Dataset.", name)
+                return False
+        probe = peek(source, max(samples, 16) if self.of_samples else 1)
+        same = bool(probe) and len(set(self.runtime.gather(_fingerprint(probe)))) == 1
+        if same and self.plan.training and not self.of_samples:
+            log.warning(
+                "%s is a loader that isn't sharded: every process trains on all of it. "
+                "Pass its Dataset instead, or give it a DistributedSampler.",
+                name,
+            )
+        return same
+
+    def state_dict(self) -> dict[str, Any]:
+        with rng.isolated(0), signals.shielded():
+            source = self.source.state_dict() if self.stateful else None
+        is_open = self._open is not None
+        now = [generator.get_state() for generator in _generators(self.source)]
+        return {"source": source, "generators": self._open if is_open else now, "open": is_open}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for generator, saved in zip(_generators(self.source), state["generators"], strict=False):
+            generator.set_state(saved)
+        self._restored = state["open"]
+        self._open = state["generators"] if state["open"] else None
+        if self.stateful:
+            self.source.load_state_dict(state["source"])
+            if not state["open"] and self.cap is not None:
+                with rng.isolated(0), signals.shielded():
+                    iter(self.source)  # a limit cut that epoch short: don't go on in its middle
+
+
+def _generators(source: Any) -> list[torch.Generator]:
+    """The generators of a loader that has no state of its own."""
+    owners = () if hasattr(source, "load_state_dict") else (source, getattr(source, "sampler", 0))
+    found = [getattr(owner, "generator", None) for owner in owners]
+    return [generator for generator in found if isinstance(generator, torch.Generator)]
+
+
+def _fingerprint(items: list[Any]) -> str:
+    digest = hashlib.sha256()
+    for leaf in leaves(items):
+        digest.update(repr(leaf.tolist() if hasattr(leaf, "tolist") else leaf).encode())
+    return digest.hexdigest()

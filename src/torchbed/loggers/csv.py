@@ -1,0 +1,56 @@
+import csv
+from collections.abc import Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from torchbed.engine import Logger
+from torchbed.utils.files import replacing
+
+
+class CSVLogger(Logger):
+    """`metrics.csv`, with one header. A metric that appears late gets a new column."""
+
+    def __init__(self) -> None:
+        self.columns = ["step", "epoch"]
+        self.rows = 0  # in the file
+        self._unwritten: list[dict[str, Any]] = []
+
+    def start(self, folder: Path, config: dict[str, Any], source: Path | None) -> None:
+        self.path = folder / "metrics.csv"
+        self._rewrite((source or folder) / "metrics.csv")  # drops what came after the checkpoint
+
+    def log_scalars(self, scalars: dict[str, float], step: int, epoch: int) -> None:
+        self._unwritten.append({"step": step, "epoch": epoch, **scalars})
+        new = [name for name in scalars if name not in self.columns]
+        self.columns += new
+        if new or self._unwritten[1:]:  # after a failed write the file may end in half a row
+            self._rewrite(self.path)
+            return
+        with self.path.open("a", encoding="utf-8", newline="") as file:
+            csv.DictWriter(file, self.columns, lineterminator="\n").writerows(self._unwritten)
+        self.rows, self._unwritten = self.rows + 1, []
+
+    def _rewrite(self, source: Path) -> None:
+        rows = 0
+        with replacing(self.path) as path, path.open("w", encoding="utf-8", newline="") as file:
+            writer = csv.DictWriter(file, self.columns, extrasaction="ignore", lineterminator="\n")
+            writer.writeheader()
+            for row in chain(islice(_read(source), self.rows), self._unwritten):
+                writer.writerow(row)
+                rows += 1
+        self.rows, self._unwritten = rows, []
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._unwritten:
+            self._rewrite(self.path)
+        return {"columns": self.columns, "rows": self.rows}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.columns, self.rows = state["columns"], state["rows"]
+
+
+def _read(path: Path) -> Iterator[dict[str, Any]]:
+    if path.exists():
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            yield from csv.DictReader(file)

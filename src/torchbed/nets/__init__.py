@@ -1,0 +1,1 @@
+"""Plain `nn.Module`s. They import only torch and torchvision."""

@@ -1,0 +1,82 @@
+import logging
+import re
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from torchbed.data.samples import inputs_and_labels
+from torchbed.tasks.configured import ConfiguredTask, Net
+from torchbed.utils.errors import UsageError
+from torchbed.utils.hints import Fraction
+
+log = logging.getLogger(__name__)
+
+
+class Classifier(ConfiguredTask):
+    """Cross-entropy for any network that maps a batch of inputs to one logit per class."""
+
+    net: nn.Module
+
+    def __init__(self, net: Net, label_smoothing: Fraction = 0.0, **optimization: Any) -> None:
+        super().__init__(**optimization)
+        self.net = net  # type: ignore[assignment]
+        self.label_smoothing = label_smoothing
+
+    def setup(self) -> None:
+        super().setup()
+        self.net = self.make("net", self.net)
+        if (example := self.example_input()) is not None:
+            self._check_fit(example)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.net(inputs)
+
+    def training_step(self, batch: Any) -> Tensor:
+        inputs, labels = self._unpack(batch)
+        return cross_entropy(self.net(inputs), labels, label_smoothing=self.label_smoothing)
+
+    def validation_step(self, batch: Any) -> dict[str, Tensor]:
+        inputs, labels = self._unpack(batch)
+        logits = self.net(inputs)
+        hits = logits.argmax(1) == (labels.argmax(1) if labels.is_floating_point() else labels)
+        exact = torch.float32 if hits.is_mps else torch.float64
+        output = {"loss": cross_entropy(logits, labels), "acc": hits.to(exact).mean()}
+        if self.metrics:  # given logits, torchmetrics guesses for each batch what they are
+            output.update(preds=logits.to(exact).softmax(1), target=labels)
+        return output
+
+    def predict_step(self, batch: Any) -> dict[str, Any]:
+        confidence, index = self.net(self._unpack(batch)[0]).float().softmax(1).max(1)
+        names = dict(enumerate(self.spec.get("classes", ())))
+        return {"label": [names.get(i, i) for i in index.tolist()], "confidence": confidence}
+
+    def _unpack(self, batch: Any) -> tuple[Tensor, Tensor]:
+        inputs, labels = inputs_and_labels(batch)
+        if inputs.dtype == torch.float64:  # as NumPy gives them
+            inputs = inputs.to(next(self.parameters()).dtype)
+        if labels is not None and labels.dtype != torch.long and labels.ndim == 1:
+            labels = labels.long()
+        return inputs, labels
+
+    @torch.no_grad()
+    def _check_fit(self, example: Tensor) -> None:
+        shape, classes = tuple(example.shape[1:]), self.spec.get("num_classes")
+        try:
+            logits = self.eval()(example)
+        except RuntimeError as error:
+            if not re.search(r"shape|size|dimension|channels|dtype", str(error)):
+                raise
+            reason = str(error).splitlines()[0]
+            raise UsageError(f"model.net doesn't fit inputs shaped {shape}: {reason}") from error
+        finally:
+            self.train()
+        if not isinstance(logits, Tensor) or logits.ndim < 2 or logits.shape[1] < (classes or 0):
+            given = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+            raise UsageError(
+                f"model.net returns {given} for 2 samples, but the data has {classes} classes. "
+                "Give it one output per class."
+            )
+        if classes and logits.shape[1] > classes:
+            log.warning("model.net has %d outputs for %d classes.", logits.shape[1], classes)

@@ -1,0 +1,1 @@
+"""Helpers that every layer shares. Nothing here imports torch or Hydra."""

@@ -1,0 +1,50 @@
+"""Calls to configured factories, which take only some of what there is to offer."""
+
+import inspect
+import re
+import traceback
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torchbed.utils.errors import UsageError
+
+
+def accepts(factory: Callable[..., Any], name: str) -> bool:
+    """Whether `factory` has a parameter `name` that no partial has given a value."""
+    given = getattr(factory, "keywords", {}).get(name)
+    return given is None and name in inspect.signature(factory).parameters
+
+
+def build(key: str, factory: Callable[..., Any], *args: Any, **offered: Any) -> Any:
+    """Calls the factory that stands under `key` in the config with the offers that it accepts."""
+    wanted = {name: x for name, x in offered.items() if x is not None and accepts(factory, name)}
+    try:
+        inspect.signature(factory).bind(*args, **wanted)
+    except TypeError as error:
+        raise UsageError(f"{key}: {error}. Set it, or choose data that tells it.") from None
+    try:
+        return factory(*args, **wanted)
+    except Exception as error:
+        blame(error, key, getattr(factory, "keywords", {}))
+        raise
+
+
+def blame(error: BaseException, key: str, arguments: Mapping[str, Any]) -> None:
+    """Raises a short error if `error` is a complaint that quotes one of the arguments."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    from_library = package in ("torch", "torchvision", "torchmetrics")
+    if not isinstance(error, ValueError | FileNotFoundError) and not from_library:
+        return
+    message = str(error).partition("\n")[0]
+    quoted = [
+        (match.start(), name, value)
+        for name, value in arguments.items()
+        for item in (value if isinstance(value, list | tuple) else [value])
+        # In other code's message, a small number is too likely to be there by chance.
+        if from_library or (isinstance(item, str) and len(item) > 2)
+        for match in re.finditer(rf"(?<![\w.-]){re.escape(str(item))}(?!\w|\.\d)", message)
+    ]
+    if quoted:
+        _, name, value = max(quoted, key=lambda found: found[0])
+        raise UsageError(f"{key}.{name}={value}: {message}") from error

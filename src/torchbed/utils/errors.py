@@ -1,0 +1,57 @@
+"""The ways a run ends early that need a message and no traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UsageError(Exception):
+    """Something that the user can fix. The message names the cause and the fix."""
+
+
+class Diverged(Exception):
+    """The loss or the weights are no longer finite."""
+
+
+class Interrupted(Exception):
+    """A signal stopped the run, after its state was saved."""
+
+    def __init__(self, signum: int) -> None:
+        super().__init__(signum)
+        self.signum = signum
+
+
+def nearest(wrong: object, options: Iterable[object]) -> str | None:
+    by_case = {str(option).lower(): str(option) for option in options}
+    found = difflib.get_close_matches(str(wrong).lower(), by_case, n=1, cutoff=0.55)
+    return by_case[found[0]] if found else None
+
+
+def suggest(wrong: object, options: Iterable[object]) -> str:
+    """A sentence that names the nearest option, or the options where none is near."""
+    names = [str(option) for option in options]
+    if near := nearest(wrong, names):
+        return f"Did you mean {near}?"
+    shown = ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")
+    return f"Choose from: {shown}." if names else ""
+
+
+def suggest_key(wrong: str, keys: Iterable[str]) -> str:
+    """Like `suggest` for dotted keys, of which the last part counts most."""
+    parent, _, leaf = wrong.rpartition(".")
+
+    def likeness(key: str) -> tuple[bool, float]:
+        leaves = difflib.SequenceMatcher(None, leaf, key.rpartition(".")[2]).ratio()
+        return leaves >= 0.5, leaves + difflib.SequenceMatcher(None, wrong, key).ratio()
+
+    known = [key for key in keys if key.startswith("hydra") == wrong.startswith("hydra")]
+    near = max(known, key=likeness, default="")
+    if likeness(near) > (True, 1.2):
+        return f"Did you mean {near}?"
+    prefix = f"{parent}." if parent else ""
+    siblings = [key[len(prefix) :].partition(".")[0] for key in known if key.startswith(prefix)]
+    shown = [prefix + name for name in dict.fromkeys(siblings) if not name.startswith("_")]
+    return f"Choose from: {', '.join(shown[:25])}." if shown else suggest(wrong, known)
+
+
+def missing_extra(extra: str) -> UsageError:
+    return UsageError(f"This needs the {extra} extra. In the checkout: pip install -e '.[{extra}]'")

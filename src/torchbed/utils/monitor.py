@@ -1,0 +1,76 @@
+"""A watched metric, and which way is better."""
+
+import math
+import re
+from collections.abc import Collection
+from typing import Literal
+
+from torchbed.utils.errors import UsageError, suggest
+from torchbed.utils.hints import check_value
+
+Mode = Literal["auto", "min", "max"]
+
+_MODES = {
+    "min": {"loss", "error", "err", "perplexity", "ppl", "nll", "mse", "mae", "rmse", "wer", "fid"},
+    "max": {"acc", "accuracy", "auroc", "auc", "f1", "precision", "recall", "iou", "r2", "psnr"},
+}
+
+
+def infer_mode(name: str) -> str | None:
+    """ "min" or "max" where the metric's name leaves no doubt."""
+    words = set(re.split(r"[^a-z0-9]+", name.rpartition("/")[2].lower()))
+    modes = [mode for mode, known in _MODES.items() if words & known]
+    return modes[0] if len(modes) == 1 else None
+
+
+class Monitor:
+    """The trainer resolves a callback's `monitor` attribute before it trains.
+
+    The name "auto" becomes the validation accuracy, else the validation loss, else None.
+    The name "loss" becomes the validation loss, else the training loss.
+    """
+
+    def __init__(self, name: str | None, mode: Mode = "auto", key: str | None = None) -> None:
+        check_value("mode", mode, Mode)
+        self.name = name
+        self.mode: str = mode
+        self.key = key  # how errors call this setting
+
+    @property
+    def on_validation(self) -> bool:
+        return self.name is not None and self.name.startswith("val/")
+
+    def resolve(self, available: Collection[str], key: str) -> None:
+        key = self.key or key
+        validation = [name for name in available if name.startswith("val/")]
+        if self.name == "loss":
+            self.name = next((name for name in validation if name.endswith("/loss")), "train/loss")
+        if self.name == "auto":
+            endings = ("/acc", "/loss")
+            self.name = next((n for end in endings for n in validation if n.endswith(end)), None)
+            if self.name and self.mode not in ("auto", infer_mode(self.name)):
+                raise UsageError(
+                    f"{key}=auto chose {self.name}, which doesn't go with mode={self.mode}. "
+                    f"Name the metric: {key}=..."
+                )
+        if self.name is None:
+            return
+        if self.name not in available:
+            advice = suggest(self.name, available)
+            if self.on_validation and not validation:
+                advice = f"There is no validation: use {key}=auto or a train/ metric."
+            raise UsageError(f"{key}={self.name} is not produced while this run trains. {advice}")
+        if self.mode == "auto":
+            self.mode = infer_mode(self.name) or "auto"
+        if self.mode == "auto":
+            raise UsageError(
+                f"{key}={self.name}: is less or more better? "
+                f"Set {key.removesuffix('monitor')}mode to min or max."
+            )
+
+    def improves(self, score: float, best: float | None, min_delta: float = 0.0) -> bool:
+        """A score that isn't finite never improves, nor does one that differs by rounding."""
+        if not math.isfinite(score) or best is None:
+            return math.isfinite(score)
+        gain = score - best if self.mode == "max" else best - score
+        return gain > min_delta and not math.isclose(score, best, rel_tol=1e-12)

@@ -1,0 +1,74 @@
+"""The trainer's options. `conf/trainer/default.yaml` explains each."""
+
+import re
+from dataclasses import dataclass
+from typing import Annotated, Literal, get_type_hints
+
+from torchbed.utils.errors import UsageError
+from torchbed.utils.hints import Amount, Count, Fraction, Positive, Range, check_value
+
+Limit = Count | Fraction  # an int counts batches, a float is a share of them
+
+
+@dataclass(kw_only=True)
+class Settings:
+    max_epochs: Positive | None = 20
+    min_epochs: Count = 0
+    max_steps: Positive | None = None
+    max_time: Amount | str | None = None
+
+    accelerator: Literal["auto", "cpu", "gpu", "mps"] = "auto"
+    devices: Positive | Literal[-1] | list[Count] = 1
+    strategy: Literal["ddp", "dp"] = "ddp"
+    precision: Literal[32, 64, "bf16-mixed", "16-mixed"] = 32
+    compile: bool | Literal["reduce-overhead", "max-autotune"] = False
+    deterministic: bool = False
+    find_unused_parameters: bool = False
+    sync_batchnorm: bool = False
+
+    accumulate_grad_batches: Positive = 1
+    gradient_clip_val: Amount | None = None
+    truncated_bptt_steps: Positive | None = None
+
+    limit_train_batches: Limit = 1.0
+    limit_val_batches: Limit = 1.0
+    limit_test_batches: Limit = 1.0
+    overfit_batches: Limit = 0
+    check_val_every_n_epoch: Positive | None = 1
+    val_check_interval: Positive | Annotated[float, Range(1e-6, 1)] | None = None
+    num_sanity_val_steps: Count = 2
+    validate_on_start: bool = False
+
+    log_every_n_steps: Positive = 50
+    profile: bool | Literal["trace"] = False
+
+    def __post_init__(self) -> None:
+        for name, hint in get_type_hints(Settings, include_extras=True).items():
+            check_value(f"trainer.{name}", getattr(self, name), hint)
+        self.max_seconds = _seconds(self.max_time)
+        if self.max_epochs and self.min_epochs > self.max_epochs:
+            raise UsageError(
+                f"trainer.min_epochs={self.min_epochs} is more than "
+                f"trainer.max_epochs={self.max_epochs}. Raise the second."
+            )
+        if self.strategy == "dp" and (
+            self.truncated_bptt_steps or self.sync_batchnorm or self.compile
+        ):
+            raise UsageError(
+                "trainer=dp can't do truncated_bptt_steps, sync_batchnorm or compile. "
+                "Use trainer=ddp."
+            )
+        if isinstance(self.compile, str) and self.accumulate_grad_batches > 1:
+            raise UsageError(
+                f"trainer.compile={self.compile} uses CUDA graphs, which overwrite accumulated "
+                "gradients. Use trainer.compile=true with trainer.accumulate_grad_batches."
+            )
+
+
+def _seconds(max_time: float | str | None) -> float | None:
+    if not isinstance(max_time, str):
+        return max_time
+    if not re.fullmatch(r"(\d+:){2,3}\d+", max_time):
+        raise UsageError(f"trainer.max_time={max_time} must be seconds, HH:MM:SS or DD:HH:MM:SS.")
+    parts = reversed(max_time.split(":"))
+    return sum(int(part) * unit for part, unit in zip(parts, (1, 60, 3600, 86400), strict=False))
