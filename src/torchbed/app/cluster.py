@@ -10,7 +10,7 @@ from typing import Any
 def world_size() -> int:
     # Slurm sets SLURM_NTASKS in the batch script too, where there is one process only.
     from_torchrun = "RANK" in os.environ and os.environ.get("WORLD_SIZE")
-    return int(from_torchrun or os.environ.get("SLURM_STEP_NUM_TASKS", 1))
+    return int(from_torchrun or os.environ.get("SLURM_STEP_NUM_TASKS") or 1)
 
 
 def rank() -> int:

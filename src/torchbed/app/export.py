@@ -35,7 +35,7 @@ def export(task: Task, plan: Plan) -> dict[str, Any]:
     takes_images = "mean" in task.spec and list(example.shape[1:]) == task.spec["input_shape"]
     module = (Normalised(task) if takes_images else task).eval().requires_grad_(False)
     # Unlike a named dimension, this accepts the limits that some kernels put on the batch.
-    shapes = ({0: torch.export.Dim.DYNAMIC},)  # type: ignore[attr-defined]
+    shapes = ({0: torch.export.Dim.DYNAMIC},)
     program = torch.export.export(module, (example,), dynamic_shapes=shapes)
     with replacing(plan.folder / "model.pt2") as path, path.open("wb") as file:
         torch.export.save(program, file, extra_files={"spec.json": json.dumps(task.spec)})

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
@@ -117,18 +118,14 @@ def _record(
     is_saved = any(plan.folder.glob("checkpoints/*.ckpt"))
     if begun or not (is_saved or (outcome.is_mistake and not in_sweep)):
         stack.enter_context(logs.also_to(plan.folder / "train.log"))
-        entries = {
-            **((begun and read_result(plan.folder)) or {}),
-            **outcome.result,
-            "status": outcome.status,
-        }
-        failure = (
-            {"error": outcome.error, "is_mistake": outcome.is_mistake} if outcome.error else {}
-        )
+        entries: dict[str, Any] = dict(read_result(plan.folder) or {}) if begun else {}
+        entries.update(outcome.result, status=outcome.status)
+        if outcome.error:
+            entries.update(error=outcome.error, is_mistake=outcome.is_mistake)
         try:
             if not begun:
                 plan.write_config()
-            plan.write_result(**entries | failure)
+            plan.write_result(**entries)
         except UsageError as error:
             outcome.status, outcome.error = "failed", outcome.error or str(error)
     report(outcome)

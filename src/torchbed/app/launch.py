@@ -178,9 +178,14 @@ def _start_server() -> None:
     with signals.shielded():
         forkserver.ensure_running()
 
-    def stop(pid: int) -> None:  # left alone, it outlives us while it unloads torch
-        with suppress(OSError):
-            os.kill(pid, signal.SIGKILL)
-            os.waitpid(pid, 0)
+    # Left alone they would outlive us, the server by as long as it takes to unload torch.
+    private: Any = (forkserver, resource_tracker)
+    for pid in (private[1]._resource_tracker._pid, private[0]._forkserver._forkserver_pid):
+        atexit.register(_kill, pid)
 
-    atexit.register(stop, forkserver._forkserver._forkserver_pid)  # type: ignore[attr-defined]
+
+def _kill(pid: int | None) -> None:
+    with suppress(OSError):
+        if pid:
+            os.kill(pid, signal.SIGKILL)
+            os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)

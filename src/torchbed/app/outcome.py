@@ -32,7 +32,10 @@ class Outcome:
 
     def report(self) -> None:
         if self.error:
-            log.error("%s", self.traceback.rstrip() or self.error)
+            log.error(
+                "%s",
+                f"The run failed.\n{self.traceback.rstrip()}" if self.traceback else self.error,
+            )
 
 
 def outcome_of(error: BaseException) -> Outcome:

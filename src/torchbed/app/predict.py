@@ -20,7 +20,8 @@ log = logging.getLogger(__name__)
 
 
 def predict(evaluation: Evaluation, plan: Plan, spec: Spec) -> dict[str, Any]:
-    data, unreadable = evaluation.data, {}
+    data = evaluation.data
+    unreadable: dict[str, str] = {}
     if evaluation.input:
         data.test, unreadable = _images(evaluation.input, spec)
         data.num_workers = plan.config["data"].get("num_workers", 0)

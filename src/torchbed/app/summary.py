@@ -9,6 +9,7 @@ from pathlib import Path
 from torchbed.app.outcome import Outcome
 from torchbed.app.overrides import for_shell
 from torchbed.app.plan import Plan
+from torchbed.app.trust import wider_trust
 from torchbed.utils.text import format_table, printable
 
 log = logging.getLogger(__name__)
@@ -17,7 +18,7 @@ log = logging.getLogger(__name__)
 def sum_up(plan: Plan, outcome: Outcome) -> None:
     folder, is_training = short(plan.folder), not plan.config.get("mode")
     if outcome.status == "interrupted" and is_training:
-        command = f"{program('train')} {for_shell('ckpt_path', folder)}"
+        command = f"{program('train')} {_run_arguments(plan)}"
         log.info("Interrupted. To continue:\n  %s", printable(command))
     if outcome.status != "finished":
         return
@@ -27,11 +28,17 @@ def sum_up(plan: Plan, outcome: Outcome) -> None:
     if is_training:
         steps = outcome.result["best_step"], outcome.result["global_step"]
         log.info("Scores of the weights at step %d of %d.", *steps)
-        log.info("Evaluate: %s %s", program("eval"), printable(for_shell("ckpt_path", folder)))
+        log.info("Evaluate: %s %s", program("eval"), printable(_run_arguments(plan)))
     if (plan.folder / "tensorboard").exists():
         log.info("Curves:   tensorboard --logdir %s", printable(shlex.quote(folder)))
     for name in outcome.result.get("files", ()):
         log.info("Wrote %s", printable(os.path.join(folder, name)))
+
+
+def _run_arguments(plan: Plan) -> str:
+    """The run, and the trust that its own targets need."""
+    trusted = wider_trust(plan.config, plan.config["trusted_targets"])
+    return " ".join(filter(None, [for_shell("ckpt_path", short(plan.folder)), trusted]))
 
 
 def short(folder: Path) -> str:

@@ -39,7 +39,7 @@ def folder_name(overrides: Sequence[str]) -> str:
     plain = sorted(override.lstrip("+") for override in overrides)
     pieces = []
     for key, _, value in (override.partition("=") for override in plain):
-        words = (re.split(r"[./]", key)[-1], value[-24:])
+        words = (re.split(r"[./]", key)[-1], value[-24:] if "/" in value else value[:12])
         pieces.append(
             "-".join(re.sub(r"[^A-Za-z0-9._-]+", "_", word).strip("_.") for word in words)
         )

@@ -7,6 +7,7 @@ from typing import Any
 
 from torchbed.app.config import Config, nodes
 from torchbed.app.signatures import locate
+from torchbed.app.yaml_source import CONF, read_yaml
 from torchbed.utils.errors import UsageError
 from torchbed.utils.text import printable, show
 
@@ -30,11 +31,23 @@ def check_trust(stored: Config, trusted: Sequence[str]) -> None:
     targets = [(key, node) for key, node in nodes(stored) if "_target_" in node]
     refused = [str(n["_target_"]) for key, n in targets if not _is_trusted(key, n, trusted)]
     if refused := list(dict.fromkeys(refused)):
-        wider = shlex.quote(f"trusted_targets={show([*trusted, *refused])}")
         raise UsageError(
             f"The stored config calls {printable(', '.join(refused))}, which trusted_targets "
-            f"doesn't cover. If you trust this run, add:\n  {printable(wider)}"
+            "doesn't cover. If you trust this run, add:\n"
+            f"  {printable(_override([*trusted, *refused]))}"
         )
+
+
+def wider_trust(config: Config, trusted: Sequence[str]) -> str:
+    """The override with which the user's own config loads again, if it needs one."""
+    names = [node["_target_"] for _, node in nodes(config) if "_target_" in node]
+    own = [name for name in dict.fromkeys(names) if not _is_below(name, trusted)]
+    default = read_yaml(CONF / "train.yaml")[1]["trusted_targets"]
+    return _override([*trusted, *own]) if own or list(trusted) != default else ""
+
+
+def _override(trusted: Sequence[str]) -> str:
+    return shlex.quote(f"trusted_targets={show(trusted)}")
 
 
 def _is_trusted(key: str, node: Config, trusted: Sequence[str]) -> bool:

@@ -76,7 +76,9 @@ class DatasetFeed(Stateful):
     def first_batch(self) -> Any:
         indices = torch.arange(min(2, len(self.dataset)))
         indices = indices.to(self.runtime.device) if self.resident else indices
-        return _Fetcher(self.dataset, self.data)[indices, indices]
+        if isinstance(batch := _Fetcher(self.dataset, self.data)[indices, indices], UsageError):
+            raise batch
+        return batch
 
     def _starts(self, position: int) -> range:
         starts = range(position, self.end, self.data.batch_size)

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Optimizer
 
-from torchbed.engine import checkpoint
+from torchbed.engine import checkpoint, rng
 from torchbed.engine.batches import Plan
 from torchbed.engine.contracts import Callback, Context, Data, Logger, Optimization, Task
 from torchbed.engine.cursor import Cursor
@@ -17,6 +17,7 @@ from torchbed.engine.evaluate import Evaluator
 from torchbed.engine.hooks import Hooks
 from torchbed.engine.journal import Journal, scalars_of
 from torchbed.engine.loop import Loop
+from torchbed.engine.metrics import Means, read_output
 from torchbed.engine.profiler import Profiler
 from torchbed.engine.runtime import Runtime
 from torchbed.engine.schedule import Schedule
@@ -137,9 +138,30 @@ def _check_before_training(loop: Loop, test: bool) -> None:
     """A few validation batches show a broken step, and which metrics there will be."""
     if test:
         loop.evaluator.feeds("test")
-    batches = loop.settings.num_sanity_val_steps or int(bool(loop.hooks.unresolved))
+    watched = {monitor.name for _, monitor in loop.hooks.monitors}
+    batches = loop.settings.num_sanity_val_steps or int(bool(watched))
     names = [*scalars_of(loop.validate(batches))] if batches else []
-    loop.hooks.resolve_monitors([*names, "train/loss"], training=False)
+    if watched - {"auto", None, *names}:
+        names += _training_names(loop)
+    loop.hooks.resolve_monitors(names)
+
+
+def _training_names(loop: Loop) -> list[str]:
+    """From a trial step that leaves the task as it was."""
+    task, runtime = loop.context.task, loop.runtime
+    buffers = [(buffer, buffer.clone()) for buffer in task.buffers()]
+    with rng.isolated(0, runtime.device):
+        if (batch := loop.cursor.feed.first_batch()) is None:
+            return ["train/loss"]
+        means = Means()
+        for objective in loop.updater.objectives:
+            with runtime.autocast():
+                output = task.training_step(runtime.move(batch), **objective.options)
+            means.add([replace(read_output(output, 1, objective.name).read(), weight=1)])
+        values = {**means.result(), **task.reduce_epoch("train", means.result(), means.outputs)}
+    for buffer, before in buffers:
+        buffer.copy_(before)
+    return [f"train/{name}" for name in scalars_of(values)]
 
 
 def _conclude(loop: Loop, test: bool) -> Result:

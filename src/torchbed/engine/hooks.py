@@ -33,7 +33,7 @@ class Hooks:
                     raise UsageError(
                         f"{owner}.{name} would never be called. {suggest(name, HOOKS)}"
                     )
-        self.unresolved: list[tuple[str, Monitor]] = [
+        self.monitors: list[tuple[str, Monitor]] = [
             *(
                 (f"callbacks.{name}.monitor", c.monitor)
                 for name, c in callbacks.items()
@@ -55,15 +55,9 @@ class Hooks:
         found = [callback.evaluation_weights() for callback in self.callbacks.values()]
         return {name: value for weights in found for name, value in weights.items()}
 
-    def resolve_monitors(self, available: Collection[str], training: bool) -> None:
-        """The names of the training metrics are known only once a step has run."""
-        waiting = []
-        stated = {m.name: m.mode for _, m in self.unresolved if m.mode != "auto" and not m.key}
-        for key, monitor in self.unresolved:
+    def resolve_monitors(self, available: Collection[str]) -> None:
+        stated = {m.name: m.mode for _, m in self.monitors if m.mode != "auto" and not m.key}
+        for key, monitor in self.monitors:
             if monitor.mode == "auto" and monitor.name != "auto":
                 monitor.mode = stated.get(monitor.name, "auto")  # one `mode` per metric will do
-            if training or not (monitor.name or "").startswith("train/"):
-                monitor.resolve(available, key)
-            else:
-                waiting.append((key, monitor))
-        self.unresolved = waiting
+            monitor.resolve(available, key)

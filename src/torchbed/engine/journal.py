@@ -64,7 +64,8 @@ class Journal:
             self.context.metrics.update(scalars)
             self._tell("log_scalars", scalars, step, epoch)
         for name in sorted(row.keys() - scalars.keys()):
-            self._tell("log_image", name, row[name].detach().float().cpu(), step)
+            image = row[name].detach().float().cpu().clamp(0, 1)
+            self._tell("log_image", name, image if image.ndim == 3 else image[None], step)
 
     def finish(self, status: str, metrics: dict[str, float]) -> None:
         self._tell("finish", status, metrics)

@@ -89,8 +89,6 @@ class Loop:
         journal.pending.append((progress.step, self.updater.update(window, self.cursor.hidden)))
         if context.logging:  # the only updates at which the host reads the device
             journal.record({f"train/{name}_step": x for name, x in journal.settle().items()})
-        if self.hooks.unresolved:
-            self.hooks.resolve_monitors(journal.epoch_values(), training=True)
         self.hooks.call("on_step_end")
         if context.row:
             journal.write_row()

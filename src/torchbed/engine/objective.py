@@ -97,8 +97,9 @@ class Objective:
         self.forward = self.ddp = self.runtime.replicate(self.step)
         # DDP orders its buckets after the first backward pass, and with them the sums. An idle
         # pass makes that order the same in a continued run.
-        self.ddp(None).backward()
-        self.task.zero_grad()
+        if not self.ddp.find_unused_parameters:  # with which it keeps its first order
+            self.ddp(None).backward()
+            self.task.zero_grad()
 
     def check_reduced(self) -> None:
         """DDP itself complains one update later, and not at all after the last."""

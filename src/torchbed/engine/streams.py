@@ -67,7 +67,8 @@ class StreamFeed(Stateful):
         batch_sampler = getattr(source, "batch_sampler", None)
         samplers = (getattr(owner, "sampler", None) for owner in (source, batch_sampler))
         for owner in (source, batch_sampler, *samplers):
-            getattr(owner, "set_epoch", int)(epoch)
+            if set_epoch := getattr(owner, "set_epoch", None):
+                set_epoch(epoch)
         self._open = [generator.get_state() for generator in _generators(source)]
         start = position if self.stateful else 0
         stop = None if self.cap is None else max(self.cap - start, 0)
@@ -75,14 +76,14 @@ class StreamFeed(Stateful):
         try:
             items = islice(self._read(epoch, start), position - start, stop)
             for done, item in enumerate(items, position + 1):
-                yield Part(*item, done) if self.of_samples else self._part(item, done)
+                yield Part(item[0], item[1], done) if self.of_samples else self._part(item, done)
             self._open = None
         finally:
             if rewind is not None:
                 source.load_state_dict(rewind)
 
     def first_batch(self) -> Any:
-        first = peek(self.source, 1)
+        first = peek(self.source, 2 if self.of_samples else 1)
         return None if not first else self.collate(first) if self.of_samples else first[0]
 
     def _read(self, epoch: int, start: int) -> Iterator[Any]:
@@ -138,7 +139,7 @@ class StreamFeed(Stateful):
                     log.warning("%s: DistributedSampler miscounts samples. Pass the Dataset.", name)
                 return False
         probe = peek(source, max(samples, 16) if self.of_samples else 1)
-        same = bool(probe) and len(set(self.runtime.gather(_fingerprint(probe)))) == 1
+        same = len(set(self.runtime.gather(_fingerprint(probe)))) == 1 and bool(probe)
         if same and self.plan.training and not self.of_samples:
             log.warning(
                 "%s is a loader that isn't sharded: every process trains on all of it. "

@@ -104,7 +104,7 @@ class Updater:
         self, objective: Objective, part: Part, options: dict[str, Any]
     ) -> tuple[Tensor | None, Outcome]:
         if not part.size:
-            return objective.ddp and objective.ddp(None), Outcome({}, 0)
+            return objective.ddp(None) if objective.ddp else None, Outcome({}, 0)
         with self.runtime.autocast():
             output = objective.forward(self.runtime.move(part.batch), **options)
         loss = output if isinstance(output, Tensor) else output and output.get("loss")

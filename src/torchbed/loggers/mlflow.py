@@ -59,7 +59,7 @@ class MLflowLogger(Logger):
         self.client.log_batch(self.run_id, metrics=metrics)
 
     def log_image(self, name: str, image: Tensor, step: int) -> None:
-        pixels = image.clamp(0, 1).mul(255).byte().movedim(0, -1).squeeze(-1).numpy()
+        pixels = image.mul(255).byte().movedim(0, -1).squeeze(-1).numpy()
         self.client.log_image(self.run_id, pixels, f"{name}/{step:08d}.png")
 
     def finish(self, status: str, metrics: dict[str, float]) -> None:

@@ -48,7 +48,7 @@ class TensorBoardLogger(Logger):
         self.step = step
 
     def log_image(self, name: str, image: Tensor, step: int) -> None:
-        self._write(step=step, summary=summary.image(name, image))
+        self._write(step=step, summary=summary.image(name, image, dataformats="CHW"))
         self.step = step
 
     def finish(self, status: str, metrics: dict[str, float]) -> None:

@@ -53,7 +53,7 @@ class WandbLogger(Logger):
         self.run.log({**scalars, "global_step": step, "epoch": epoch})
 
     def log_image(self, name: str, image: Tensor, step: int) -> None:
-        pixels = image.clamp(0, 1).mul(255).byte().movedim(0, -1).squeeze(-1).numpy()
+        pixels = image.mul(255).byte().movedim(0, -1).squeeze(-1).numpy()
         self.run.log({name: wandb.Image(pixels), "global_step": step})
 
     def finish(self, status: str, metrics: dict[str, float]) -> None:

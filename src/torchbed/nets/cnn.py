@@ -9,7 +9,7 @@ class CNN(nn.Sequential):
 
     def __init__(
         self,
-        input_shape: Sequence[int],
+        input_shape: tuple[int, int, int],
         num_classes: int,
         stages: Sequence[Sequence[int]] = ((24,), (48, 48), (64,)),
         dropout: float = 0.25,
@@ -30,4 +30,4 @@ class CNN(nn.Sequential):
         super().__init__()
         self.body = nn.Sequential(*layers, nn.Flatten(), nn.Dropout(dropout))
         self.head = nn.Linear(channels * (height // pool) * (width // pool), num_classes)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)

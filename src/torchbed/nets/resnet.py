@@ -1,11 +1,10 @@
-from collections.abc import Sequence
 
 import torch
 from torch import nn
 from torchvision import models
 
 
-def resnet18(input_shape: Sequence[int], num_classes: int) -> nn.Module:
+def resnet18(input_shape: tuple[int, int, int], num_classes: int) -> nn.Module:
     """torchvision's ResNet-18. Below 64 pixels its stem keeps the resolution, as for CIFAR."""
     channels, height, width = input_shape
     net = models.resnet18(num_classes=num_classes)

@@ -1,6 +1,5 @@
 import difflib
 import logging
-from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -16,7 +15,7 @@ class TorchvisionNet(nn.Module):
 
     def __init__(
         self,
-        input_shape: Sequence[int],
+        input_shape: tuple[int, int, int],
         num_classes: int,
         name: str = "resnet18",
         weights: str | None = None,
@@ -44,7 +43,7 @@ class TorchvisionNet(nn.Module):
         return self.model(images.expand(-1, 3, -1, -1))
 
     @torch.no_grad()
-    def _find_size(self, input_shape: Sequence[int]) -> None:
+    def _find_size(self, input_shape: tuple[int, int, int]) -> None:
         """Enlarges the images only as far as the network needs it."""
         self.eval()
         for size in (None, 32, 64, 96, 224):

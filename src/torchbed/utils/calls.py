@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from torchbed.utils.errors import UsageError
+from torchbed.utils.hints import check_value
 
 
 def accepts(factory: Callable[..., Any], name: str) -> bool:
@@ -18,8 +19,13 @@ def accepts(factory: Callable[..., Any], name: str) -> bool:
 def build(key: str, factory: Callable[..., Any], *args: Any, **offered: Any) -> Any:
     """Calls the factory that stands under `key` in the config with the offers that it accepts."""
     wanted = {name: x for name, x in offered.items() if x is not None and accepts(factory, name)}
+    signature = inspect.signature(factory)
+    for name, value in wanted.items():
+        check_value(
+            f"{key} doesn't fit the data: {name}", value, signature.parameters[name].annotation
+        )
     try:
-        inspect.signature(factory).bind(*args, **wanted)
+        signature.bind(*args, **wanted)
     except TypeError as error:
         raise UsageError(f"{key}: {error}. Set it, or choose data that tells it.") from None
     try:

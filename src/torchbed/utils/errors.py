@@ -45,7 +45,7 @@ def suggest_key(wrong: str, keys: Iterable[str]) -> str:
 
     known = [key for key in keys if key.startswith("hydra") == wrong.startswith("hydra")]
     near = max(known, key=likeness, default="")
-    if likeness(near) > (True, 1.2):
+    if likeness(near) > (True, 1.1):
         return f"Did you mean {near}?"
     prefix = f"{parent}." if parent else ""
     siblings = [key[len(prefix) :].partition(".")[0] for key in known if key.startswith(prefix)]

@@ -57,8 +57,10 @@ def _fits(value: Any, hint: Any) -> bool:
         return any(_fits(value, option) for option in args)
     if origin is Literal:
         return value in args
+    if origin is tuple and args and ... not in args:
+        return isinstance(value, list | tuple) and len(value) == len(args)
     if origin in _LISTS:
-        item = args[0] if args and origin is not tuple else Any
+        item = args[0] if args else Any
         return isinstance(value, list | tuple) and all(_fits(inner, item) for inner in value)
     if hint in (int, float):
         return isinstance(value, int | hint) and not isinstance(value, bool)
@@ -81,6 +83,8 @@ def _describe(hint: Any) -> str:
         return ", or ".join(_describe(each) for each in args if not _is_torch_object(each))
     if origin is Literal:
         return "one of " + ", ".join(map(str, args))
+    if origin is tuple and args and ... not in args:
+        return f"a list of {len(args)} entries"
     if origin in _LISTS:
         return f"a list like [a,b], each {_describe(args[0])}" if args else "a list like [a,b]"
     return _WORDS.get(hint, getattr(hint, "__name__", str(hint)))

@@ -20,7 +20,7 @@ def draw_curves(table: Table, path: Path) -> None:
     from matplotlib.figure import Figure
 
     metrics = list(dict.fromkeys([table.metric or "train/loss", "train/loss"]))
-    style = {"font.size": 15, "text.parse_math": False, "axes.formatter.use_mathtext": False}
+    style: Any = {"font.size": 15, "text.parse_math": False, "axes.formatter.use_mathtext": False}
     with rc_context(style), warnings.catch_warnings(action="ignore"):  # of glyphs that a font lacks
         figure = Figure(figsize=(12.8, 7.2), dpi=125, layout="constrained")
         legend: dict[str, Any] = {}

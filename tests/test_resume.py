@@ -1,0 +1,255 @@
+"""A run that is stopped and continued against the unbroken run, bit for bit."""
+
+import os
+import signal
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from harness import assert_same_run, checkpoint_of, column_of, on_ranks
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from parts import Noisy, SignalAt, Stream, Toy, points, rank, small_net, trainer
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.optim import LBFGS, SGD, Adam, lr_scheduler
+from torch.utils.data import DataLoader, DistributedSampler
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from torchbed.callbacks.early_stopping import EarlyStopping
+from torchbed.callbacks.ema import EMA
+from torchbed.callbacks.freeze import Freeze
+from torchbed.callbacks.learning_rate import LearningRate
+from torchbed.callbacks.model_checkpoint import ModelCheckpoint
+from torchbed.engine import Callback, Data, Optimization, Task
+from torchbed.loggers.csv import CSVLogger
+from torchbed.loggers.tensorboard import TensorBoardLogger
+from torchbed.tasks.schedulers import WarmupCosine
+from torchbed.utils.errors import Interrupted, UsageError
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
+
+OPTIMIZERS = {
+    "adam": partial(Adam, lr=0.03, fused=True),
+    "sgd": partial(SGD, lr=0.1, momentum=0.9, fused=True),
+    "lbfgs": partial(LBFGS, lr=0.1, max_iter=2),
+}
+SCHEDULERS = {
+    "none": None,
+    "cosine": partial(WarmupCosine, warmup=2),
+    "step": partial(lr_scheduler.StepLR, step_size=1, gamma=0.5),
+    "plateau": partial(lr_scheduler.ReduceLROnPlateau, patience=0, threshold=0.2),
+}
+
+
+class Everything(Task):
+    """Dropout, BatchNorm, a hidden state and two objectives, over inputs as a time series."""
+
+    def __init__(self, case, signal_in_validation):
+        super().__init__()
+        self.case, self.countdown = case, signal_in_validation
+        self.net, self.gate = small_net(dropout=0.3, batch_norm=True), nn.Linear(4, 4)
+
+    def training_step(self, batch, hidden=None, objective=None):
+        inputs = batch[0].repeat(1, 4 // batch[0].shape[1])
+        hidden = self.gate(inputs if hidden is None else inputs + hidden).tanh()
+        logits = self.net(hidden)
+        loss = cross_entropy(logits, batch[1])
+        return {"loss": loss, "hidden": hidden, "outputs": logits.float().sum()}
+
+    def validation_step(self, batch):
+        self.countdown -= 1
+        if self.countdown == 0 and rank() == 0:
+            os.kill(os.getpid(), signal.SIGUSR1)
+        return self.training_step(batch)
+
+    def reduce_epoch(self, stage, means, outputs):
+        return {"total": sum(outputs)}
+
+    def configure_optimizers(self):
+        parts = {"gate": self.gate, "net": self.net} if self.case["objectives"] else {None: self}
+        make, scheduler = OPTIMIZERS[self.case["optimizer"]], SCHEDULERS[self.case["scheduler"]]
+        return [
+            Optimization(make(part.parameters()), scheduler, objective=n)
+            for n, part in parts.items()
+        ]
+
+
+class Crash(Exception): ...
+
+
+class CrashAt(Callback):
+    """Ends the run with no chance to save."""
+
+    def __init__(self, step):
+        self.step = step
+
+    def on_step_end(self, context):
+        if context.progress.step == self.step:
+            raise Crash
+
+
+def make_data(form):
+    dataset, size = Noisy(38), int(os.environ.get("WORLD_SIZE", 1))
+    sampler = DistributedSampler(dataset, size, rank()) if size > 1 else None
+    order = {"batch_size": 8 // size, "sampler": sampler, "shuffle": size == 1}
+    train = {
+        "dataset": lambda: dataset,
+        "workers": lambda: dataset,
+        "stream": lambda: Stream(dataset),
+        "shards": lambda: Stream(dataset, range(rank() * 9, 38)),
+        "loader": lambda: DataLoader(dataset, **order),
+        "own generator": lambda: DataLoader(dataset, generator=torch.Generator(), **order),
+        "stateful": lambda: StatefulDataLoader(dataset, **order),
+    }[form]()
+    return Data(train, Noisy(12, 1), Noisy(9, 2), batch_size=8, num_workers=2 * (form == "workers"))
+
+
+def attempt(case, folder, how=None, when=0):
+    task = Everything(case, when if how == "validation" else 0)
+    callbacks = {
+        "checkpoint": ModelCheckpoint(save_top_k=2, every_n_steps=case["save_every"]),
+        "early": EarlyStopping(patience=case["patience"]),
+        "rate": LearningRate(),
+        "stop": {"signal": SignalAt([when]), "crash": CrashAt(when)}.get(how, Callback()),
+    }
+    if case["ema"]:
+        callbacks["ema"] = EMA(0.7)
+    if case["freeze"]:
+        callbacks["freeze"] = Freeze(["net.0", "net.1"], unfreeze_at_epoch=1)
+    mixed = case["precision"] if case["optimizer"] != "lbfgs" else 32
+    options = {**case["trainer"], "precision": mixed, "max_epochs": 3, "log_every_n_steps": 2}
+    try:
+        return trainer(**options).fit(
+            task,
+            make_data(case["data"]),
+            callbacks=callbacks,
+            loggers=[CSVLogger(), TensorBoardLogger()],
+            folder=folder,
+            seed=3,
+            ckpt_path=folder if (folder / "checkpoints/last.ckpt").exists() else None,
+        )
+    except (Interrupted, Crash):
+        return None
+
+
+def broken_and_unbroken(case, stops, folder):
+    expected = attempt(case, folder / "unbroken")
+    for how, when in stops:
+        attempt(case, folder / "broken", how, when)
+    return expected, attempt(case, folder / "broken")
+
+
+def check(size, case, stops):
+    with tempfile.TemporaryDirectory() as folder:
+        expected, result = on_ranks(size, broken_and_unbroken, case, stops, Path(folder))[0]
+        assert expected is not None and result == expected
+        assert_same_run(Path(folder, "unbroken"), Path(folder, "broken"))
+
+
+FORMS = ["dataset", "workers", "stream", "shards", "loader", "own generator", "stateful"]
+CASES = st.fixed_dictionaries(
+    {
+        "data": st.sampled_from(FORMS),
+        "optimizer": st.sampled_from(list(OPTIMIZERS)),
+        "scheduler": st.sampled_from(list(SCHEDULERS)),
+        "precision": st.sampled_from([32, "bf16-mixed", "16-mixed"]),
+        "objectives": st.booleans(),
+        "ema": st.booleans(),
+        "freeze": st.booleans(),
+        "patience": st.sampled_from([99, 2]),
+        "save_every": st.sampled_from([None, 1, 3]),
+        "trainer": st.fixed_dictionaries(
+            {
+                "accumulate_grad_batches": st.sampled_from([1, 2]),
+                "truncated_bptt_steps": st.sampled_from([None, 2]),
+                "val_check_interval": st.sampled_from([None, 4]),
+                "limit_train_batches": st.sampled_from([1.0, 3]),
+                "max_steps": st.sampled_from([99, 11]),
+            }
+        ),
+    }
+)
+STOP = st.tuples(st.sampled_from(["signal", "crash", "validation"]), st.integers(1, 15))
+STOPS = st.lists(STOP, min_size=2, max_size=4).map(lambda stops: sorted(stops, key=lambda s: s[1]))
+
+
+@settings(max_examples=int(os.environ.get("TORCHBED_EXAMPLES", 60)))
+@given(CASES, STOPS)
+def test_any_stops_on_one_process(case, stops):
+    check(1, case, stops)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+@settings(max_examples=int(os.environ.get("TORCHBED_EXAMPLES", 60)) // 10)
+@given(CASES, STOPS)
+def test_any_stops_on_several_processes(size, case, stops):
+    check(size, case, stops)
+
+
+def fit(folder, task=None, data=None, stop=0, **options):
+    resume = folder if (folder / "checkpoints").exists() else None
+    try:
+        return trainer(**{"log_every_n_steps": 1, **options}).fit(
+            task or Toy(),
+            data or Data(points(), batch_size=8),
+            callbacks=[SignalAt([stop]), LearningRate()],
+            loggers=[CSVLogger()],
+            folder=folder,
+            seed=0,
+            ckpt_path=resume,
+        )
+    except Interrupted:
+        return None
+
+
+def test_skipped_samples_are_not_loaded(tmp_path):
+    before, after = Noisy(40), Noisy(40)
+    fit(tmp_path, data=Data(before, batch_size=8), stop=3, max_epochs=1)
+    fit(tmp_path, data=Data(after, batch_size=8), max_epochs=1)
+    assert len(after.loaded) == 16 and sorted(before.loaded + after.loaded) == list(range(40))
+
+
+def test_workers_change_nothing(tmp_path):
+    for workers in (0, 2):
+        fit(tmp_path / str(workers), data=Data(Noisy(), batch_size=8, num_workers=workers))
+    assert_same_run(tmp_path / "0", tmp_path / "2")
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_stateful_loader_continues_without_a_replay(tmp_path, workers):
+    def make(dataset):
+        torch.manual_seed(0)
+        return Data(StatefulDataLoader(dataset, 8, shuffle=True, num_workers=workers))
+
+    fit(tmp_path / "unbroken", data=make(points()))
+    for stop in (3, 7, 9, 0):
+        fit(tmp_path / "broken", data=make(points()), stop=stop)
+    assert_same_run(tmp_path / "unbroken", tmp_path / "broken")
+
+
+def scheduled(rate, scheduler):
+    return Toy(lambda net: Optimization(SGD(net.parameters(), rate), scheduler))
+
+
+@pytest.mark.parametrize("scheduler", SCHEDULERS.values())
+def test_a_new_rate_and_length_apply_from_the_checkpoint_on(tmp_path, scheduler):
+    fit(tmp_path / "changed", scheduled(0.1, scheduler), stop=9)
+    fit(tmp_path / "changed", scheduled(1e-9, scheduler), max_epochs=3)
+    fit(tmp_path / "always", scheduled(1e-9, scheduler), max_epochs=3)
+    changed, always = (dict(column_of(tmp_path / name, "lr")) for name in ("changed", "always"))
+    assert changed[9] > 1e-3
+    assert [changed[step] for step in range(10, 22)] == pytest.approx(
+        [always[step] for step in range(10, 22)], rel=1e-9, abs=0
+    )
+
+
+def test_a_folder_is_never_overwritten_nor_a_limit_lowered(tmp_path):
+    fit(tmp_path)
+    with pytest.raises(UsageError, match="holds a run"):
+        trainer().fit(Toy(), Data(points()), folder=tmp_path)
+    with pytest.raises(UsageError, match="max_epochs=1"):
+        fit(tmp_path, max_epochs=1)
+    assert checkpoint_of(tmp_path)["global_step"] == 14
