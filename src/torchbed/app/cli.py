@@ -10,6 +10,7 @@ from hydra import version
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path, get_args_parser
 from hydra.core.config_search_path import SearchPathQuery
+from hydra.errors import ConfigCompositionException
 from hydra.types import RunMode
 
 from torchbed.app import cluster, job, logs, overrides, yaml_source
@@ -62,7 +63,8 @@ def _run(args: Namespace, config_name: str) -> Outcome:
         if not args.multirun:
             try:
                 return app.run(config_name, job.run_alone, typed).return_value
-            except AssertionError:  # Hydra's reply to a config that asks for a sweep by itself
+            # Hydra's replies to a config that asks for a sweep by itself.
+            except (AssertionError, ConfigCompositionException):
                 if app.get_mode(config_name, typed) != RunMode.MULTIRUN:
                     raise
         if cluster.world_size() > 1:

@@ -1,0 +1,179 @@
+"""torchrun on two nodes and a real Slurm, each inside network namespaces of its own."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+from harness import ROOT, Shell, assert_same_run, need, need_namespaces, result_of, wait_until
+
+pytestmark = pytest.mark.slow
+
+RUN = (
+    *("model._target_=parts.Tripwire", "model.net.dropout=0.2", "model.net.batch_norm=true"),
+    *("trainer.max_epochs=3", "data.crop_padding=1"),
+)
+TORCHRUN = (sys.executable, "-m", "torch.distributed.run")
+
+
+def namespace(shell):
+    """The id of a process in a new namespace, and the prefix that runs a command there."""
+    need_namespaces()
+    # Without a second address on the loopback device, names don't resolve.
+    script = "ip link set lo up; ip addr add 127.0.0.2/8 dev lo; echo ready; exec sleep 3600"
+    holder = shell.start("unshare", "-n", "sh", "-c", script)
+    wait_until(lambda: "ready" in holder.output)
+    return holder.pid, ("nsenter", "-t", str(holder.pid), "-n")
+
+
+def assert_like_unbroken(shell, run, ranks):
+    options = ("trainer=ddp_sim", f"trainer.devices={ranks}", f"seed={result_of(run)['seed']}")
+    shell.train(*RUN, *options, "hydra.run.dir=unbroken").succeeds()
+    assert_same_run(shell.folder / "unbroken", run)
+
+
+def test_two_nodes_agree_on_one_config_seed_and_folder(shell):
+    (_, first), (pid, second) = namespace(shell), namespace(shell)
+    shell.start(
+        *first, *f"ip link add wire type veth peer name wire netns {pid}".split()
+    ).succeeds()
+    commands = []
+    for node, inside in enumerate([first, second]):
+        script = f"ip addr add 10.9.0.{node + 1}/24 dev wire; ip link set wire up"
+        shell.start(*inside, "sh", "-c", script).succeeds()
+        where = f"--nnodes 2 --node-rank {node} --nproc-per-node {node + 1} --master-addr 10.9.0.1"
+        script = (*TORCHRUN, *where.split(), ROOT / "train.py", *RUN)
+        commands.append(shell.start(*inside, *script, GLOO_SOCKET_IFNAME="wire"))
+    assert [command.succeeds().count("epoch 1/3") for command in commands] == [1, 0]
+    (run,) = shell.folder.glob("logs/train/*")
+    assert_like_unbroken(shell, run, 3)
+
+
+def test_torchrun_restarts_a_killed_worker(shell):
+    options = ("--master-addr", "127.0.0.1", "--nproc-per-node", "3", "--max-restarts", "1")
+    command = (*namespace(shell)[1], *TORCHRUN, *options, ROOT / "train.py", *RUN)
+    assert "Continuing at step 20" in shell.start(*command, TRIP="train:30:1:kill").succeeds()
+    (run,) = shell.folder.glob("logs/train/*")
+    assert_like_unbroken(shell, run, 3)
+
+
+def test_a_rank_that_raises_under_torchrun_is_shown_once(shell):
+    options = ("--master-addr", "127.0.0.1", "--nproc-per-node", "2")
+    command = (
+        *namespace(shell)[1],
+        *TORCHRUN,
+        *options,
+        ROOT / "train.py",
+        *RUN,
+        "hydra.run.dir=run",
+    )
+    output = shell.start(*command, TRIP="train:30:1:raise").exits(1)
+    assert output.count("The run failed") == 1 and "the user's own bug" in output
+    assert "own bug" in result_of(shell.folder / "run")["error"]
+
+
+SLURM_CONF = """
+ClusterName=test
+SlurmctldHost={host}(127.0.0.1)
+CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
+SlurmUser=root
+AuthInfo=socket={folder}/munge.socket
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MpiDefault=none
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SchedulerParameters=sched_interval=1,batch_sched_delay=0
+SlurmdParameters=config_overrides
+StateSaveLocation={folder}/state
+SlurmdSpoolDir={folder}/spool
+SlurmctldPidFile={folder}/slurmctld.pid
+SlurmdPidFile={folder}/slurmd.pid
+NodeName={host} NodeAddr=127.0.0.1 CPUs=8
+PartitionName=all Nodes=ALL Default=YES State=UP
+"""
+
+
+class Slurm:
+    def __init__(self, inside, conf):
+        self.prefix = (*inside, "env", f"SLURM_CONF={conf}")
+
+    def ask(self, *command):
+        return subprocess.run(
+            [*self.prefix, *command], capture_output=True, text=True
+        ).stdout.strip()
+
+    def jobs(self, state="all"):
+        return self.ask(
+            "squeue", "-h", "-o", "%i", *(["-t", state] if state != "all" else [])
+        ).split()
+
+    def hurry(self):
+        """A requeued job would wait for two minutes."""
+        (job,) = wait_until(lambda: self.jobs("pending"))
+        self.ask("scontrol", "update", f"jobid={job}", "StartTime=now")
+
+
+@pytest.fixture(scope="module")
+def slurm(tmp_path_factory):
+    need(shutil.which("slurmctld") and shutil.which("munged"), "needs slurm-wlm and munge")
+    need(os.getuid() == 0, "needs root to start Slurm")
+    folder = tmp_path_factory.mktemp("slurm")
+    host = socket.gethostname().partition(".")[0]
+    (folder / "slurm.conf").write_text(SLURM_CONF.format(host=host, folder=folder))
+    (folder / "key").write_bytes(os.urandom(128))
+    for name in ("state", "spool"):
+        (folder / name).mkdir()
+    with Shell(folder) as shell:
+        cluster = Slurm(namespace(shell)[1], folder / "slurm.conf")
+        files = [f"--{name}-file={folder}/{name}" for name in ("key", "pid", "log", "seed")]
+        shell.start("munged", "--foreground", "--force", f"--socket={folder}/munge.socket", *files)
+        wait_until((folder / "munge.socket").exists)
+        for daemon in ("slurmctld", "slurmd"):
+            shell.start(*cluster.prefix, daemon, "-D")
+        wait_until(lambda: cluster.ask("sinfo", "-h", "-o", "%t") == "idle")
+        yield cluster
+        cluster.ask("scancel", "--signal=KILL", "--full", "--user=root")
+
+
+def interrupt(shell, slurm, *command):
+    wait_until((shell.folder / "tripped").exists)
+    slurm.ask(*command, *slurm.jobs("running"))
+    time.sleep(2)  # for the signal to arrive
+    (shell.folder / "go").touch()
+    slurm.hurry()
+
+
+@pytest.mark.parametrize(
+    ("tasks", "options", "event"),
+    [
+        (2, (), ("scancel", "--signal=USR1")),  # what --signal sends ahead of the time limit
+        (2, (), ("scontrol", "requeue")),  # what preemption does
+        (1, ("trainer=ddp_sim",), ("scancel", "--signal=USR1")),
+    ],
+)
+def test_an_sbatch_job_is_requeued_and_ends_the_same(shell, slurm, tasks, options, event):
+    shutil.copy(ROOT / "train.py", shell.folder)
+    submit = ("sbatch", f"--ntasks-per-node={tasks}", ROOT / "scripts/train.sbatch", *RUN, *options)
+    shell.start(*slurm.prefix, *submit, PYTHON=sys.executable, TRIP="train:30:1:wait").succeeds()
+    interrupt(shell, slurm, *event)
+    wait_until(lambda: not slurm.jobs())
+    assert "Continuing at step 30" in next(shell.folder.glob("slurm-*.out")).read_text()
+    (run,) = shell.folder.glob("logs/slurm/[!.]*")
+    assert_like_unbroken(shell, run, 2)
+
+
+@pytest.mark.parametrize("event", [("scancel", "--signal=USR2"), ("scontrol", "requeue")])
+def test_a_submitit_job_is_requeued_and_ends_the_same(shell, slurm, event):
+    pytest.importorskip("submitit")
+    options = ("-m", "hydra/launcher=slurm", "trainer=ddp_sim", "seed=5", "hydra.sweep.dir=sweep")
+    script = (sys.executable, ROOT / "train.py", *options, *RUN)
+    command = shell.start(*slurm.prefix, *script, TRIP="train:30:1:wait")
+    interrupt(shell, slurm, *event)
+    assert "val/acc" in command.succeeds()
+    (run,) = shell.folder.glob("sweep/seed-5*")
+    assert "Continuing at step 30" in (run / "train.log").read_text()
+    assert_like_unbroken(shell, run, 2)

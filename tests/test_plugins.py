@@ -1,0 +1,158 @@
+"""Callbacks and loggers."""
+
+import json
+import math
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+from harness import ROOT, checkpoint_of, column_of, need_namespaces, result_of, rows_of
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from parts import Toy, points, trainer
+
+from torchbed.callbacks.early_stopping import EarlyStopping
+from torchbed.callbacks.model_checkpoint import ModelCheckpoint
+from torchbed.engine import Callback, Data
+from torchbed.loggers.csv import CSVLogger
+
+
+class Scripted(Toy):
+    """Its validation scores come from a list, by a step count that is part of its weights."""
+
+    def __init__(self, scores):
+        super().__init__()
+        self.scores = scores
+        self.register_buffer("steps", torch.tensor(0))
+
+    def training_step(self, batch):
+        self.steps += 1
+        return super().training_step(batch)
+
+    def validation_step(self, batch):
+        return {"score": self.scores[int(self.steps) - 1], "steps": self.steps}
+
+
+SCORES = st.lists(st.sampled_from([0.0, 1.0, 2.0, 3.0, math.nan, math.inf]), min_size=1, max_size=7)
+
+
+@settings(max_examples=40)
+@given(SCORES, st.sampled_from(["min", "max"]), st.sampled_from([-1, 1, 2, 3]))
+def test_the_top_k_are_the_best_finite_scores(scores, mode, k):
+    with tempfile.TemporaryDirectory() as name:
+        folder, data = Path(name), Data(points(8), points(2), points(2))
+        callbacks = [ModelCheckpoint("val/score", mode, k)]
+        fit = trainer(max_epochs=len(scores)).fit
+        result = fit(Scripted(scores), data, callbacks=callbacks, folder=folder)
+        finite = [epoch for epoch, score in enumerate(scores) if math.isfinite(score)]
+        ranked = sorted(finite, key=scores.__getitem__, reverse=mode == "max")
+        kept = {f"epoch_{e:03d}-step_{e + 1:06d}" for e in (ranked if k < 0 else ranked[:k])}
+        names = {path.stem for path in folder.glob("checkpoints/*")}
+        assert names == kept | {"last"} | ({"best"} if ranked else set())
+        assert checkpoint_of(folder)["global_step"] == len(scores)
+        best = ranked[0] + 1 if ranked else len(scores)
+        assert result.metrics["test/steps"] == result.metrics["val/steps"] == best
+
+
+@pytest.mark.parametrize(
+    ("scores", "options", "epochs"),
+    [
+        ([3, 2, 2, 2, 1, 1], {"patience": 2, "mode": "min"}, 4),
+        ([3, 2, 2, 1, 1, 1, 1], {"patience": 2, "mode": "min"}, 6),
+        ([1, 1.2, 1.4, 1.6, 1.7, 1.8, 1.9, 9], {"patience": 3, "mode": "max", "min_delta": 0.5}, 7),
+        ([math.nan, 1, math.inf, 2, 0, 0, 9], {"patience": 2, "mode": "max"}, 6),
+    ],
+)
+def test_early_stopping_watches_its_own_metric(tmp_path, scores, options, epochs):
+    callbacks = [EarlyStopping("val/score", **options), ModelCheckpoint("val/steps", "min")]
+    fit = trainer(max_epochs=len(scores)).fit
+    result = fit(Scripted(scores), Data(points(8), points(2)), callbacks=callbacks, folder=tmp_path)
+    assert (result.global_step, result.best_step) == (epochs, 1)
+
+
+def test_saves_by_the_clock(tmp_path):
+    class Saves(Callback):
+        steps = ()
+
+        def on_save(self, context):
+            self.steps += (context.progress.step,)
+
+    saves, data = Saves(), Data(points(), batch_size=16)
+    callbacks = [ModelCheckpoint(every_minutes=1e-9), saves]
+    trainer(max_epochs=1).fit(Toy(), data, callbacks=callbacks, folder=tmp_path)
+    assert saves.steps == (1, 2, 3, 4)
+
+
+def test_the_csv_takes_a_metric_that_appears_late(tmp_path):
+    class Late(Callback):
+        def on_epoch_end(self, context):
+            if context.progress.epoch == 1:
+                context.log("late, one", 0.1)
+
+    trainer().fit(Toy(), Data(points()), callbacks=[Late()], loggers=[CSVLogger()], folder=tmp_path)
+    assert [row["late, one"] for row in rows_of(tmp_path / "metrics.csv")] == ["", "0.1"]
+    assert len(column_of(tmp_path, "train/loss")) == 2
+
+
+def test_freeze_holds_weights_and_statistics():
+    task = Toy(batch_norm=True)
+    before = {name: value.clone() for name, value in task.state_dict().items()}
+    task.freeze("net.[01]")
+    trainer().fit(task, Data(points(), points()))
+    changed = [name for name, x in task.state_dict().items() if not torch.equal(x, before[name])]
+    assert changed == ["net.4.weight", "net.4.bias"]
+    task.unfreeze()
+    assert task.net[1].training and task.net[0].weight.requires_grad
+
+
+GAN = ("experiment=gan", "trainer.check_val_every_n_epoch=1", "hydra.run.dir=run")
+
+
+@pytest.mark.slow
+def test_mlflow_holds_one_run_across_a_restart(shell):
+    mlflow = pytest.importorskip("mlflow")
+    first = shell.train(*GAN, "logger=[csv,mlflow]", "trainer.max_epochs=1").succeeds()
+    assert "Warning" not in first + shell.train("ckpt_path=run", "trainer.max_epochs=2").succeeds()
+    client = mlflow.MlflowClient(f"sqlite:///{shell.folder}/logs/mlflow.db")
+    (run,) = client.search_runs([client.get_experiment_by_name("gan").experiment_id])
+    history = client.get_metric_history(run.info.run_id, "val/generator")
+    assert [(m.step, m.value) for m in history] == column_of(shell.folder / "run", "val/generator")
+    assert run.info.status == "FINISHED" and run.data.params["model.noise_size"] == "32"
+    assert len(client.list_artifacts(run.info.run_id, "val/samples")) == 2
+
+
+READ_WANDB = """
+import glob, json, struct
+from wandb.proto.wandb_internal_pb2 import Record
+raw, at, message, rows = open(glob.glob("run/wandb/offline-*/*.wandb")[0], "rb").read(), 7, b"", []
+while at + 7 <= len(raw):  # a LevelDB log: blocks of 32 KiB, and records in fragments
+    if 32768 - at % 32768 < 7:
+        at += 32768 - at % 32768
+    _, length, kind = struct.unpack_from("<IHB", raw, at)
+    message, at = message + raw[at + 7 : at + 7 + length], at + 7 + length
+    if kind in (1, 4):
+        items, message = Record.FromString(message).history.item, b""
+        rows.append({i.key or ".".join(i.nested_key): json.loads(i.value_json) for i in items})
+print(json.dumps(rows))
+"""
+
+
+@pytest.mark.slow
+def test_wandb_offline_in_a_namespace_with_no_network(shell):
+    pytest.importorskip("wandb")
+    need_namespaces()
+    env = {
+        "WANDB_ERROR_REPORTING": "false",
+        "WANDB_X_DISABLE_STATS": "true",
+        "HOME": str(shell.folder),
+    }
+    isolated = ("unshare", "-n", "sh", "-c", 'ip link set lo up && exec "$@"', "sh", sys.executable)
+    options = ("logger=[csv,wandb]", "logger.wandb.offline=true", "trainer.max_epochs=2")
+    output = shell.start(*isolated, ROOT / "train.py", *GAN, *options, **env).succeeds()
+    assert "Warning" not in output and result_of(shell.folder / "run")["status"] == "finished"
+    rows = json.loads(shell.start(*isolated, "-c", READ_WANDB, **env).succeeds())
+    logged = [(row["global_step"], row["val/generator"]) for row in rows if "val/generator" in row]
+    assert logged == column_of(shell.folder / "run", "val/generator")
+    assert list(shell.folder.glob("run/wandb/offline-*/files/media/images/**/*.png"))
