@@ -12,7 +12,7 @@
 # A requeued job keeps its id, so it finds its folder and continues. On preemption Slurm sends
 # SIGTERM: the ranks save while this script waits for them.
 trap : TERM
-srun --kill-on-bad-exit "${PYTHON:-.venv/bin/python}" train.py "$@" \
+srun --wait=20 "${PYTHON:-.venv/bin/python}" train.py "$@" \
     "hydra.run.dir=logs/slurm/$SLURM_JOB_ID"
 status=$?
 

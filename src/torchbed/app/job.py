@@ -47,6 +47,8 @@ def run(
         plan = cluster.from_main(claimed)
         if isinstance(plan, Outcome):
             return plan
+        if plan.folder != made.resolve():
+            _remove_if_empty(made)  # now, in case this process is killed
         if plan.is_done:
             log.info("%s has finished already.", printable(plan.folder))
             outcome = Outcome("finished", read_result(plan.folder) or {})

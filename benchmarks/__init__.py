@@ -1,0 +1,1 @@
+"""Speed beside hand-written loops and the peers. Run with `make bench`."""

@@ -1,0 +1,36 @@
+import argparse
+import os
+
+# One thread on every side, so that the figures compare overheads and not thread pools.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+from benchmarks import images, processes, scaling, steps
+
+BENCHMARKS = {
+    "step": steps.small_mlp,
+    "process": processes.whole_process,
+    "ddp": processes.two_ranks,
+    "sweep": processes.sweep,
+    "images": images.image_folder,
+    "scaling": scaling.scaling,
+    "resnet": steps.resnet,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Prints median ratios with their spread.")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of: {', '.join(BENCHMARKS)}")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--data-dir", default="data", help="where Fashion-MNIST is, or goes")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(BENCHMARKS):
+        parser.error(f"no such benchmark: {', '.join(unknown)}")
+    usual = [name for name in BENCHMARKS if name != "resnet" or options.device == "cuda"]
+    for name in options.names or usual:
+        print(f"\n{name}: {BENCHMARKS[name].__doc__}", flush=True)
+        BENCHMARKS[name](options)
+
+
+if __name__ == "__main__":
+    main()
