@@ -16,9 +16,18 @@ from pathlib import Path
 from typing import Any
 
 from torchbed.app import cluster, logs
+from torchbed.app.config import Config, nodes
 from torchbed.app.outcome import MEMORY_ADVICE, Outcome, outcome_of
 from torchbed.app.plan import Plan
 from torchbed.utils import signals
+
+_PRELOADED = ("torchbed.", "torchvision.", "torchmetrics.")
+_ALWAYS_PRELOADED = (
+    "torchbed.app.cli",
+    "torchbed.app.worker",
+    "torchbed.app.record",
+    "torch._dynamo",
+)
 
 
 def execute(plan: Plan) -> Outcome:
@@ -54,7 +63,7 @@ def in_children(
     variables: Mapping[str, str] = {},
 ) -> Outcome:
     """Returns once all have ended. The first failure ends the others."""
-    context = process_context(str(plan.config))
+    context = _process_context(plan.config)
     ranks: dict[Connection, Any] = {}
     with tempfile.TemporaryDirectory(prefix="torchbed-") as temporary:
         try:
@@ -152,32 +161,28 @@ def _obey(parent: Connection) -> None:
     os._exit(0)
 
 
-def process_context(config: str) -> Any:
+def _process_context(config: Config) -> Any:
     """Where it can, a fork server that has done the slow imports once for all jobs and ranks."""
-    if sys.platform != "linux":
-        return multiprocessing.get_context("spawn")
-    users = {
-        "torch.utils.tensorboard": ["tensorboard"],
-        "torchmetrics": ["torchmetrics.c"],
-        "torchvision": ["resnet", "torchvision_net", "tasks.gan"],
-    }
-    wanted = [module for module, words in users.items() if any(word in config for word in words)]
     if multiprocessing.get_start_method(allow_none=True) == "loky":  # joblib's; no rank knows it
         multiprocessing.set_start_method(None, force=True)
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torchbed.app.worker", "torch._dynamo", *wanted])
+    if sys.platform != "linux":
+        return multiprocessing.get_context("spawn")
+    # Not other people's modules: one that touches CUDA on import would rule out forking.
+    targets = [str(node.get("_target_")) for _, node in nodes(config)]
+    modules = [target.rpartition(".")[0] for target in targets if target.startswith(_PRELOADED)]
+    os.environ["TORCHBED_PRELOAD"] = " ".join([*_ALWAYS_PRELOADED, *modules])
     _start_server()
-    return context
+    return multiprocessing.get_context("forkserver")
 
 
 @cache
 def _start_server() -> None:
     from multiprocessing import forkserver, resource_tracker
 
+    forkserver.set_forkserver_preload(["torchbed.app.preload"])
     resource_tracker.ensure_running()  # it unblocks signals, so it must come before the shield
     with signals.shielded():
         forkserver.ensure_running()
-
     # Left alone they would outlive us, the server by as long as it takes to unload torch.
     private: Any = (forkserver, resource_tracker)
     for pid in (private[1]._resource_tracker._pid, private[0]._forkserver._forkserver_pid):

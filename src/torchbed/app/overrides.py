@@ -37,16 +37,17 @@ def for_shell(key: str, value: object) -> str:
 
 def prepare(typed: Sequence[str], loader: ConfigLoader) -> list[str]:
     """Quotes paths, and adds `++` where a signature judges the key and the YAML can't."""
+    options = loader.repository.get_group_options  # type: ignore[attr-defined]
     for override in typed:
         key, _, value = override.partition("=")
-        if "." in key and value in loader.get_group_options(group := key.replace(".", "/")):
+        if "." in key and value in options(group := key.replace(".", "/")):
             raise UsageError(f"{override} chooses from a group, so it is written {group}={value}")
     stored = any(key_of(each) == "ckpt_path" and not each.endswith("=null") for each in typed)
     own_nodes = _nodes_with_typed_target(typed)
     prepared = []
     for override in map(_quote_path, typed):
         key = key_of(override)
-        is_value = not key.startswith("hydra") and not loader.get_group_options(key)
+        is_value = not key.startswith("hydra") and not options(key)
         if is_value and stored and override.startswith("~"):
             override = f"++{key}=null"
         elif is_value and (stored or key.startswith(own_nodes)) and not override.startswith("~"):

@@ -74,8 +74,12 @@ def _copy_source(context: Context, folder: Path, first_hash: str | None) -> dict
     targets = [value for key, value in config.items() if key.endswith("_target_")]
     files = sources.collect(targets, skipped=[folder, config.get("paths.data_dir")])
     digest = hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()[:12]
-    name = "code" if first_hash in (None, digest) else f"code-{digest}"
-    for relative, content in files.items():
-        with replacing(folder / name / relative) as temporary:
-            temporary.write_bytes(content)
+    is_first = first_hash == digest or not (folder / "code").exists()
+    name = "code" if is_first else f"code-{digest}"
+    if not (folder / name).exists():
+        with replacing(folder / name) as copy:
+            for inner in {os.path.dirname(relative) for relative in files}:
+                (copy / inner).mkdir(parents=True, exist_ok=True)
+            for relative, content in files.items():
+                (copy / relative).write_bytes(content)
     return {"source": name, "source_hash": digest}

@@ -37,14 +37,18 @@ def replacing(path: Path) -> Iterator[Path]:
             "Earlier files are intact: free some space or fix the permissions, then continue."
         ) from error
     finally:
-        with suppress(OSError):
-            temporary.unlink()
+        _remove(temporary)
 
 
 def remove_leftovers(folder: Path) -> None:
     """Removes what `replacing` left behind in a killed process."""
     for path in folder.glob(".*.partial"):
-        path.unlink(missing_ok=True)
+        _remove(path)
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 def write_text(path: Path, text: str) -> None:

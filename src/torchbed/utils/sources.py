@@ -18,10 +18,12 @@ _SOURCE = re.compile(
     r".*\.(py|ya?ml|toml|cfg|sh|sbatch|c|cc|cpp|cu|h)|Makefile|(constraints|requirements).*\.txt"
 )
 _SECRET_NAME = re.compile(r"secret|credential|password|(?<![a-z])(token|key)s?\.(?!py)", re.I)
-_SECRET_TEXT = re.compile(
-    rb"PRIVATE KEY-{5}|(key|secret|password|token)['\"]?\s*[:=]\s*['\"]?(?=[\w/+-]*\d)[\w/+-]{16,}",
-    re.I,
-)
+_VALUE = rb"['\"]?\s*[:=]\s*['\"]?(?=[\w/+-]*\d)[\w/+-]{16,}"
+# One pattern each: with a literal start, a search is ten times as fast.
+_SECRET_TEXTS = [
+    re.compile(rb"private key-{5}"),
+    *(re.compile(word + _VALUE) for word in (b"key", b"secret", b"password", b"token")),
+]
 
 
 def git_state() -> dict[str, Any] | None:
@@ -61,7 +63,9 @@ def _read(path: Path) -> bytes | None:
     if path.is_symlink() or not path.is_file() or path.stat().st_size > MAX_BYTES:
         return None
     content = path.read_bytes()
-    return None if _SECRET_NAME.search(path.name) or _SECRET_TEXT.search(content) else content
+    lowered = content.lower()
+    is_secret = _SECRET_NAME.search(path.name) or any(p.search(lowered) for p in _SECRET_TEXTS)
+    return None if is_secret else content
 
 
 def _walk(root: Path) -> Iterator[str]:
