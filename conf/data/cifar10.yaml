@@ -8,4 +8,4 @@ split_seed: 0 # chooses the held-out samples, whatever the run's seed
 flip: true # random horizontal flips
 crop_padding: 4 # random crops from an image padded by so many pixels
 mean: [0.4914, 0.4822, 0.4465] # per channel, of pixels in [0, 1]
-std: [0.247, 0.2435, 0.2616] # the same
+std: [0.247, 0.2435, 0.2616] # per channel, of pixels in [0, 1]

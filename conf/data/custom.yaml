@@ -1,8 +1,8 @@
 # Any Dataset: data=custom data.train._target_=my_module.MyDataset
 _target_: torchbed.data.custom.Custom
 train: null # a Dataset, an IterableDataset or a loader
-val: null # the same, or a dict of named ones; null holds out val_fraction of train
-test: null # the same; null: no test
+val: null # like train, or a dict of named ones; null holds out val_fraction of train
+test: null # like val; null: no test
 num_classes: null # null reads it from the labels
 val_fraction: 0.1 # 0: no validation
 split_seed: 0 # chooses the held-out samples, whatever the run's seed

@@ -10,4 +10,4 @@ split_seed: 0 # chooses the held-out samples, whatever the run's seed
 flip: false # random horizontal flips
 crop_padding: 0 # random crops from an image padded by so many pixels
 mean: [0.485, 0.456, 0.406] # per channel, of pixels in [0, 1]
-std: [0.229, 0.224, 0.225] # the same
+std: [0.229, 0.224, 0.225] # per channel, of pixels in [0, 1]

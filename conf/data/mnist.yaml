@@ -8,4 +8,4 @@ split_seed: 0 # chooses the held-out samples, whatever the run's seed
 flip: false # random horizontal flips
 crop_padding: 0 # random crops from an image padded by so many pixels
 mean: [0.1307] # per channel, of pixels in [0, 1]
-std: [0.3081] # the same
+std: [0.3081] # per channel, of pixels in [0, 1]

@@ -3,4 +3,4 @@ defaults:
   - joblib
 
 n_jobs: 2 # at a time; usually the number of GPUs
-batch_size: "1"
+batch_size: "1" # jobs that a worker takes at once

@@ -2,9 +2,9 @@
 defaults:
   - submitit_slurm
 
-partition: null
-timeout_min: 240
-cpus_per_task: 4
+partition: null # null: the default one
+timeout_min: 240 # the time limit of each start
+cpus_per_task: 4 # for the ranks and their loader workers
 gpus_per_node: null # with trainer=ddp, the one task starts a rank for each
 signal_delay_s: 120 # the time to save before the limit
 max_num_timeout: 20 # requeues

@@ -4,6 +4,6 @@ n_jobs: 1 # trials handed to the launcher at a time
 direction: null # minimize or maximize; null follows optimized_metric
 sampler: # any of Optuna's samplers
   _target_: optuna.samplers.TPESampler
-  seed: 0
+  seed: 0 # a trial draws from this and its number
 params: {} # the search space
 _recursive_: false

@@ -1,0 +1,144 @@
+"""The project as a template: its layers, its docs, and its copies."""
+
+import ast
+import os
+import re
+import runpy
+import shlex
+import shutil
+import site
+import sys
+import venv
+
+import pytest
+import yaml
+from harness import ROOT, result_of
+
+from torchbed.utils.nested import flatten
+from torchbed.utils.settings import Settings
+
+PACKAGE = ROOT / "src/torchbed"
+MAY_IMPORT = {
+    "utils": {"utils", "yaml"},
+    "nets": {"torch", "torchvision"},
+    "engine": {"engine", "utils", "torch", "numpy"},
+}
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        for name in [node.module] if isinstance(node, ast.ImportFrom) else names:
+            if name.split(".")[0] not in sys.stdlib_module_names:
+                yield name.removeprefix("torchbed.").split(".")[0]
+
+
+def test_imports_point_down():
+    for path in PACKAGE.glob("*/**/*.py"):
+        layer, found = path.relative_to(PACKAGE).parts[0], set(imports_of(path))
+        assert found <= MAY_IMPORT.get(layer, found), path
+        assert layer == "app" or not found & {"app", "hydra", "omegaconf"}, path
+        assert "torch.distributed" not in path.read_text("utf-8") or path.name == "runtime.py"
+
+
+def test_the_reference_holds_every_key():
+    page = (ROOT / "docs/configuration.md").read_text(encoding="utf-8")
+    script = runpy.run_path(str(ROOT / "scripts/config_reference.py"))
+    assert page == script["reference"](), "run: python scripts/config_reference.py"
+    for group in ("", *script["GROUPS"]):
+        for path in (ROOT / "conf" / group).glob("*.yaml"):
+            prefix = "model." if path.stem == "none" else f"{group.replace('/', '.')}.".lstrip(".")
+            for key in flatten(yaml.safe_load(path.read_text(encoding="utf-8")) or {}, prefix):
+                is_syntax = key.endswith(("_", "defaults", "model.scheduler"))
+                assert is_syntax or f"`{key}`" in page or path.stem == "eval", (
+                    f"{key} needs a comment"
+                )
+
+
+def test_the_trainers_yaml_and_signature_agree():
+    written = yaml.safe_load((ROOT / "conf/trainer/default.yaml").read_text())
+    del written["_target_"]
+    assert written == {name: field.default for name, field in Settings.__dataclass_fields__.items()}
+
+
+def test_links_in_the_docs_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
+            assert (page.parent / target).exists(), f"{page}: {target}"
+
+
+def copy_project(folder):
+    ignored = shutil.ignore_patterns("__pycache__", "local")
+    for name in ("src", "conf", "tests", "scripts", "docs"):
+        shutil.copytree(ROOT / name, folder / name, ignore=ignored)
+    for path in filter(os.path.isfile, ROOT.glob("[!.]*")):
+        shutil.copy(path, folder)
+
+
+def test_the_guides_examples(shell):
+    copy_project(shell.folder)
+    blocks = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/guide.md").read_text("utf-8"), re.S)
+    commands = [shlex.split(text)[2:] for kind, text in blocks if kind == "console"]
+    for text in [text for kind, text in blocks if kind != "console"]:
+        (shell.folder / text.partition("\n")[0].removeprefix("# ")).write_text(text)
+    assert len(commands) == 6
+    for command in commands:
+        assert "val/" in shell.python(*command, PYTHONPATH="src").succeeds()
+
+
+@pytest.mark.slow
+def test_a_renamed_copy_passes_its_tests(shell):
+    copy_project(shell.folder)
+    new = "torchbed".replace("o", "0")[::-1]  # whatever this project is called by now
+    shell.start("make", "rename", "NAME=7up", f"PYTHON={sys.executable}").exits(2)
+    shell.start("make", "rename", f"NAME=my_{new}", f"PYTHON={sys.executable}").succeeds()
+    for path in shell.folder.rglob("*"):
+        if path.is_file() and "fixtures" not in path.parts and path.name != "LICENSE":
+            assert b"torchbed" not in path.read_bytes() + path.name.encode(), path
+    (shell.folder / "src/torchbed.py").write_text("raise ImportError")  # hides the installed one
+    tests = (
+        "-m",
+        "pytest",
+        "-x",
+        "-q",
+        "-n",
+        "2",
+        "-m",
+        "not slow",
+        f"--basetemp={shell.folder}/tmp",
+    )
+    command = shell.python(*tests, PYTHONPATH=str(shell.folder / "src"), TORCHBED_EXAMPLES="10")
+    command.wait(1800)
+    command.succeeds()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_outside_the_checkout(shell, source):
+    (project := shell.folder / "project").mkdir()
+    copy_project(project)
+    if source == "wheel":
+        shell.python("-m", "build", "--no-isolation", "--outdir", "dist", project).succeeds()
+        (requirement,) = shell.folder.glob("dist/*.whl")
+    else:
+        git = (
+            "cd project; git init -q; git add .; git -c user.name=a -c user.email=a@b commit -qm a"
+        )
+        shell.start("sh", "-c", git).succeeds()
+        requirement = f"git+{project.as_uri()}"
+    # The dependencies come from this environment, whose editable install stays out of sight.
+    venv.create(shell.folder / "env", symlinks=True)
+    (packages,) = shell.folder.glob("env/lib/*/site-packages")
+    (packages / "outer.pth").write_text(site.getsitepackages()[0])
+    programs = shell.folder / "env/bin"
+    offline = ("--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed")
+    shell.start(programs / "python", "-m", "pip", "install", *offline, requirement).succeeds()
+    shutil.rmtree(project)
+    (shell.folder / "mine/experiment").mkdir(parents=True)
+    (shell.folder / "mine/experiment/short.yaml").write_text("trainer:\n  max_epochs: 1\n")
+    options = ("--config-dir", "mine", "experiment=short", "-m", "hydra.sweep.dir=sweep")
+    assert "torchbed-eval" in shell.start(programs / "torchbed-train", *options).succeeds()
+    (run,) = shell.folder.glob("sweep/experiment*")
+    assert result_of(run)["global_step"] == 20 and (run / "code/torchbed/conf/train.yaml").exists()
+    assert "test/acc" in shell.start(programs / "torchbed-eval", f"ckpt_path={run}").succeeds()
+    assert "val/acc" in shell.start(programs / "torchbed-report", "sweep").succeeds()
