@@ -39,14 +39,12 @@ def whole_process(options: Namespace) -> None:
         def script(name: str, *extra: str) -> float:
             return run_python("-m", f"benchmarks.scripts.{name}", folder, options.device, *extra)[0]
 
-        sides = {
-            "tuned script": partial(script, "tuned_mlp"),
-            "torchbed": lambda: train(
-                folder, "data=fashion_mnist", "trainer.max_epochs=5", trainer
-            )[0],
-            "Lightning": partial(script, "lightning_mlp", folder),
-        }
-        compare(sides, options.rounds)
+        def ours() -> float:
+            return train(folder, "data=fashion_mnist", "trainer.max_epochs=5", trainer)[0]
+
+        compare({"tuned script": partial(script, "tuned_mlp"), "torchbed": ours}, 2 * options.rounds)
+        slow = partial(script, "lightning_mlp", folder)
+        compare({"torchbed": ours, "Lightning": slow}, max(options.rounds // 2, 1))
 
 
 def two_ranks(options: Namespace) -> None:

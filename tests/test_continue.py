@@ -53,6 +53,8 @@ def test_a_typed_rate_is_applied_and_hardware_keeps_the_limits(shell, run):
         ("model.net.hidden_sizes=[8]", "doesn't fit"),
         ("data.split_seed=1", "data.split_seed=1"),
         ("optimized_metric=val/loss", "optimized_metric"),
+        ("model.optimizer.amsgrad=true", "amsgrad"),
+        ("trainer.limit_val_batches=0", "has watched val/acc"),
         ("experiment=gan", "experiment=gan"),
         ("trainer.max_epochs=2", "trainer.max_epochs=2"),
         ("trainer.max_epoch=9", "trainer.max_epochs?"),
@@ -97,6 +99,20 @@ def test_a_finished_run_reports_and_trains_nothing(shell):
     assert contents_of(shell.folder / "a") == before
     shell.train(*command, "trainer.max_epochs=50").succeeds()
     assert result_of(shell.folder / "a")["global_step"] == 40
+    shell.train("ckpt_path=a", "~callbacks.early_stopping", "trainer.max_epochs=3").succeeds()
+    assert result_of(shell.folder / "a")["global_step"] == 60
+
+
+def test_callbacks_and_loggers_come_and_go_and_nothing_is_lost(shell, run):
+    shell.train(f"ckpt_path={run}", "callbacks=[default,ema]", "trainer.max_epochs=4").succeeds()
+    assert len(list(run.glob("checkpoints/epoch*"))) == 4
+    shell.train(
+        f"ckpt_path={run}", "callbacks=none", "logger=none", "trainer.max_epochs=5"
+    ).succeeds()
+    shell.eval(f"ckpt_path={run}", "hydra.run.dir=out").succeeds()
+    assert result_of(shell.folder / "out")["metrics"].items() <= result_of(run)["metrics"].items()
+    shell.train(f"ckpt_path={run}", "logger=csv", "trainer.max_epochs=6").succeeds()
+    assert [step for step, _ in column_of(run, "val/acc")] == [20, 40, 60, 80, 120]
 
 
 def test_another_experiment_is_listed_and_left_alone(shell, run):

@@ -9,7 +9,7 @@ import torch
 from harness import assert_identical, checkpoint_of
 from parts import Noisy, Rows, Stream, Toy, points, trainer
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 from torchbed.callbacks.early_stopping import EarlyStopping
 from torchbed.callbacks.gradient_norm import GradientNorm
@@ -17,6 +17,7 @@ from torchbed.callbacks.learning_rate import LearningRate
 from torchbed.callbacks.model_checkpoint import ModelCheckpoint
 from torchbed.callbacks.model_summary import ModelSummary
 from torchbed.callbacks.progress_bar import ProgressBar
+from torchbed.data.custom import Custom
 from torchbed.data.digits import Digits
 from torchbed.engine import Callback, Data, Optimization
 from torchbed.nets.mlp import MLP
@@ -125,6 +126,33 @@ def test_a_loader_that_is_rebuilt_every_epoch():
             return DataLoader(points(8 * (epoch + 1)), batch_size=4)
 
     assert list(run(data=Growing(), max_epochs=3)[1].column("train/loss")) == [2, 6, 12]
+
+
+@pytest.mark.parametrize("wrap", [lambda dataset: dataset, partial(DataLoader, batch_size=4)])
+def test_a_split_that_grows_in_place(wrap):
+    class Growing(Data):
+        def train_split(self, epoch):
+            dataset.tensors = points(8 * (epoch + 1)).tensors
+            return self.train
+
+    dataset = points(8)
+    data = Growing(wrap(dataset), batch_size=4)
+    assert list(run(data=data, max_epochs=3)[1].column("train/loss")) == [2, 6, 12]
+
+
+@pytest.mark.parametrize("batch_size", [8, 3, 2])
+def test_unlabelled_samples_do_not_count(batch_size):
+    inputs, labels = points(8).tensors
+    labels[:3] = -100
+    data, task = Custom(TensorDataset(inputs, labels), val_fraction=0), Classifier(Toy().net)
+    data.test, data.batch_size = data.train, batch_size
+    logits = task(inputs[3:])
+    loss = torch.nn.functional.cross_entropy(logits, labels[3:]).item()
+    accuracy = (logits.argmax(1) == labels[3:]).float().mean().item()
+    metrics = trainer().test(task, data)
+    assert metrics == pytest.approx({"test/loss": loss, "test/acc": accuracy})
+    whole = trainer(max_epochs=1, accumulate_grad_batches=4).fit(task, data)
+    assert whole.metrics["train/loss"] == pytest.approx(loss)
 
 
 def test_an_iterable_with_no_length():

@@ -179,11 +179,13 @@ def test_each_network_runs_on_each_data_set(tmp_path, net):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["alexnet", "inception_v3", "googlenet", "squeezenet1_1", "vit_b_32"]
+    "name", ["alexnet", "inception_v3", "googlenet", "squeezenet1_1", "mnasnet0_5", "vit_b_32"]
 )
-def test_torchvision_networks_with_needs_of_their_own(name):
+def test_torchvision_networks_with_needs_of_their_own(tmp_path, name):
     task, fit = Classifier(partial(TorchvisionNet, name=name)), trainer(max_steps=1).fit
-    assert fit(task, Digits(batch_size=2, val_fraction=0), test=False).metrics["train/loss"] > 0
+    data = Digits(batch_size=2, val_fraction=0)
+    assert fit(task, data, folder=tmp_path, test=False).metrics["train/loss"] > 0
+    assert trainer(limit_test_batches=1).test(task, data, tmp_path)["test/loss"] > 0
 
 
 @pytest.mark.parametrize(

@@ -48,6 +48,7 @@ LINEAR = "model=classifier model.net._target_=torch.nn.Linear"
         ("callbacks.early_stopping.monitor=val/acuracy", ["early_stopping.monitor", "val/acc?"]),
         ("callbacks.model_checkpoint.monitor=val_loss", ["val_loss", "val/loss?"]),
         ("callbacks.model_checkpoint.monitor=train/los", ["train/los", "train/loss?"]),
+        ("model/scheduler=plateau model.scheduler_monitor=val/acc", ["model.scheduler.mode=max"]),
         ("optimized_metric=val/accc", ["optimized_metric=val/accc", "val/acc?"]),
         ("optimized_metric=test/acc", ["optimized_metric=test/acc"]),
         ("optimized_metric=val/acc data.val_fraction=0", ["no validation"]),

@@ -102,6 +102,7 @@ def make_data(form):
         "shards": lambda: Stream(dataset, range(rank() * 9, 38)),
         "loader": lambda: DataLoader(dataset, **order),
         "own generator": lambda: DataLoader(dataset, generator=torch.Generator(), **order),
+        "persistent": lambda: DataLoader(dataset, num_workers=1, persistent_workers=True, **order),
         "stateful": lambda: StatefulDataLoader(dataset, **order),
     }[form]()
     return Data(train, Noisy(12, 1), Noisy(9, 2), batch_size=8, num_workers=2 * (form == "workers"))
@@ -149,7 +150,16 @@ def check(size, case, stops):
         assert_same_run(Path(folder, "unbroken"), Path(folder, "broken"))
 
 
-FORMS = ["dataset", "workers", "stream", "shards", "loader", "own generator", "stateful"]
+FORMS = [
+    "dataset",
+    "workers",
+    "stream",
+    "shards",
+    "loader",
+    "own generator",
+    "persistent",
+    "stateful",
+]
 CASES = st.fixed_dictionaries(
     {
         "data": st.sampled_from(FORMS),

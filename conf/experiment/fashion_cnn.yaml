@@ -13,5 +13,7 @@ model:
   optimizer:
     lr: 0.005
     weight_decay: 0.05
+  scheduler:
+    cycle_momentum: true
 trainer:
   max_epochs: 8

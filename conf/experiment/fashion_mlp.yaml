@@ -11,5 +11,7 @@ model:
   optimizer:
     lr: 0.002
     weight_decay: 0.05
+  scheduler:
+    cycle_momentum: true
 trainer:
   max_epochs: 15

@@ -21,10 +21,11 @@ OUTPUT_KEY = re.compile(r"(logger|callbacks)\..*(dir|path|uri|folder|file|entity
 _OWN = ("_target_", "paths", "trusted_targets", "mode", "input")  # never taken from a stored config
 _FIXED = {
     r"seed|weights_path|model\.net\.weights|trainer\.validate_on_start": "it acts at the start",
+    r"model\.optimizer\.amsgrad": "the optimizer's saved state depends on it",
     r"(model(?!\.metrics)|data)\.(.*\.)?_target_": "the saved state belongs to the other class",
     r"data\.(split_seed|\w+_fraction|sequence_length|shuffle)": "it changes the samples' places",
     r"optimized_metric|.*monitor|(callbacks\..*|model\.scheduler)\.mode": "saved scores rest on it",
-    r"callbacks\.freeze\.patterns": "what is frozen is part of the saved state",
+    r"callbacks\.freeze\.patterns": "what is frozen stays so until unfreeze_at_epoch",
 }
 
 
@@ -40,7 +41,16 @@ def load(run: Path, prefer: str) -> tuple[Config, Path | None]:
         config = checkpoint.read(path)["config"]
     if not isinstance(config, dict) or not all(isinstance(config.get(g), dict) for g in GRAPH[:3]):
         raise UsageError(f"{run} has no config, as if from a script. Pass it to Trainer's methods.")
+    _follow_renaming(config)
     return config, path
+
+
+def _follow_renaming(config: Config) -> None:
+    """The run may be older than `make rename`."""
+    old, new = (str(name).partition(".")[0] for name in (config.get("_target_"), __name__))
+    for _, node in nodes(config):
+        if str(node.get("_target_")).startswith(f"{old}."):
+            node["_target_"] = new + node["_target_"].removeprefix(old)
 
 
 def overlay(stored: Config, composed: Config, typed: Sequence[str]) -> Config:
@@ -98,13 +108,20 @@ def _apply_group(group: str, config: Config, composed: Config) -> list[str]:
     config["choices"] = {**config["choices"], **({group: option} if option else {})}
     if group == "trainer":  # its options choose hardware, and must not reset the run's limits
         default = yaml_source.read_yaml(yaml_source.CONF / "trainer/default.yaml")[1]
-        chosen = composed["trainer"].items()
-        config["trainer"].update({k: x for k, x in chosen if k in HARDWARE or x != default.get(k)})
+        is_overlaid = any(map(composed["choices"].get, yaml_source.OVERLAYS))
+        values = composed["trainer"].items()
+        config["trainer"].update(
+            {k: x for k, x in values if k in HARDWARE or (x != default.get(k) and not is_overlaid)}
+        )
     elif group in yaml_source.OVERLAYS and option and not is_same:
         raise UsageError(
             f"{group}={option} can't be laid over a stored config. Type the values to change, "
             "or start a new run with weights_path=..."
         )
+    elif group in ("callbacks", "logger"):  # those that stay keep their settings
+        earlier, chosen = config.get(group) or {}, composed.get(group) or {}
+        config[group] = {name: earlier.get(name) or node for name, node in chosen.items()}
+        return [f"{group}.{name}" for name in chosen if not earlier.get(name)]
     elif not is_same and group not in yaml_source.OVERLAYS:
         assign(config, key, copy.deepcopy(lookup(composed, key)))
         return [key]
@@ -125,10 +142,13 @@ def _apply_value(key: str, config: Config, composed: Config) -> None:
 
 
 def _refuse_fixed(stored: Config, config: Config) -> None:
-    fixed: dict[str, Any] = {"seed": "a checkpoint keeps its own"} if config.get("mode") else _FIXED
+    fixed: dict[str, Any] = (
+        {"seed|weights_path": "a checkpoint has its own"} if config.get("mode") else _FIXED
+    )
     for key, (old, new) in differences(stored, config).items():
         owner = key.rpartition(".")[0]
-        if key.startswith("callbacks.") and not (lookup(stored, owner) and lookup(config, owner)):
+        may_go = not lookup(config, owner) and owner != "callbacks.freeze"
+        if key.startswith("callbacks.") and (may_go or not lookup(stored, owner)):
             continue  # a callback may come or go
         for pattern, reason in fixed.items():
             if re.fullmatch(pattern, key):

@@ -1,10 +1,11 @@
+import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch.utils.data import IterableDataset, Subset
 
-from torchbed.data.samples import inputs_and_labels
+from torchbed.data.samples import UNLABELLED, inputs_and_labels
 from torchbed.data.splits import hold_out
 from torchbed.engine import Data
 from torchbed.engine.batches import is_map_style
@@ -12,6 +13,8 @@ from torchbed.engine.contracts import Spec
 from torchbed.engine.streams import peek
 from torchbed.utils.errors import UsageError
 from torchbed.utils.hints import Count, Fraction, Positive
+
+log = logging.getLogger(__name__)
 
 SCANNED_SAMPLES = 10_000  # how far to look for the largest label
 
@@ -59,7 +62,9 @@ class Custom(Data):
                 "data.train gives PIL images. Add a transform that ends in tensors: "
                 "data.train.transform._target_=torchvision.transforms.ToTensor"
             )
-        spec: Spec = {"num_classes": self.num_classes or self._count_classes(dataset, label)}
+        spec = self._describe_labels(dataset, label)
+        if self.train is not self.whole and not _is_same(inputs, self._samples(dataset, 1)[0]):
+            log.warning("data.train is random, and so is its held-out part. Give a data.val.")
         if names := getattr(dataset, "classes", None):
             spec["classes"] = [str(name) for name in names]
         if hasattr(inputs, "shape") and not self.collate_fn:
@@ -68,19 +73,17 @@ class Custom(Data):
             spec["integer_input"] = not torch.as_tensor(inputs).is_floating_point()
         return spec
 
-    def _count_classes(self, dataset: Any, label: Any) -> int | None:
-        if not (isinstance(label, int) or hasattr(label, "dtype")):
-            return None
-        if torch.as_tensor(label).is_floating_point():
-            return None
-        if len(getattr(dataset, "classes", ())):
-            return len(dataset.classes)
+    def _describe_labels(self, dataset: Any, label: Any) -> Spec:
+        stated = self.num_classes or len(getattr(dataset, "classes", ())) or None
+        is_number = isinstance(label, int) or hasattr(label, "dtype")
+        if stated or not is_number or torch.as_tensor(label).is_floating_point():
+            return {"num_classes": stated}
         others = [self.val, self.test] if self.whole is self.train else [self.test]
         splits = [each for split in others for each in _named(split) if is_map_style(each)]
         labels = torch.cat([self._labels(split) for split in (dataset, *splits)])
-        if (lowest := int(labels[labels != -100].min())) < 0:
+        if (lowest := int(labels[labels != UNLABELLED].min())) < 0:
             raise UsageError(f"The data has the label {lowest}. Labels must count up from 0.")
-        return int(labels.max()) + 1
+        return {"num_classes": int(labels.max()) + 1, "has_unlabelled": UNLABELLED in labels}
 
     def _labels(self, dataset: Any) -> torch.Tensor:
         if len(getattr(dataset, "tensors", ())) > 1:
@@ -99,3 +102,8 @@ class Custom(Data):
 
 def _named(split: Any) -> list[Any]:
     return list(split.values()) if isinstance(split, Mapping) else [split]
+
+
+def _is_same(inputs: Any, sample: Any) -> bool:
+    again = inputs_and_labels(sample)[0]
+    return not hasattr(inputs, "shape") or inputs.tolist() == again.tolist()

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+UNLABELLED = -100  # a target that doesn't count, as in torch's losses
 LABEL_KEYS = ("label", "labels", "target", "targets", "y")
 
 

@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from torchbed.data.samples import UNLABELLED
 from torchbed.engine import BatchedDataset, Data
 from torchbed.engine.contracts import Spec
 from torchbed.utils.errors import UsageError
 from torchbed.utils.hints import Count, Fraction, Positive
 from torchbed.utils.text import decode
-
-PADDING = -100  # a target that doesn't count
 
 
 class Sequences(BatchedDataset):
@@ -22,7 +21,7 @@ class Sequences(BatchedDataset):
     def __init__(self, tokens: Tensor, length: int) -> None:
         padding = (0, -(len(tokens) - 1) % length)
         self.inputs = functional.pad(tokens[:-1], padding).view(-1, length)
-        self.targets = functional.pad(tokens[1:], padding, value=PADDING).view(-1, length)
+        self.targets = functional.pad(tokens[1:], padding, value=UNLABELLED).view(-1, length)
 
     def __len__(self) -> int:
         return len(self.inputs)

@@ -49,8 +49,12 @@ class DatasetFeed(Stateful):
             raise UsageError(f"data.{plan.name} is empty. Check its path and its split sizes.")
         self.dataset, self.data, self.runtime, self.plan = dataset, data, runtime, plan
         self.resident = isinstance(dataset, BatchedDataset) and dataset.move_to(runtime.device)
-        batches = apply_limit(math.ceil(len(dataset) / data.batch_size), plan)
-        self.end = min(len(dataset), (batches or 0) * data.batch_size)
+        self.measure()
+
+    def measure(self) -> None:
+        samples, batch_size = len(self.dataset), self.data.batch_size
+        batches = apply_limit(math.ceil(samples / batch_size), self.plan)
+        self.end = min(samples, (batches or 0) * batch_size)
         self.length = len(self._starts(0))
 
     def batches(self, epoch: int, position: int = 0) -> Iterator[Part]:

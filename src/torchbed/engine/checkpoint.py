@@ -4,6 +4,7 @@ import logging
 import os
 import pickle
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -96,7 +97,13 @@ def load_weights(task: Task, weights: dict[str, Any]) -> None:
             f"The checkpoint doesn't fit this model ({_some(unfit)}). Keep the model's settings, "
             "or start a new run from the parts that fit with weights_path=..."
         )
-    task.load_state_dict(weights)
+    overlay_weights(task, weights)
+
+
+def overlay_weights(task: Task, weights: Mapping[str, Any]) -> None:
+    own = task.state_dict()  # it carries the modules' versions, without which some won't load
+    own.update(weights)
+    task.load_state_dict(own)
 
 
 def adopt_weights(task: Task, run: str | Path) -> None:
@@ -110,7 +117,7 @@ def adopt_weights(task: Task, run: str | Path) -> None:
             f"weights_path={run} hardly matches this model: {len(found)} of its {len(sizes)} "
             "tensors fit. Choose the model that the run used."
         )
-    task.load_state_dict(own | fitting)
+    overlay_weights(task, fitting)
     fresh = [name for name in own if name not in fitting]
     log.info("Took the weights of %s. Re-initialised: %s", run, ", ".join(fresh) or "nothing")
 

@@ -46,7 +46,8 @@ class Cursor(Stateful):
             self.is_stream = isinstance(self.feed, StreamFeed)
             if self.is_stream and self.runtime.settings.sync_batchnorm:
                 raise UsageError("trainer.sync_batchnorm needs a map-style Dataset as data.train.")
-            self.steps_per_epoch = self._count_updates()
+        self.feed.measure()  # the same object may have grown
+        self.steps_per_epoch = self._count_updates()
 
     def updates(self) -> Iterator[list[Part]]:
         for window, is_last in self._windows():

@@ -10,6 +10,7 @@ import torch
 
 from torchbed.engine import rng
 from torchbed.engine.batches import Part, Plan
+from torchbed.engine.checkpoint import overlay_weights
 from torchbed.engine.containers import on_host
 from torchbed.engine.contracts import Data, Task
 from torchbed.engine.metrics import Means, MetricObjects, Outcome, read_output
@@ -43,6 +44,7 @@ class Evaluator:
             if self._feeds.get(prefix, [None])[0] is not split:
                 self._feeds[prefix] = split, make_feed(split, self.data, self.runtime, plan)
             feeds[prefix] = self._feeds[prefix][1]
+            feeds[prefix].measure()
         return feeds
 
     def run(
@@ -115,7 +117,7 @@ class Evaluator:
         trained = copy.deepcopy(task.state_dict()) if weights else {}
         try:
             if weights:
-                task.load_state_dict({**trained, **weights})
+                overlay_weights(task, weights)
             runtime.share_buffers(task)
             task.eval()
             seed = rng.derive(self.seed, "evaluate", runtime.rank)

@@ -1,9 +1,9 @@
 """What comes before and after the loop: building it, resuming, and the final scores."""
 
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -24,13 +24,15 @@ from torchbed.engine.schedule import Schedule
 from torchbed.engine.state import State
 from torchbed.engine.update import Updater
 from torchbed.utils.errors import Interrupted, UsageError
-from torchbed.utils.runs import run_folder_of
+from torchbed.utils.runs import checkpoint_path, run_folder_of
 from torchbed.utils.settings import Settings
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
 class Result:
-    metrics: dict[str, float]  # val/ and test/ are those of the best checkpoint
+    metrics: dict[str, float]  # of the best checkpoint
     global_step: int
     epoch: int
     best_step: int
@@ -52,6 +54,12 @@ def build_loop(
     if isinstance(settings.val_check_interval, float) and not cursor.steps_per_epoch:
         raise UsageError("data.train has no length: give trainer.val_check_interval in steps.")
     context.total_steps, epochs = _length(settings, cursor.steps_per_epoch)
+    if (context.total_steps or 0) < (settings.max_steps or 0):
+        log.warning(
+            "trainer.max_epochs ends the run at step %d, before trainer.max_steps. "
+            "Set it to null to go on.",
+            context.total_steps,
+        )
     schedules = [Schedule(plan, context.total_steps, epochs) for plan in _optimizations(task)]
     context.optimizers = [schedule.optimizer for schedule in schedules]
     profiler = Profiler(runtime)
@@ -62,6 +70,7 @@ def build_loop(
     journal = Journal(context, runtime, loggers)
     shared = {
         "means": journal.epoch,
+        "monitors": hooks,
         **({"scaler": updater.scaler} if updater.scaled else {}),
         **{f"optimizer/{index}": schedule for index, schedule in enumerate(schedules)},
         **{f"callback/{name}": callback for name, callback in callbacks.items()},
@@ -170,18 +179,14 @@ def _conclude(loop: Loop, test: bool) -> Result:
     if not progress.epoch_done and progress.step_in_epoch:
         journal.record(journal.epoch_values())
     if progress.validated_step != progress.step:
+        context.metrics = _of_stage("train", context.metrics)
         journal.record(loop.validate())
     loop.hooks.call("on_fit_end")
     journal.write_row()
-    metrics = {
-        name: value
-        for name, value in context.metrics.items()
-        if name.startswith(("train/", "val/")) and not name.endswith("_step")
-    }
-    weights, best_step = _best_weights(loop)
+    metrics = _of_stage("train", context.metrics) | _of_stage("val", context.metrics)
+    weights, best_step, logged_then = _best(loop)
     if best_step != progress.step:
-        metrics = {name: value for name, value in metrics.items() if name.startswith("train/")}
-        metrics.update(scalars_of(loop.evaluator.run("val", weights)))
+        metrics = _of_stage("train", logged_then) | scalars_of(loop.evaluator.run("val", weights))
     if test:
         values = loop.evaluator.run("test", weights)
         metrics.update(scalars_of(values))
@@ -190,8 +195,20 @@ def _conclude(loop: Loop, test: bool) -> Result:
     return Result(metrics, progress.step, max(progress.epoch, 0), best_step, loop.state.seed)
 
 
-def _best_weights(loop: Loop) -> tuple[dict[str, Any], int]:
-    path: Path | None = loop.context.best_path if loop.runtime.is_main else None
-    best = checkpoint.read(path) if path else None
-    found = loop.runtime.gather(best and (best["state_dict"], best["global_step"]))[0]
-    return found or (loop.hooks.evaluation_weights(), loop.progress.step)
+def _of_stage(stage: str, metrics: dict[str, float]) -> dict[str, float]:
+    return {n: x for n, x in metrics.items() if n.startswith(f"{stage}/") and n[-5:] != "_step"}
+
+
+def _best(loop: Loop) -> tuple[dict[str, Any], int, dict[str, float]]:
+    """The weights, step and metrics of the best checkpoint, which the main rank reads for all."""
+    context, found = loop.context, None
+    if loop.runtime.is_main and context.best_path:
+        best = checkpoint.read(context.best_path)
+        found = best["state_dict"], best["global_step"], best["state"]["progress"]["metrics"]
+    elif loop.runtime.is_main and context.folder:  # from a start that still monitored something
+        checkpoint_path(context.folder, "best").unlink(missing_ok=True)
+    return loop.runtime.gather(found)[0] or (
+        loop.hooks.evaluation_weights(),
+        loop.progress.step,
+        {},
+    )

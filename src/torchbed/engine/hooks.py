@@ -1,10 +1,11 @@
 """Calls the callbacks, and checks what they monitor."""
 
 from collections.abc import Collection, Mapping
+from typing import Any
 
 from torch import Tensor
 
-from torchbed.engine.contracts import Callback, Context
+from torchbed.engine.contracts import Callback, Context, Stateful
 from torchbed.engine.schedule import Schedule
 from torchbed.utils.errors import UsageError, suggest
 from torchbed.utils.monitor import Monitor
@@ -12,11 +13,12 @@ from torchbed.utils.monitor import Monitor
 HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
 
 
-class Hooks:
+class Hooks(Stateful):
     def __init__(
         self, callbacks: Mapping[str, Callback], schedules: list[Schedule], context: Context
     ) -> None:
         self.callbacks, self.context = callbacks, context
+        self._watched: dict[str, str | None] = {}  # by the run that is continued
         # A hook that nobody implements costs nothing.
         self.listeners = {
             hook: [
@@ -39,7 +41,7 @@ class Hooks:
                 for name, c in callbacks.items()
                 if c.monitor
             ),
-            *(("monitor", schedule.monitor) for schedule in schedules if schedule.monitor),
+            *((f"scheduler/{i}", s.monitor) for i, s in enumerate(schedules) if s.monitor),
         ]
 
     def call(self, hook: str) -> None:
@@ -61,3 +63,14 @@ class Hooks:
             if monitor.mode == "auto" and monitor.name != "auto":
                 monitor.mode = stated.get(monitor.name, "auto")  # one `mode` per metric will do
             monitor.resolve(available, key)
+            if (before := self._watched.get(key, monitor.name)) != monitor.name:
+                raise UsageError(
+                    f"{monitor.key or key} has watched {before or 'nothing'}, and would now watch "
+                    f"{monitor.name or 'nothing'}. Keep the validation as it was."
+                )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {key: monitor.name for key, monitor in self.monitors}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._watched = state

@@ -12,7 +12,7 @@ from torch.optim import SGD, lr_scheduler
 from torchbed.engine.contracts import Optimization, Stateful
 from torchbed.utils.calls import accepts, build
 from torchbed.utils.errors import UsageError
-from torchbed.utils.monitor import Monitor
+from torchbed.utils.monitor import Monitor, infer_mode
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +52,10 @@ class Schedule(Stateful):
             self.interval = "epoch"
             mode: Any = self.scheduler.mode
             self.monitor = Monitor(plan.monitor or "loss", mode, "model.scheduler_monitor")
+            if (better := infer_mode(plan.monitor or "loss")) not in (None, mode):
+                raise UsageError(
+                    f"To watch {self.monitor.name}, set model.scheduler.mode={better}."
+                )
 
     def _prepare_optimizer(self) -> None:
         for group in self.optimizer.param_groups:

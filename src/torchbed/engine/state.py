@@ -28,6 +28,7 @@ class State:
         self.context, self.runtime, self.seed = context, runtime, seed
         self.shared = {"task": _TaskState(context.task), "progress": _Progress(context), **shared}
         self.own = own
+        self._idle: dict[str, Any] = {}  # of loggers that are off for now, and whose files remain
 
     def save(self, path: Path, evaluation_weights: Mapping[str, Tensor]) -> None:
         task, progress = self.context.task, self.context.progress
@@ -46,7 +47,7 @@ class State:
                 "global_step": progress.step,
                 "seed": self.seed,
                 "spec": task.spec,
-                "state": state,
+                "state": state | self._idle,
                 "ranks": ranks,
             }
             checkpoint.write(contents, path)
@@ -54,9 +55,13 @@ class State:
 
     def load(self, contents: checkpoint.Checkpoint) -> None:
         """A part that the checkpoint lacks, such as a new callback, starts afresh."""
-        for name, part in self.shared.items():
-            if name in contents["state"]:
-                part.load_state_dict(contents["state"][name])
+        for name, state in contents["state"].items():
+            if name in self.shared:
+                self.shared[name].load_state_dict(state)
+            elif name.startswith("logger/"):
+                self._idle[name] = state
+        requests = self.context.progress.stop_requests
+        requests[:] = [name for name in requests if f"callback/{name}" in self.shared]
         own = self._own_state(contents) or contents["ranks"][0]
         for name, part in self.own.items():
             part.load_state_dict(own[name])

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import math
+import re
 from collections.abc import Iterator
 from itertools import count, islice
 from typing import Any
@@ -52,12 +53,16 @@ class StreamFeed(Stateful):
         self.whole = runtime.world_size == 1 or self._same_on_all_ranks(data.batch_size)
         own_share = data.batch_size if self.whole else len(self._own(data.batch_size)) or 1
         self.per_batch = own_share if self.of_samples else 1
+        self._open: list[Tensor] | None = None  # the generators at the running epoch's start
+        self._restored = False
+        self.measure()
+
+    def measure(self) -> None:
+        plan, source = self.plan, self.source
         self.length = apply_limit(self._count_batches(), plan)
         self.cap = None if plan.limit == 1 and isinstance(plan.limit, float) else self.length
         estimated = isinstance(getattr(source, "dataset", source), IterableDataset)
         self.end = self.cap if estimated else self.length
-        self._open: list[Tensor] | None = None  # the generators at the running epoch's start
-        self._restored = False
 
     def batches(self, epoch: int, position: int = 0) -> Iterator[Part]:
         restored, self._restored = self._restored, False
@@ -66,7 +71,7 @@ class StreamFeed(Stateful):
         source: Any = self.source
         batch_sampler = getattr(source, "batch_sampler", None)
         samplers = (getattr(owner, "sampler", None) for owner in (source, batch_sampler))
-        for owner in (source, batch_sampler, *samplers):
+        for owner in (source, getattr(source, "dataset", None), batch_sampler, *samplers):
             if set_epoch := getattr(owner, "set_epoch", None):
                 set_epoch(epoch)
         self._open = [generator.get_state() for generator in _generators(source)]
@@ -93,6 +98,8 @@ class StreamFeed(Stateful):
         # Ranks that may divide one stream must shuffle it alike.
         rank = self.runtime.rank if self.plan.training and not self.of_samples else 0
         purpose = (self.plan.seed, self.plan.name, rank, epoch)
+        if self.plan.training and type(self.source) is DataLoader:
+            self.source._iterator = None  # persistent workers would carry one epoch into the next
         with rng.isolated(rng.derive(*purpose)), signals.shielded():
             iterator = iter(self.source)
         for index in count(start):
@@ -177,5 +184,7 @@ def _generators(source: Any) -> list[torch.Generator]:
 def _fingerprint(items: list[Any]) -> str:
     digest = hashlib.sha256()
     for leaf in leaves(items):
-        digest.update(repr(leaf.tolist() if hasattr(leaf, "tolist") else leaf).encode())
+        plain = leaf.tolist() if hasattr(leaf, "tolist") else leaf
+        text = re.sub(r" at 0x\w+", "", repr(plain))  # an address differs from rank to rank
+        digest.update(plain.tobytes() if hasattr(plain, "tobytes") else text.encode())
     return digest.hexdigest()

@@ -75,6 +75,7 @@ class TorchvisionNet(nn.Module):
         }
         if 2 * len(fitting) < len(own):
             raise ValueError(f"{weights} hardly fits {name}: {len(fitting)} of {len(own)} tensors.")
-        self.model.load_state_dict(own | fitting)
+        own.update(fitting)
+        self.model.load_state_dict(own)
         fresh = [key for key in own if key not in fitting and "num_batches" not in key]
         log.info("Took the weights %s. Re-initialised: %s", weights, ", ".join(fresh) or "nothing")

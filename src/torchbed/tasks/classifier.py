@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from torchbed.data.samples import inputs_and_labels
+from torchbed.data.samples import UNLABELLED, inputs_and_labels
 from torchbed.tasks.configured import ConfiguredTask, Net
 from torchbed.utils.errors import UsageError
 from torchbed.utils.hints import Fraction
@@ -33,18 +33,22 @@ class Classifier(ConfiguredTask):
     def forward(self, inputs: Tensor) -> Tensor:
         return self.net(inputs)
 
-    def training_step(self, batch: Any) -> Tensor:
+    def training_step(self, batch: Any) -> Tensor | dict[str, Tensor]:
         inputs, labels = self._unpack(batch)
+        if self.spec.get("has_unlabelled"):
+            return _weighed_loss(self.net(inputs), labels, self.label_smoothing)
         return cross_entropy(self.net(inputs), labels, label_smoothing=self.label_smoothing)
 
     def validation_step(self, batch: Any) -> dict[str, Tensor]:
         inputs, labels = self._unpack(batch)
         logits = self.net(inputs)
-        hits = logits.argmax(1) == (labels.argmax(1) if labels.is_floating_point() else labels)
-        exact = torch.float32 if hits.is_mps else torch.float64
-        output = {"loss": cross_entropy(logits, labels), "acc": hits.to(exact).mean()}
+        output = _weighed_loss(logits, labels)
+        labels = labels.argmax(1) if labels.is_floating_point() else labels
+        exact = torch.float32 if labels.is_mps else torch.float64
+        output["acc"] = (logits.argmax(1) == labels).sum().to(exact) / output["weight"].clamp(min=1)
         if self.metrics:  # given logits, torchmetrics guesses for each batch what they are
-            output.update(preds=logits.to(exact).softmax(1), target=labels)
+            chances, known = logits.to(exact).softmax(1).movedim(1, -1), labels != UNLABELLED
+            output.update(preds=chances[known], target=labels[known])
         return output
 
     def predict_step(self, batch: Any) -> dict[str, Any]:
@@ -80,3 +84,9 @@ class Classifier(ConfiguredTask):
             )
         if classes and logits.shape[1] > classes:
             log.warning("model.net has %d outputs for %d classes.", logits.shape[1], classes)
+
+
+def _weighed_loss(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> dict[str, Tensor]:
+    total = cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)
+    count = ((labels[:, 0] if labels.is_floating_point() else labels) != UNLABELLED).sum()
+    return {"loss": total / count.clamp(min=1), "weight": count}

@@ -4,7 +4,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from torchbed.data.text import PADDING
+from torchbed.data.samples import UNLABELLED
 from torchbed.tasks.configured import ConfiguredTask, Net
 from torchbed.utils.errors import UsageError
 
@@ -31,9 +31,9 @@ class LanguageModel(ConfiguredTask):
         tokens, targets = batch
         logits, hidden = self.net(tokens, hidden)
         total = cross_entropy(
-            logits.flatten(0, 1), targets.flatten(), ignore_index=PADDING, reduction="sum"
+            logits.flatten(0, 1), targets.flatten(), ignore_index=UNLABELLED, reduction="sum"
         )
-        count = (targets != PADDING).sum()
+        count = (targets != UNLABELLED).sum()
         return {"loss": total / count.clamp(min=1), "weight": count, "hidden": hidden}
 
     def predict_step(self, batch: tuple[Tensor, Tensor]) -> dict[str, list[str]]:
