@@ -42,7 +42,9 @@ def whole_process(options: Namespace) -> None:
         def ours() -> float:
             return train(folder, "data=fashion_mnist", "trainer.max_epochs=5", trainer)[0]
 
-        compare({"tuned script": partial(script, "tuned_mlp"), "torchbed": ours}, 2 * options.rounds)
+        compare(
+            {"tuned script": partial(script, "tuned_mlp"), "torchbed": ours}, 2 * options.rounds
+        )
         slow = partial(script, "lightning_mlp", folder)
         compare({"torchbed": ours, "Lightning": slow}, max(options.rounds // 2, 1))
 

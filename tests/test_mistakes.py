@@ -52,7 +52,10 @@ LINEAR = "model=classifier model.net._target_=torch.nn.Linear"
         ("optimized_metric=val/accc", ["optimized_metric=val/accc", "val/acc?"]),
         ("optimized_metric=test/acc", ["optimized_metric=test/acc"]),
         ("optimized_metric=val/acc data.val_fraction=0", ["no validation"]),
-        ("callbacks=freeze callbacks.freeze.patterns=[net.haed]", ["net.haed", "net.head?"]),
+        (
+            "callbacks=[default,freeze] callbacks.freeze.patterns=[net.haed]",
+            ["net.haed", "net.head?"],
+        ),
         ("ckpt_path=nowhere", ["ckpt_path=", "nowhere"]),
         ("weights_path=nowhere", ["weights_path=", "nowhere"]),
         ("data=text data.path=nowhere.txt", ["data.path=", "nowhere.txt"]),

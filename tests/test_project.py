@@ -41,6 +41,25 @@ def test_imports_point_down():
         assert "torch.distributed" not in path.read_text("utf-8") or path.name == "runtime.py"
 
 
+def test_nothing_at_import_assumes_posix(shell):
+    script = """
+import importlib, os, pkgutil, signal, sys, torchvision, torch.utils.tensorboard, torchbed
+sys.modules["fcntl"] = sys.modules["resource"] = None
+del signal.SIGUSR1, signal.SIGUSR2, signal.SIGKILL, signal.pthread_sigmask, os.getuid, os.fork
+for module in pkgutil.walk_packages(torchbed.__path__, "torchbed."):
+    if not module.name.endswith(("mlflow", "wandb", "search")):
+        print(importlib.import_module(module.name).__name__)
+"""
+    assert "torchbed.app.launch" in shell.python("-c", script).succeeds()
+
+
+def test_the_default_run_imports_nothing_that_it_does_not_use(shell):
+    output = shell.python("-X", "importtime", ROOT / "train.py", "debug=fdr").succeeds()
+    imported = {line.rpartition("|")[2].strip() for line in output.splitlines()}
+    assert "torch" in imported
+    assert not imported & {"torchvision", "torchmetrics", "matplotlib", "optuna", "mlflow", "wandb"}
+
+
 def test_the_reference_holds_every_key():
     page = (ROOT / "docs/configuration.md").read_text(encoding="utf-8")
     script = runpy.run_path(str(ROOT / "scripts/config_reference.py"))

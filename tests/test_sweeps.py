@@ -81,7 +81,14 @@ def test_failed_jobs_are_recorded_and_retried(shell):
 def test_a_shared_mistake_is_reported_once(shell, mistake):
     command = shell.train(*SWEEP, "seed=0,1,2", mistake)
     command.is_refused()
-    assert command.output.count("Error") == 1
+    assert command.output.count("Error") == 1 and not jobs(shell)
+
+
+def test_a_mistake_costs_a_search_no_budget(shell):
+    shell.train(*SEARCH, "model.net.dropout=2").is_refused("model.net.dropout=2")
+    assert not (shell.folder / "sweep/study.db").exists()
+    shell.train(*SWEEP, "model=mlp,mpl", "seed=0,1").is_refused("model=mpl")
+    assert not jobs(shell)
 
 
 @pytest.mark.parametrize(

@@ -61,6 +61,19 @@ def test_ddp_gives_one_folder_one_log_and_the_same_weights(shell, trained):
     torch.testing.assert_close(checkpoint_of(run)["state_dict"], expected, rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
+def test_cpu_ranks_share_the_cores(shell):
+    threads = []
+    for devices in (1, 2):
+        command = ("env", "-u", "OMP_NUM_THREADS", sys.executable, ROOT / "train.py", "debug=fdr")
+        options = ("trainer=ddp_sim", f"trainer.devices={devices}", f"hydra.run.dir={devices}")
+        shell.start(*command, *options).succeeds()
+        threads.append(
+            json.loads((shell.folder / f"{devices}/provenance.json").read_text())["threads"]
+        )
+    assert threads[1] == max(1, threads[0] // 2)
+
+
 def test_tensorboard_holds_the_csv_and_the_real_scores(trained):
     curves = curves_of(trained)
     for name in ("val/acc", "train/loss", "lr"):

@@ -8,9 +8,10 @@ from typing import Any
 
 
 def world_size() -> int:
-    # Slurm sets SLURM_NTASKS in the batch script too, where there is one process only.
+    # Not SLURM_NTASKS: a batch script has it too. There, as under `srun --pty`, we are alone.
+    from_slurm = "SLURM_PTY_PORT" not in os.environ and os.environ.get("SLURM_STEP_NUM_TASKS")
     from_torchrun = "RANK" in os.environ and os.environ.get("WORLD_SIZE")
-    return int(from_torchrun or os.environ.get("SLURM_STEP_NUM_TASKS") or 1)
+    return int(from_torchrun or from_slurm or 1)
 
 
 def rank() -> int:

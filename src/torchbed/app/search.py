@@ -17,7 +17,7 @@ from omegaconf import OmegaConf
 from torchbed.app.config import GRAPH
 from torchbed.app.outcome import Outcome
 from torchbed.app.summary import program, short
-from torchbed.app.sweep import Sweep, folder_name
+from torchbed.app.sweep import Sweep, folder_name, share_a_mistake
 from torchbed.utils import signals
 from torchbed.utils.errors import UsageError, missing_extra
 from torchbed.utils.files import write_text
@@ -88,11 +88,21 @@ class Search(Sweep):
                 folders = self.launch([trial.user_attrs["overrides"] for trial in trials])
                 for trial, folder in zip(trials, folders, strict=True):
                     self._tell(study, trial.number, folder)
-            folders = [self.folder / trial.user_attrs["folder"] for trial in _tried(study)]
-            outcome = self.conclude(folders, needs_all=False)
+                if 3 <= len(tried := self._folders(study)) <= 3 + self.n_jobs and share_a_mistake(
+                    tried
+                ):
+                    break
+            is_void = share_a_mistake(self._folders(study))
+            outcome = self.conclude(self._folders(study), needs_all=False)
+            if is_void:  # so that the mended command has its whole budget
+                (self.folder / "study.db").unlink()
+                return outcome
             if study.get_trials(states=[TrialState.COMPLETE]):
                 self._present(study.best_trial)
             return outcome
+
+    def _folders(self, study: Any) -> list[Path]:
+        return [self.folder / trial.user_attrs["folder"] for trial in _tried(study)]
 
     def _read_space(self, arguments: list[str]) -> None:
         typed = [*(f"{key}={value}" for key, value in self.params.items()), *arguments]

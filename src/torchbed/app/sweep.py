@@ -7,6 +7,7 @@ import shutil
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from torchbed.app import checks
 from torchbed.app.outcome import Outcome
+from torchbed.app.overrides import key_of
 from torchbed.app.plan import make_config
 from torchbed.app.summary import short
 from torchbed.app.sweep_job import CONTROL, SweepStopped, asked_to_stop
@@ -47,6 +49,12 @@ def folder_name(overrides: Sequence[str]) -> str:
     return f"{readable}_{hashlib.sha256(repr(plain).encode()).hexdigest()[:8]}"
 
 
+def share_a_mistake(folders: Sequence[Path]) -> bool:
+    results = [read_result(folder) or {} for folder in folders]
+    errors = {result.get("error") for result in results}
+    return len(errors) == 1 and all(result.get("is_mistake") for result in results)
+
+
 class Sweep(Sweeper):
     def setup(self, *, hydra_context: HydraContext, task_function: Any, config: DictConfig) -> None:
         self.hydra_context, self.config = hydra_context, config
@@ -56,17 +64,20 @@ class Sweep(Sweeper):
             hydra_context=hydra_context, task_function=task_function, config=config
         )
         self.settings, self.started = config, 0
-        if (
-            OmegaConf.is_interpolation(config.hydra.sweep, "subdir")
-            or config.hydra.sweep.subdir != "auto"
-        ):
+        sweep = config.hydra.sweep
+        if OmegaConf.is_interpolation(sweep, "subdir") or sweep.subdir != "auto":
             raise UsageError("hydra.sweep.subdir is fixed: a job's folder follows its overrides.")
 
     def check(self, jobs: Sequence[Sequence[str]]) -> None:
         """Raises the mistake that no job is without. Any other is recorded when its job runs."""
-        composed = [self.loader.load_sweep_config(self.settings, list(each)) for each in jobs]
+        compose = cache(lambda job: self.loader.load_sweep_config(self.settings, list(job)))
+        is_group = cache(lambda key: bool(self.loader.get_group_options(key)))
+        # Whether a job composes at all depends only on the options that it chooses.
+        by_options = {tuple(o for o in job if is_group(key_of(o))): job for job in jobs[::-1]}
+        for job in by_options.values():
+            compose(tuple(job))
         mistakes = []
-        for config in composed:
+        for config in map(compose, map(tuple, jobs)):
             try:
                 config.hydra.runtime.output_dir = str(self.folder)
                 HydraConfig.instance().set_config(config)
@@ -119,8 +130,10 @@ class Sweep(Sweeper):
     def conclude(self, folders: Sequence[Path], needs_all: bool = True) -> Outcome:
         results = [read_result(folder) or {} for folder in folders]
         finished = sum(result.get("status") == "finished" for result in results)
-        errors = {result.get("error") for result in results}
-        if len(errors) == 1 and all(result.get("is_mistake") for result in results):
+        if share_a_mistake(folders):
+            for folder in folders:
+                if not (folder / "checkpoints").exists():  # or they would clutter every report
+                    shutil.rmtree(folder, ignore_errors=True)
             return Outcome("failed")  # the first job has reported it, and a table would bury that
         if not self.settings.get("mode") and any(results):
             from torchbed.app.report import report

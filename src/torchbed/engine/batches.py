@@ -102,8 +102,7 @@ class DatasetFeed(Stateful):
         if self.resident:
             return (self.dataset.load_batch(*request) for request in wanted)
         fetcher = _Fetcher(self.dataset, self.data)
-        pinned = self.runtime.device.type == "cuda"
-        if not self.data.num_workers and not pinned:
+        if not self.data.num_workers:
             return map(fetcher.__getitem__, wanted)
         loader = DataLoader(
             fetcher,
@@ -112,7 +111,7 @@ class DatasetFeed(Stateful):
             sampler=((indices.tolist(), seeds.tolist()) for indices, seeds in wanted),
             collate_fn=_unchanged,
             num_workers=self.data.num_workers,
-            pin_memory=pinned,
+            pin_memory=self.runtime.device.type == "cuda",
             generator=torch.Generator(),  # or it draws from the global one
         )
         with signals.shielded():

@@ -152,7 +152,7 @@ class Runtime(Ranks):
 
     def place(self, task: nn.Module) -> None:
         if self.settings.sync_batchnorm and self.world_size > 1:
-            nn.SyncBatchNorm.convert_sync_batchnorm(task)
+            nn.SyncBatchNorm.convert_sync_batchnorm(task, self._group)
         task.to(self.device)
         if self.dtype:
             task.to(self.dtype)
@@ -163,7 +163,9 @@ class Runtime(Ranks):
     def _move_leaf(self, leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
             dtype = self.dtype if leaf.is_floating_point() else None
-            return leaf.to(self.device, dtype, non_blocking=self.device.type == "cuda")
+            if to_gpu := self.device.type == "cuda" and leaf.is_cpu and not leaf.is_sparse:
+                leaf = leaf.pin_memory()  # or the copy would wait for the device
+            return leaf.to(self.device, dtype, non_blocking=to_gpu)
         return leaf.to(self.device) if hasattr(leaf, "to") else leaf
 
     def autocast(self) -> AbstractContextManager[Any]:
