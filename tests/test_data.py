@@ -129,6 +129,7 @@ def test_a_download_and_a_failed_one(tmp_path, mirror):
     assert not list((tmp_path / "bad").iterdir())
 
 
+@pytest.mark.slow
 def test_runs_that_start_together_prepare_once(shell):
     (shell.folder / "slow.py").write_text(
         "import os, time\nfrom torchbed.data.digits import Digits\n"

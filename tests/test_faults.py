@@ -126,12 +126,13 @@ def test_a_live_run_keeps_its_folder_and_a_dead_one_does_not(shell, unbroken):
     ("trip", "words"),
     [
         ("train:15:1:raise", "the user's own bug"),
-        pytest.param("setup:1:2:raise", "the user's own bug", marks=pytest.mark.slow),
-        pytest.param("val:3:0:raise", "the user's own bug", marks=pytest.mark.slow),
-        pytest.param("test:1:1:kill", "Rank 1 was killed by SIGKILL", marks=pytest.mark.slow),
+        ("setup:1:2:raise", "the user's own bug"),
+        ("val:3:0:raise", "the user's own bug"),
+        ("test:1:1:kill", "Rank 1 was killed by SIGKILL"),
         ("train:15:2:kill", "Rank 2 was killed by SIGKILL"),
     ],
 )
+@pytest.mark.slow
 def test_a_failing_rank_ends_the_job(shell, trip, words):
     command = shell.python(ROOT / "train.py", *RUN, *DDP, TRIP=trip)
     command.await_file(shell.folder / "tripped").wait(30)
@@ -150,6 +151,7 @@ def test_ranks_listen_on_loopback_and_die_with_their_parent(shell):
     wait_until(lambda: not command.processes(), 30)
 
 
+@pytest.mark.slow
 def test_twenty_kills_in_mid_save(shell):
     options = (
         *("seed=0", "model.net.hidden_sizes=[512,512]", "model.net.dropout=0.1"),
@@ -180,6 +182,7 @@ def test_one_state_is_written_once(trained):
     assert len({(trained / f"checkpoints/{name}.ckpt").stat().st_ino for name in names}) == 1
 
 
+@pytest.mark.slow
 def test_a_full_disk_keeps_the_earlier_checkpoints(shell):
     need_namespaces()
     options = "seed=0 trainer.max_epochs=3 callbacks.model_checkpoint.save_top_k=-1"

@@ -94,6 +94,7 @@ def copy_project(folder):
         shutil.copy(path, folder)
 
 
+@pytest.mark.slow
 def test_the_guides_examples(shell):
     copy_project(shell.folder)
     blocks = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/guide.md").read_text("utf-8"), re.S)

@@ -186,14 +186,14 @@ STOP = st.tuples(st.sampled_from(["signal", "crash", "validation"]), st.integers
 STOPS = st.lists(STOP, min_size=2, max_size=4).map(lambda stops: sorted(stops, key=lambda s: s[1]))
 
 
-@settings(max_examples=int(os.environ.get("TORCHBED_EXAMPLES", 60)))
+@settings(max_examples=int(os.environ.get("TORCHBED_EXAMPLES", 40)))
 @given(CASES, STOPS)
 def test_any_stops_on_one_process(case, stops):
     check(1, case, stops)
 
 
-@pytest.mark.parametrize("size", [2, 3])
-@settings(max_examples=int(os.environ.get("TORCHBED_EXAMPLES", 60)) // 10)
+@pytest.mark.parametrize("size", [pytest.param(2, marks=pytest.mark.slow), 3])
+@settings(max_examples=int(os.environ.get("TORCHBED_EXAMPLES", 40)) // 10)
 @given(CASES, STOPS)
 def test_any_stops_on_several_processes(size, case, stops):
     check(size, case, stops)

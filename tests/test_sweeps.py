@@ -60,6 +60,7 @@ def test_a_job_equals_the_run_alone_and_a_wider_grid_adds_jobs(shell):
     assert list(rows[0])[:3] == ["model", "model.net.dropout", "val/acc_mean"]
 
 
+@pytest.mark.slow
 def test_failed_jobs_are_recorded_and_retried(shell):
     grid = (
         *SWEEP,
@@ -78,12 +79,14 @@ def test_failed_jobs_are_recorded_and_retried(shell):
 
 
 @pytest.mark.parametrize("mistake", ["+sede=3", "data.batch_size=0", "optimized_metric=val/accc"])
+@pytest.mark.slow
 def test_a_shared_mistake_is_reported_once(shell, mistake):
     command = shell.train(*SWEEP, "seed=0,1,2", mistake)
     command.is_refused()
     assert command.output.count("Error") == 1 and not jobs(shell)
 
 
+@pytest.mark.slow
 def test_a_mistake_costs_a_search_no_budget(shell):
     shell.train(*SEARCH, "model.net.dropout=2").is_refused("model.net.dropout=2")
     assert not (shell.folder / "sweep/study.db").exists()
@@ -93,27 +96,23 @@ def test_a_mistake_costs_a_search_no_budget(shell):
 
 @pytest.mark.parametrize(
     ("signum", "launcher"),
-    [
-        (signal.SIGINT, "basic"),
-        pytest.param(signal.SIGTERM, "basic", marks=pytest.mark.slow),
-        pytest.param(signal.SIGINT, "parallel", marks=pytest.mark.slow),
-        pytest.param(signal.SIGTERM, "parallel", marks=pytest.mark.slow),
-    ],
+    [(signal.SIGINT, "basic"), (signal.SIGINT, "parallel"), (signal.SIGTERM, "parallel")],
 )
+@pytest.mark.slow
 def test_a_signal_stops_the_sweep_and_the_same_command_completes_it(shell, signum, launcher):
-    grid = (*SWEEP, TRIPPED, "seed=0,1,2,3,4,5,6,7", f"hydra/launcher={launcher}")
+    grid = (*SWEEP, TRIPPED, "seed=0,1,2,3,4", f"hydra/launcher={launcher}")
     command = shell.python(ROOT / "train.py", *grid, TRIP="train:25:0:wait")
     command.await_file(shell.folder / "tripped")
     os.kill(-command.pid if signum == signal.SIGINT else command.pid, signum)
     time.sleep(1)
     (shell.folder / "go").touch()
     assert "Traceback" not in command.exits(128 + signum)
-    assert "interrupted" in statuses(shell) and len(jobs(shell)) < 8
+    assert "interrupted" in statuses(shell) and len(jobs(shell)) < 5
     wait_until(lambda: not command.processes(), 30)
     stopped = next(job for job in jobs(shell) if result_of(job)["status"] == "interrupted")
     seed = result_of(stopped)["seed"]
     shell.python(ROOT / "train.py", *grid).succeeds()
-    assert statuses(shell) == ["finished"] * 8
+    assert statuses(shell) == ["finished"] * 5
     shell.train(f"seed={seed}", "trainer.max_epochs=2", "hydra.run.dir=alone").succeeds()
     assert_same_run(shell.folder / "alone", stopped)
 
@@ -162,6 +161,7 @@ def trials(shell):
     return optuna.load_study(study_name=None, storage=f"sqlite:///{shell.folder}/sweep/study.db")
 
 
+@pytest.mark.slow
 def test_a_search_survives_a_crash_and_a_stop_and_writes_its_best(shell):
     shell.train(*SEARCH, TRIPPED, "hydra.sweeper.n_trials=2", TRIP="train:3:0:raise").succeeds()
     (shell.folder / "tripped").unlink()

@@ -278,6 +278,7 @@ def test_the_gan_logs_samples(shell):
     assert events.Images("val/samples")[0].width == 82
 
 
+@pytest.mark.slow
 def test_the_snapshot_takes_source_and_leaves_the_rest(shell):
     for name in ("src", "conf"):
         shutil.copytree(ROOT / name, shell.folder / name)

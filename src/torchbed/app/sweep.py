@@ -6,15 +6,18 @@ import re
 import shutil
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from functools import cache
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from hydra._internal.core_plugins.basic_launcher import BasicLauncher
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.plugins import Plugins
+from hydra.core.utils import JobReturn, run_job
 from hydra.plugins.sweeper import Sweeper
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
@@ -24,7 +27,7 @@ from torchbed.app.outcome import Outcome
 from torchbed.app.overrides import key_of
 from torchbed.app.plan import make_config
 from torchbed.app.summary import short
-from torchbed.app.sweep_job import CONTROL, SweepStopped, asked_to_stop
+from torchbed.app.sweep_job import CONTROL, asked_to_stop
 from torchbed.utils import signals
 from torchbed.utils.errors import UsageError
 from torchbed.utils.files import try_lock, write_text
@@ -57,7 +60,7 @@ def share_a_mistake(folders: Sequence[Path]) -> bool:
 
 class Sweep(Sweeper):
     def setup(self, *, hydra_context: HydraContext, task_function: Any, config: DictConfig) -> None:
-        self.hydra_context, self.config = hydra_context, config
+        self.hydra_context, self.task_function = hydra_context, task_function
         self.loader = hydra_context.config_loader
         self.folder = Path(str(config.hydra.sweep.dir)).resolve()
         self.launcher = Plugins.instance().instantiate_launcher(
@@ -120,12 +123,28 @@ class Sweep(Sweeper):
             [*each, f"hydra.sweep.subdir='{name}'"] for each, name in zip(jobs, names, strict=True)
         ]
         assert self.launcher
-        with suppress(SweepStopped):
-            for returned in self.launcher.launch(named, initial_job_idx=self.started):
-                returned.return_value  # noqa: B018  (raises what no job could record)
+        is_basic = isinstance(self.launcher, BasicLauncher)
+        for returned in (self._launch_here if is_basic else self.launcher.launch)(
+            named, self.started
+        ):
+            returned.return_value  # noqa: B018  (raises what no job could record)
         self.started += len(jobs)
         signals.note(asked_to_stop(self.folder))
         return [self.folder / name for name in names]
+
+    def _launch_here(self, jobs: Sequence[list[str]], first_number: int) -> Iterator[JobReturn]:
+        """Like Hydra's basic launcher, but it stops when asked and composes a job ahead."""
+        keys = ("hydra.sweep.dir", "hydra.sweep.subdir")
+        with ThreadPoolExecutor(1) as pool:
+            compose = partial(pool.submit, self.loader.load_sweep_config, self.settings)
+            upcoming = compose(jobs[0])
+            for number, following in enumerate([*jobs[1:], None], first_number):
+                config = upcoming.result()
+                config.hydra.job.id = config.hydra.job.num = number
+                upcoming = compose(following) if following else upcoming
+                yield run_job(self.task_function, config, *keys, self.hydra_context)
+                if signals.received or asked_to_stop(self.folder):
+                    return
 
     def conclude(self, folders: Sequence[Path], needs_all: bool = True) -> Outcome:
         results = [read_result(folder) or {} for folder in folders]

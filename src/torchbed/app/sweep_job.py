@@ -22,10 +22,6 @@ from torchbed.utils.files import is_first, try_lock, write_json, write_text
 CONTROL = ".control"  # a folder through which a sweep and its jobs talk, also across machines
 
 
-class SweepStopped(BaseException):
-    """Not an Exception, after which Hydra's basic launcher would go on to the next job."""
-
-
 def run_in_sweep(composed: DictConfig) -> float:
     """Hydra's task function in a sweep. It returns the optimized metric."""
     hydra = HydraConfig.get()
@@ -68,8 +64,6 @@ def run_in_sweep(composed: DictConfig) -> float:
         sys.exit(outcome.exit_code)  # with no result, submitit waits for the requeued job
     if outcome.signum:
         write_text(sweep / CONTROL / "stop", str(outcome.signum))
-        if "BasicLauncher" in launcher:
-            raise SweepStopped
     if outcome.status == "failed":
         _record_unplanned(Path(hydra.runtime.output_dir), outcome)
     score = outcome.result.get("metrics", {}).get(outcome.result.get("optimized_metric"))
