@@ -90,6 +90,14 @@ def _label(table: Table, rank: int, row: Row) -> str:
     last_parts = [column.rpartition(".")[2] for column in table.columns]
     names = last_parts if len(set(last_parts)) == len(last_parts) else table.columns
     pairs = zip(names, table.values(row), strict=True)
-    text = ", ".join(f"{name}={brief(value)}" for name, value in pairs if value != "")
+    parts = [f"{name}={brief(value)}" if value != "" else "" for name, value in pairs]
+    # A long label ends where the columns so far tell all rows apart.
+    while len(", ".join(parts)) > 50 and _tell_apart(table, len(parts) - 1):
+        parts.pop()
+    text = ", ".join(filter(None, parts))
     text = printable(f"{text[:90]}..." if text[90:] else text)
     return f"{rank + 1}. {text}" + ("" if row.finished else " (unfinished)")
+
+
+def _tell_apart(table: Table, columns: int) -> bool:
+    return len({repr(table.values(row)[:columns]) for row in table.rows}) == len(table.rows)
