@@ -135,13 +135,14 @@ class Sweep(Sweeper):
     def _launch_here(self, jobs: Sequence[list[str]], first_number: int) -> Iterator[JobReturn]:
         """Like Hydra's basic launcher, but it stops when asked and composes a job ahead."""
         keys = ("hydra.sweep.dir", "hydra.sweep.subdir")
+        assert self.hydra_context
         with ThreadPoolExecutor(1) as pool:
-            compose = partial(pool.submit, self.loader.load_sweep_config, self.settings)
-            upcoming = compose(jobs[0])
+            compose = partial(self.loader.load_sweep_config, self.settings)
+            upcoming = pool.submit(compose, jobs[0])
             for number, following in enumerate([*jobs[1:], None], first_number):
                 config = upcoming.result()
                 config.hydra.job.id = config.hydra.job.num = number
-                upcoming = compose(following) if following else upcoming
+                upcoming = pool.submit(compose, following) if following else upcoming
                 yield run_job(self.task_function, config, *keys, self.hydra_context)
                 if signals.received or asked_to_stop(self.folder):
                     return
