@@ -119,11 +119,14 @@ def test_an_experiment_saved_on_windows_or_without_its_header(shell, header, enc
         (b"seed: 1\ntrainer:\n\tmax_steps: 3\n", ["it.yaml, line 3"]),
         (b"seed: 1\nseed: 2\n", ["it.yaml, line 2", "duplicate"]),
         (b"trainer:\n  max_epoch: 3\n", ["trainer.max_epochs?"]),
+        (b"data:\n  batch_size: '8'\n", ["data.batch_size=8", "quotes"]),
         (b"name: caf\xe9\n", ["it.yaml", "UTF-8"]),
     ],
 )
 def test_a_bad_experiment_file(shell, content, words):
     experiment(shell, content).is_refused(*words)
+    if "it.yaml" in words[0]:
+        shell.train("--config-dir", "mine", "experiment=it", "--cfg", "job").is_refused(*words)
 
 
 @pytest.mark.parametrize("extra", ["mlflow", "wandb"])

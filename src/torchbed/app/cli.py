@@ -10,7 +10,7 @@ from hydra import version
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path, get_args_parser
 from hydra.core.config_search_path import SearchPathQuery
-from hydra.errors import ConfigCompositionException
+from hydra.errors import ConfigCompositionException, HydraException
 from hydra.types import RunMode
 
 from torchbed.app import cluster, job, logs, overrides, yaml_source
@@ -34,8 +34,7 @@ def _main(config_name: str) -> NoReturn:
     args = get_args_parser().parse_intermixed_args()
     if args.help or args.hydra_help or args.cfg or args.info or args.shell_completion:
         sys.argv[1:] = overrides.for_printing(sys.argv[1:], args.overrides)
-        hydra.main(str(yaml_source.CONF), config_name, version_base="1.3")(_nothing)()
-        sys.exit(0)
+        _print_with_hydra(config_name)
     logs.set_up()
     signals.listen()
     try:
@@ -72,6 +71,18 @@ def _run(args: Namespace, config_name: str) -> Outcome:
         from torchbed.app.sweep_job import run_in_sweep
 
         return app.multirun(config_name, run_in_sweep, [*typed, "hydra.mode=MULTIRUN"])
+
+
+def _print_with_hydra(config_name: str) -> NoReturn:
+    before = os.environ.get("HYDRA_FULL_ERROR")
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # so that Hydra raises, and prints no traceback itself
+    try:
+        hydra.main(str(yaml_source.CONF), config_name, version_base="1.3")(_nothing)()
+    except (UsageError, HydraException) as error:
+        if before == "1":
+            raise
+        sys.exit(f"Error: {str(error).partition('Config search path')[0].strip()}")
+    sys.exit(0)
 
 
 def _nothing(config: Any) -> None: ...
