@@ -18,6 +18,8 @@ status=$?
 
 # SIGUSR1 came ahead of the time limit, and the run has saved.
 if [ $status -eq $((128 + $(kill -l USR1))) ]; then
-    scontrol requeue "$SLURM_JOB_ID"
+    # Slurm ends this script. An exit of its own could overtake the requeue and close the job.
+    trap - TERM
+    scontrol requeue "$SLURM_JOB_ID" && sleep 60
 fi
 exit $status
