@@ -18,7 +18,7 @@ status=$?
 
 # SIGUSR1 came ahead of the time limit, and the run has saved.
 if [ $status -eq $((128 + $(kill -l USR1))) ]; then
-    # Slurm ends this script. An exit of its own could overtake the requeue and close the job.
+    # Slurm then ends this script, so that the job doesn't count as failed.
     trap - TERM
     scontrol requeue "$SLURM_JOB_ID" && sleep 60
 fi

@@ -142,8 +142,9 @@ class Shell:
         return self.commands[-1]
 
     def environment(self, extra):
-        path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
-        return {**os.environ, "PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": "", **extra}
+        paths = [extra.get("PYTHONPATH"), str(TESTS), os.environ.get("PYTHONPATH")]
+        path = os.pathsep.join(filter(None, paths))
+        return {**os.environ, "CUDA_VISIBLE_DEVICES": "", **extra, "PYTHONPATH": path}
 
     def _fork(self, program, arguments, env):
         log = self._new_log()

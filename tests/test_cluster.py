@@ -114,6 +114,7 @@ class Slurm:
     def hurry(self):
         """A requeued job would wait for two minutes."""
         (job,) = wait_until(lambda: self.jobs("pending"))
+        time.sleep(4)  # slurmd refuses a start in the second in which it revoked the last
         self.ask("scontrol", "update", f"jobid={job}", "StartTime=now")
 
 
