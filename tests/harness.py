@@ -142,8 +142,7 @@ class Shell:
         return self.commands[-1]
 
     def environment(self, extra):
-        paths = [extra.get("PYTHONPATH"), str(TESTS), os.environ.get("PYTHONPATH")]
-        path = os.pathsep.join(filter(None, paths))
+        path = os.pathsep.join(filter(None, [extra.get("PYTHONPATH"), os.environ["PYTHONPATH"]]))
         return {**os.environ, "CUDA_VISIBLE_DEVICES": "", **extra, "PYTHONPATH": path}
 
     def _fork(self, program, arguments, env):

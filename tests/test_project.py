@@ -116,17 +116,7 @@ def test_a_renamed_copy_passes_its_tests(shell):
         if path.is_file() and "fixtures" not in path.parts and path.name != "LICENSE":
             assert b"torchbed" not in path.read_bytes() + path.name.encode(), path
     (shell.folder / "src/torchbed.py").write_text("raise ImportError")  # hides the installed one
-    tests = (
-        "-m",
-        "pytest",
-        "-x",
-        "-q",
-        "-n",
-        "2",
-        "-m",
-        "not slow",
-        f"--basetemp={shell.folder}/tmp",
-    )
+    tests = ("-m", "pytest", "-xq", "-n2", "-m", "not slow", f"--basetemp={shell.folder}/tmp")
     command = shell.python(*tests, PYTHONPATH=str(shell.folder / "src"), TORCHBED_EXAMPLES="10")
     command.wait(1800)
     command.succeeds()
