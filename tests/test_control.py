@@ -140,11 +140,13 @@ def test_a_split_that_grows_in_place(wrap):
     assert list(run(data=data, max_epochs=3)[1].column("train/loss")) == [2, 6, 12]
 
 
+@pytest.mark.parametrize("num_classes", [None, 3])
 @pytest.mark.parametrize("batch_size", [8, 3, 2])
-def test_unlabelled_samples_do_not_count(batch_size):
+def test_unlabelled_samples_do_not_count(batch_size, num_classes):
     inputs, labels = points(8).tensors
     labels[:3] = -100
-    data, task = Custom(TensorDataset(inputs, labels), val_fraction=0), Classifier(Toy().net)
+    data = Custom(TensorDataset(inputs, labels), num_classes=num_classes, val_fraction=0)
+    task = Classifier(Toy().net)
     data.test, data.batch_size = data.train, batch_size
     logits = task(inputs[3:])
     loss = torch.nn.functional.cross_entropy(logits, labels[3:]).item()

@@ -83,7 +83,7 @@ class Custom(Data):
         labels = torch.cat([self._labels(split) for split in (dataset, *splits)])
         if (lowest := int(labels[labels != UNLABELLED].min())) < 0:
             raise UsageError(f"The data has the label {lowest}. Labels must count up from 0.")
-        return {"num_classes": int(labels.max()) + 1, "has_unlabelled": UNLABELLED in labels}
+        return {"num_classes": int(labels.max()) + 1}
 
     def _labels(self, dataset: Any) -> torch.Tensor:
         if len(getattr(dataset, "tensors", ())) > 1:

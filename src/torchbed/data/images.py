@@ -34,10 +34,9 @@ class Preprocessing:
     def _crop(self, images: Tensor, seeds: Tensor) -> Tensor:
         count, _, height, width = images.shape
         device, offsets = images.device, 2 * self.padding + 1
-        rows = ((seeds >> 1) % offsets).view(-1, 1, 1) + torch.arange(height, device=device)[
-            :, None
-        ]
-        columns = ((seeds >> 32) % offsets).view(-1, 1, 1) + torch.arange(width, device=device)
+        top, left = (((seeds >> bits) % offsets).view(-1, 1, 1) for bits in (1, 32))
+        rows = top + torch.arange(height, device=device)[:, None]
+        columns = left + torch.arange(width, device=device)
         samples = torch.arange(count, device=device).view(-1, 1, 1)
         padded = functional.pad(images, [self.padding] * 4)
         return padded[samples, :, rows, columns].permute(0, 3, 1, 2)
@@ -78,7 +77,7 @@ class ImageData(Data):
                     f"The data's {name} is {value}, but the checkpoint was trained with "
                     f"{trained_on.get(name)}. Keep that, or start a new run with weights_path=..."
                 )
-        return {**spec, "classes": list(classes), "num_classes": len(classes)}
+        return {**spec, "classes": list(classes), "num_classes": len(classes), "all_labelled": True}
 
     def preprocessing(self, spec: Spec, training: bool, white: int = 255) -> Preprocessing:
         return Preprocessing(spec, training and self.flip, training * self.crop_padding, white)

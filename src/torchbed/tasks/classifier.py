@@ -35,9 +35,9 @@ class Classifier(ConfiguredTask):
 
     def training_step(self, batch: Any) -> Tensor | dict[str, Tensor]:
         inputs, labels = self._unpack(batch)
-        if self.spec.get("has_unlabelled"):
-            return _weighed_loss(self.net(inputs), labels, self.label_smoothing)
-        return cross_entropy(self.net(inputs), labels, label_smoothing=self.label_smoothing)
+        if self.spec.get("all_labelled"):  # saves counting the targets
+            return cross_entropy(self.net(inputs), labels, label_smoothing=self.label_smoothing)
+        return _weighed_loss(self.net(inputs), labels, self.label_smoothing)
 
     def validation_step(self, batch: Any) -> dict[str, Tensor]:
         inputs, labels = self._unpack(batch)
