@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from torchbed.engine import rng
-from torchbed.engine.batches import Part, Plan
+from torchbed.engine.batches import DatasetFeed, Part, Plan
 from torchbed.engine.containers import cut_along_time
 from torchbed.engine.contracts import Data, Stateful
 from torchbed.engine.runtime import Runtime
@@ -28,6 +28,7 @@ class Cursor(Stateful):
         self.window_size = runtime.settings.accumulate_grad_batches
         self.time_steps = runtime.settings.truncated_bptt_steps
         self.split: Any = None
+        self.feed: DatasetFeed | StreamFeed
         self.open(0)
 
     def open(self, epoch: int) -> None:
@@ -41,12 +42,13 @@ class Cursor(Stateful):
             split = self.data.train_split(self._data_epoch)
         if split is None:
             raise UsageError("There is no training data. Set data.train.")
-        if split is not self.split:
+        if split is self.split:
+            self.feed.measure()  # it may have grown
+        else:
             self.split, self.feed = split, make_feed(split, self.data, self.runtime, self.plan)
             self.is_stream = isinstance(self.feed, StreamFeed)
             if self.is_stream and self.runtime.settings.sync_batchnorm:
                 raise UsageError("trainer.sync_batchnorm needs a map-style Dataset as data.train.")
-        self.feed.measure()  # the same object may have grown
         self.steps_per_epoch = self._count_updates()
 
     def updates(self) -> Iterator[list[Part]]:

@@ -41,10 +41,11 @@ class Evaluator:
         feeds = {}
         for name, split in named.items():
             prefix = f"{stage}/{name}/" if name else f"{stage}/"
-            if self._feeds.get(prefix, [None])[0] is not split:
+            if self._feeds.get(prefix, [None])[0] is split:
+                self._feeds[prefix][1].measure()  # it may have grown
+            else:
                 self._feeds[prefix] = split, make_feed(split, self.data, self.runtime, plan)
             feeds[prefix] = self._feeds[prefix][1]
-            feeds[prefix].measure()
         return feeds
 
     def run(

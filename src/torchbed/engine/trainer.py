@@ -8,9 +8,10 @@ from typing import Any, TypeVar
 import torch
 
 from torchbed.engine import checkpoint, rng
+from torchbed.engine.assembly import build_loop
 from torchbed.engine.contracts import Callback, Context, Data, Logger, Progress, Spec, Task
 from torchbed.engine.evaluate import Evaluator
-from torchbed.engine.fit import Result, build_loop, run_loop
+from torchbed.engine.fit import Result, run_loop
 from torchbed.engine.journal import scalars_of
 from torchbed.engine.runtime import Runtime
 from torchbed.utils import signals

@@ -26,8 +26,7 @@ class WarmupCosine(LRScheduler):
         if step < warmup:
             factor = (step + 1) / warmup
         else:
-            cosine = (
-                1 + math.cos(math.pi * (step - warmup) / max(self.total_steps - warmup, 1))
-            ) / 2
+            angle = math.pi * (step - warmup) / max(self.total_steps - warmup, 1)
+            cosine = (1 + math.cos(angle)) / 2
             factor = self.final_factor + (1 - self.final_factor) * cosine
         return [rate * factor for rate in self.base_lrs]
