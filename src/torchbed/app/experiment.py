@@ -41,12 +41,10 @@ class Experiment:
 
         callbacks = _present(self.callbacks)
         record = Record(plan, self.optimized_metric, callbacks.values())
-        # A wrong pattern is then refused before anything is printed or recorded.
-        first = {name: callback for name, callback in callbacks.items() if name == "freeze"}
         result = self.trainer.fit(
             self.model,
             self.data,
-            callbacks={**first, "record": record, **callbacks},
+            callbacks={"record": record, **callbacks},
             loggers=_present(self.logger),
             folder=plan.folder,
             seed=self.seed,

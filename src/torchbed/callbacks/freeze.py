@@ -12,7 +12,7 @@ class Freeze(Callback):
     ) -> None:
         self.patterns, self.unfreeze_at_epoch = patterns, unfreeze_at_epoch
 
-    def on_fit_start(self, context: Context) -> None:
+    def on_setup(self, context: Context) -> None:
         self.on_epoch_start(context)
 
     def on_epoch_start(self, context: Context) -> None:

@@ -234,6 +234,9 @@ class Stateful:
 class Callback(Stateful):
     monitor: Monitor | None = None
 
+    def on_setup(self, context: Context) -> None:
+        """The place to check the task: the state is loaded, and nothing is written yet."""
+
     def on_fit_start(self, context: Context) -> None:
         """At every start, also of a continued run."""
 

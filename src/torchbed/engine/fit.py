@@ -28,6 +28,7 @@ def run_loop(loop: Loop, resumed: checkpoint.Checkpoint | None, test: bool) -> R
         loop.unsaved = source != context.folder or resumed["config"] != context.config
     context.steps_per_epoch = loop.cursor.steps_per_epoch
     context.task.train()
+    loop.hooks.call("on_setup")
     preflight.check_before_training(loop, test)
     try:
         loop.state.seed_ranks(resumed)
