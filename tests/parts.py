@@ -14,6 +14,8 @@ from torch.utils.data import Dataset, IterableDataset, TensorDataset
 
 from torchbed.engine import Callback, Logger, Task, Trainer
 from torchbed.tasks.classifier import Classifier
+from torchbed.utils import signals
+from torchbed.utils.errors import UsageError
 
 
 def rank():
@@ -138,7 +140,9 @@ class Tripwire(Classifier):
             raise ZeroDivisionError("the user's own bug")
         if action == "kill":
             os.kill(os.getpid(), signal.SIGKILL)
-        while not Path("go").exists():
+        if action == "refuse":
+            raise UsageError("No space left on device.")
+        while not (signals.received if action == "listen" else Path("go").exists()):
             time.sleep(0.01)
 
 

@@ -47,7 +47,7 @@ import importlib, os, pkgutil, signal, sys, torchvision, torch.utils.tensorboard
 sys.modules["fcntl"] = sys.modules["resource"] = None
 del signal.SIGUSR1, signal.SIGUSR2, signal.SIGKILL, signal.pthread_sigmask, os.getuid, os.fork
 for module in pkgutil.walk_packages(torchbed.__path__, "torchbed."):
-    if not module.name.endswith(("mlflow", "wandb", "search")):
+    if not module.name.endswith(("mlflow", "wandb", "search", "dimension")):
         print(importlib.import_module(module.name).__name__)
 """
     assert "torchbed.app.launch" in shell.python("-c", script).succeeds()

@@ -94,6 +94,12 @@ def test_a_mistake_costs_a_search_no_budget(shell):
     assert not jobs(shell)
 
 
+@pytest.mark.slow
+def test_a_search_that_has_trained_keeps_its_study(shell):
+    shell.train(*SEARCH, TRIPPED, "hydra.sweeper.n_trials=1", TRIP="test:1:0:refuse").exits(1)
+    assert statuses(shell) == ["failed"] and (shell.folder / "sweep/study.db").exists()
+
+
 @pytest.mark.parametrize(
     ("signum", "launcher"),
     [(signal.SIGINT, "basic"), (signal.SIGINT, "parallel"), (signal.SIGTERM, "parallel")],

@@ -8,8 +8,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 import yaml
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 from omegaconf import OmegaConf
@@ -28,43 +26,16 @@ from torchbed.utils.text import printable
 
 try:
     import optuna
-    from optuna import distributions
     from optuna.trial import TrialState
+
+    from torchbed.app.dimension import Dimension
 except ImportError:
     raise missing_extra("optuna") from None
 
 log = logging.getLogger(__name__)
 
 TRIES_FOR_A_NEW_POINT = 1000
-
-
-class Dimension:
-    """One swept key: Optuna's distribution, and the way back to an override."""
-
-    def __init__(self, override: Override) -> None:
-        self.key, sweep = override.get_key_element(), override.value()
-        self.texts: dict[Any, str] = {}
-        is_log = "log" in getattr(sweep, "tags", ())
-        if isinstance(sweep, IntervalSweep):
-            whole = isinstance(sweep.start, int) and isinstance(sweep.end, int)
-            kind = distributions.IntDistribution if whole else distributions.FloatDistribution
-            self.distribution = kind(sweep.start, sweep.end, log=is_log)
-        elif isinstance(sweep, RangeSweep) and isinstance(steps := sweep.range(), range):
-            bounds = min(steps), max(steps)
-            self.distribution = distributions.IntDistribution(
-                *bounds, log=is_log, step=abs(steps.step)
-            )
-        else:
-            pairs = zip(override.sweep_iterator(), override.sweep_string_iterator(), strict=True)
-            for value, text in pairs:
-                self.texts[value if isinstance(value, int | float | None) else text] = text
-            self.distribution = distributions.CategoricalDistribution(list(self.texts))
-
-    def override(self, value: Any) -> str:
-        return f"{self.key}={self.texts.get(value, value)}"
-
-    def example(self) -> str:
-        return self.override(next(iter(self.texts)) if self.texts else self.distribution.high)
+TRIALS_THAT_PROVE_A_MISTAKE = 3
 
 
 class Search(Sweep):
@@ -88,16 +59,13 @@ class Search(Sweep):
                 folders = self.launch([trial.user_attrs["overrides"] for trial in trials])
                 for trial, folder in zip(trials, folders, strict=True):
                     self._tell(study, trial.number, folder)
-                if 3 <= len(tried := self._folders(study)) <= 3 + self.n_jobs and share_a_mistake(
-                    tried
-                ):
+                tried = self._folders(study)
+                if len(tried) >= TRIALS_THAT_PROVE_A_MISTAKE and share_a_mistake(tried):
                     break
-            is_void = share_a_mistake(self._folders(study))
             outcome = self.conclude(self._folders(study), needs_all=False)
-            if is_void:  # so that the mended command has its whole budget
+            if outcome.is_mistake:  # so that the mended command has its whole budget
                 (self.folder / "study.db").unlink()
-                return outcome
-            if study.get_trials(states=[TrialState.COMPLETE]):
+            elif study.get_trials(states=[TrialState.COMPLETE]):
                 self._present(study.best_trial)
             return outcome
 
@@ -105,9 +73,7 @@ class Search(Sweep):
         return [self.folder / trial.user_attrs["folder"] for trial in _tried(study)]
 
     def _read_space(self, arguments: list[str]) -> None:
-        typed = [*(f"{key}={value}" for key, value in self.params.items()), *arguments]
-        parsed = OverridesParser.create(self.loader).parse_overrides(typed)
-        latest = {override.key_or_group: override for override in parsed}
+        latest = {each.key_or_group: each for each in self.parse(self.params, arguments)}
         try:
             self.space = {key: Dimension(o) for key, o in latest.items() if o.is_sweep_override()}
         except ValueError as error:
@@ -182,10 +148,7 @@ class Search(Sweep):
 
     def _queue_new_point(self, study: Any) -> bool:
         """Samplers repeat points in a finite space. False if none is left."""
-        if any(
-            isinstance(each, distributions.FloatDistribution)
-            for each in self.distributions.values()
-        ):
+        if any(each.is_continuous for each in self.space.values()):
             return True
         seen = [trial.params for trial in _tried(study)]
         scratch = optuna.create_study(direction=study.direction, sampler=study.sampler)

@@ -5,7 +5,7 @@ import logging
 import re
 import shutil
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache, partial
@@ -16,6 +16,7 @@ from hydra._internal.core_plugins.basic_launcher import BasicLauncher
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn, run_job
 from hydra.plugins.sweeper import Sweeper
@@ -53,6 +54,9 @@ def folder_name(overrides: Sequence[str]) -> str:
 
 
 def share_a_mistake(folders: Sequence[Path]) -> bool:
+    """Whether one error stopped all the jobs before they had anything to lose."""
+    if any(next(folder.glob("checkpoints/*.ckpt"), None) for folder in folders):
+        return False
     results = [read_result(folder) or {} for folder in folders]
     errors = {result.get("error") for result in results}
     return len(errors) == 1 and all(result.get("is_mistake") for result in results)
@@ -70,6 +74,10 @@ class Sweep(Sweeper):
         sweep = config.hydra.sweep
         if OmegaConf.is_interpolation(sweep, "subdir") or sweep.subdir != "auto":
             raise UsageError("hydra.sweep.subdir is fixed: a job's folder follows its overrides.")
+
+    def parse(self, params: Mapping[str, str], arguments: Sequence[str]) -> list[Override]:
+        typed = [*(f"{key}={value}" for key, value in params.items()), *arguments]
+        return OverridesParser.create(self.loader).parse_overrides(typed)
 
     def check(self, jobs: Sequence[Sequence[str]]) -> None:
         """Raises the mistake that no job is without. Any other is recorded when its job runs."""
@@ -124,9 +132,8 @@ class Sweep(Sweeper):
         ]
         assert self.launcher
         is_basic = isinstance(self.launcher, BasicLauncher)
-        for returned in (self._launch_here if is_basic else self.launcher.launch)(
-            named, self.started
-        ):
+        run = self._launch_here if is_basic else self.launcher.launch
+        for returned in run(named, self.started):
             returned.return_value  # noqa: B018  (raises what no job could record)
         self.started += len(jobs)
         signals.note(asked_to_stop(self.folder))
@@ -148,13 +155,12 @@ class Sweep(Sweeper):
                     return
 
     def conclude(self, folders: Sequence[Path], needs_all: bool = True) -> Outcome:
+        if share_a_mistake(folders):  # the first job has reported it, and a table would bury that
+            for folder in folders:
+                shutil.rmtree(folder, ignore_errors=True)  # or it would clutter every report
+            return Outcome("failed", is_mistake=True)
         results = [read_result(folder) or {} for folder in folders]
         finished = sum(result.get("status") == "finished" for result in results)
-        if share_a_mistake(folders):
-            for folder in folders:
-                if not (folder / "checkpoints").exists():  # or they would clutter every report
-                    shutil.rmtree(folder, ignore_errors=True)
-            return Outcome("failed")  # the first job has reported it, and a table would bury that
         if not self.settings.get("mode") and any(results):
             from torchbed.app.report import report
 
@@ -173,8 +179,7 @@ class Grid(Sweep):
         self.params = params or {}
 
     def sweep(self, arguments: list[str]) -> Outcome:
-        typed = [*(f"{key}={value}" for key, value in self.params.items()), *arguments]
-        parsed = OverridesParser.create(self.loader).parse_overrides(typed)
+        parsed = self.parse(self.params, arguments)
         (grid,) = BasicSweeper.split_arguments(parsed, max_batch_size=None)
         jobs = list({folder_name(each): each for each in grid}.values())
         self.check(jobs)
