@@ -37,9 +37,8 @@ def assert_like_unbroken(shell, run, ranks):
 
 def test_two_nodes_agree_on_one_config_seed_and_folder(shell):
     (_, first), (pid, second) = namespace(shell), namespace(shell)
-    shell.start(
-        *first, *f"ip link add wire type veth peer name wire netns {pid}".split()
-    ).succeeds()
+    wire = f"ip link add wire type veth peer name wire netns {pid}"
+    shell.start(*first, *wire.split()).succeeds()
     commands = []
     for node, inside in enumerate([first, second]):
         script = f"ip addr add 10.9.0.{node + 1}/24 dev wire; ip link set wire up"
@@ -115,7 +114,7 @@ class Slurm:
         """A requeued job would wait for two minutes."""
         (job,) = wait_until(lambda: self.jobs("pending"))
         time.sleep(4)  # slurmd refuses a start in the second in which it revoked the last
-        self.ask("scontrol", "update", f"jobid={job}", "StartTime=now")
+        self.ask("scontrol", "update", f"jobid={job}", "StartTime=now", "TimeLimit=60")
 
 
 @pytest.fixture(scope="module")
@@ -140,40 +139,38 @@ def slurm(tmp_path_factory):
         cluster.ask("scancel", "--signal=KILL", "--full", "--user=root")
 
 
-def interrupt(shell, slurm, *command):
+def interrupt(shell, slurm, event):
     wait_until((shell.folder / "tripped").exists)
-    slurm.ask(*command, *slurm.jobs("running"))
-    time.sleep(2)  # for the signal to arrive
-    (shell.folder / "go").touch()
+    (job,) = slurm.jobs("running")
+    if event == "time limit":  # within two minutes of it, Slurm's next round sends the warning
+        slurm.ask("scontrol", "update", f"jobid={job}", "TimeLimit=2")
+    else:
+        slurm.ask("scontrol", "requeue", job)  # what preemption does
     slurm.hurry()
 
 
 @pytest.mark.parametrize(
     ("tasks", "options", "event"),
-    [
-        (2, (), ("scancel", "--signal=USR1")),  # what --signal sends ahead of the time limit
-        (2, (), ("scontrol", "requeue")),  # what preemption does
-        (1, ("trainer=ddp_sim",), ("scancel", "--signal=USR1")),
-    ],
+    [(2, (), "time limit"), (2, (), "preemption"), (1, ("trainer=ddp_sim",), "time limit")],
 )
 def test_an_sbatch_job_is_requeued_and_ends_the_same(shell, slurm, tasks, options, event):
     shutil.copy(ROOT / "train.py", shell.folder)
     submit = ("sbatch", f"--ntasks-per-node={tasks}", ROOT / "scripts/train.sbatch", *RUN, *options)
-    shell.start(*slurm.prefix, *submit, PYTHON=sys.executable, TRIP="train:30:1:wait").succeeds()
-    interrupt(shell, slurm, *event)
+    shell.start(*slurm.prefix, *submit, PYTHON=sys.executable, TRIP="train:30:1:listen").succeeds()
+    interrupt(shell, slurm, event)
     wait_until(lambda: not slurm.jobs())
     assert "Continuing at step 30" in next(shell.folder.glob("slurm-*.out")).read_text()
     (run,) = shell.folder.glob("logs/slurm/[!.]*")
     assert_like_unbroken(shell, run, 2)
 
 
-@pytest.mark.parametrize("event", [("scancel", "--signal=USR2"), ("scontrol", "requeue")])
+@pytest.mark.parametrize("event", ["time limit", "preemption"])
 def test_a_submitit_job_is_requeued_and_ends_the_same(shell, slurm, event):
     pytest.importorskip("submitit")
     options = ("-m", "hydra/launcher=slurm", "trainer=ddp_sim", "seed=5", "hydra.sweep.dir=sweep")
     script = (sys.executable, ROOT / "train.py", *options, *RUN)
-    command = shell.start(*slurm.prefix, *script, TRIP="train:30:1:wait")
-    interrupt(shell, slurm, *event)
+    command = shell.start(*slurm.prefix, *script, TRIP="train:30:1:listen")
+    interrupt(shell, slurm, event)
     assert "val/acc" in command.succeeds()
     (run,) = shell.folder.glob("sweep/seed-5*")
     assert "Continuing at step 30" in (run / "train.log").read_text()
