@@ -1,7 +1,7 @@
 """Each mistake fails early, briefly, and with its remedy."""
 
 import pytest
-from harness import result_of
+from harness import ROOT, result_of
 
 CUSTOM = "data=custom data.train._target_=parts.points"
 LINEAR = "model=classifier model.net._target_=torch.nn.Linear"
@@ -127,6 +127,14 @@ def test_a_bad_experiment_file(shell, content, words):
     experiment(shell, content).is_refused(*words)
     if "it.yaml" in words[0]:
         shell.train("--config-dir", "mine", "experiment=it", "--cfg", "job").is_refused(*words)
+
+
+def test_a_config_is_printed_whatever_the_locale(shell):
+    (shell.folder / "mine/experiment").mkdir(parents=True)
+    (shell.folder / "mine/experiment/it.yaml").write_text("name: café\n", encoding="utf-8")
+    options = ("--config-dir", "mine", "experiment=it", "--cfg", "job")
+    command = shell.python(ROOT / "train.py", *options, PYTHONIOENCODING="ascii")
+    assert r"name: caf\xe9" in command.succeeds()
 
 
 @pytest.mark.parametrize("extra", ["mlflow", "wandb"])

@@ -135,6 +135,7 @@ def test_evaluation_applies_what_is_typed(shell, trained):
     assert metrics["test/acc"] == pytest.approx(result_of(trained)["metrics"]["test/acc"])
     assert 0.8 < metrics["test/f1"] < 1
     shell.eval().is_refused("ckpt_path")
+    shell.eval(f"ckpt_path={trained}", "logger=csv").is_refused("logger=csv", "result.json")
     shell.eval(f"ckpt_path={trained}", "model=cnn").is_refused("doesn't fit")
     shell.eval(f"ckpt_path={trained}", f"hydra.run.dir={trained}").is_refused("folder of its own")
 

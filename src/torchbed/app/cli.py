@@ -1,5 +1,6 @@
 """The two programs. Nothing here loads torch, so help, completion and typos are quick."""
 
+import io
 import os
 import sys
 from argparse import Namespace
@@ -74,6 +75,8 @@ def _run(args: Namespace, config_name: str) -> Outcome:
 
 
 def _print_with_hydra(config_name: str) -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a config may hold what the locale can't show
+        sys.stdout.reconfigure(errors="backslashreplace")
     before = os.environ.get("HYDRA_FULL_ERROR")
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that Hydra raises, and prints no traceback itself
     try:

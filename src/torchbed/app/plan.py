@@ -60,6 +60,12 @@ def make_config(composed: DictConfig, hydra: DictConfig) -> tuple[Config, Path |
     """The job's config, checked as far as that needs no torch, and what `ckpt_path` names."""
     config, checkpoint = resolve(composed, hydra), None
     known = variables(composed)
+    for typed in hydra.overrides.task if config.get("mode") else ():
+        if re.match(r"(callbacks|logger)\b", key_of(typed)):
+            raise UsageError(
+                f"{typed}: an evaluation runs no callbacks or loggers, and writes its results "
+                "to result.json. Leave it out."
+            )
     if run := config.get("ckpt_path"):
         if not Path(run).exists():
             raise checks.missing_path("ckpt_path", run)
