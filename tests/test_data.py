@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from parts import Stream, points, trainer
 from PIL import Image
 from sklearn.datasets import load_digits
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 from torchvision import datasets
 from torchvision.transforms import functional
 
@@ -228,3 +228,21 @@ def test_perplexity_counts_every_character_once(tmp_path):
 def test_a_split_that_is_empty_is_refused():
     with pytest.raises(UsageError, match=r"data\.test is empty"):
         trainer().fit(Classifier(torch.nn.Linear(4, 3)), Data(points(), test=points(0)))
+
+
+def test_splits_with_other_classes_are_refused(tmp_path):
+    for folder in ("train/a", "train/b", "train/c", "test/b", "test/c"):
+        (tmp_path / folder).mkdir(parents=True)
+        Image.new("L", (2, 2)).save(tmp_path / folder / "0.png")
+    train, test = (
+        datasets.ImageFolder(tmp_path / name, functional.to_tensor) for name in ("train", "test")
+    )
+    assert Custom(train, train).setup(None)["classes"] == ["a", "b", "c"]
+    with pytest.raises(UsageError, match=r"data.test differ .* \(a\)"):
+        Custom(train, train, DataLoader(test)).setup(None)
+
+
+def test_one_logit_is_no_classifier():
+    data = Custom(TensorDataset(torch.randn(20, 4), torch.randint(2, (20, 1)).float()))
+    with pytest.raises(UsageError, match="two or more classes"):
+        trainer().fit(Classifier(torch.nn.Linear(4, 1)), data)

@@ -99,7 +99,19 @@ def test_splits_in_their_spellings_with_classes_missing(tmp_path, val, test):
 
 
 def test_a_class_may_be_called_train(tmp_path):
-    assert load(fill(tmp_path, 3, ["car", "train"]))[0] == ["car", "train"]
+    for names in (["car", "train"], ["bullet_train", "test_tube"]):
+        assert load(fill(tmp_path / names[0], 3, names))[0] == names
+
+
+def test_splits_never_become_classes(tmp_path):
+    fill(tmp_path / "seg_train"), fill(tmp_path / "seg_test")
+    with pytest.raises(UsageError, match="seg_train and seg_test look like splits"):
+        load(tmp_path)
+    for name in ("train", "test"):
+        (tmp_path / f"seg_{name}").rename(tmp_path / name)
+    (tmp_path / "annotations").mkdir()
+    Image.new("RGB", (4, 4)).save(tmp_path / "train/preview.png")
+    assert load(tmp_path)[0] == sorted(COLOURS)
 
 
 def test_a_class_that_training_never_saw(tmp_path):

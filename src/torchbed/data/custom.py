@@ -1,9 +1,9 @@
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
-from torch.utils.data import IterableDataset, Subset
+from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from torchbed.data.samples import UNLABELLED, inputs_and_labels
 from torchbed.data.splits import hold_out
@@ -13,6 +13,7 @@ from torchbed.engine.contracts import Spec
 from torchbed.engine.streams import peek
 from torchbed.utils.errors import UsageError
 from torchbed.utils.hints import Count, Fraction, Positive
+from torchbed.utils.text import printable
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +49,17 @@ class Custom(Data):
             self.train, self.val = (Subset(train, indices.tolist()) for indices in splits)
 
     def setup(self, trained_on: Spec | None) -> Spec:
-        return trained_on or self._describe()
+        spec = trained_on or self._describe()
+        for stage in ("train", "val", "test") if "classes" in spec else ():
+            for names in filter(None, map(_class_names, _named(getattr(self, stage)))):
+                if names != spec["classes"]:
+                    odd = sorted(set(names) ^ set(spec["classes"]))[:3] or ["their order"]
+                    raise UsageError(
+                        f"The classes of data.{stage} differ from the training's "
+                        f"({printable(', '.join(odd))}), and so would its labels. Give all splits "
+                        "the same classes, or use data=image_folder, which labels by name."
+                    )
+        return spec
 
     def _describe(self) -> Spec:
         dataset = getattr(self.whole, "dataset", None) if not is_map_style(self.whole) else None
@@ -65,8 +76,8 @@ class Custom(Data):
         spec = self._describe_labels(dataset, label)
         if self.train is not self.whole and not _is_same(inputs, self._samples(dataset, 1)[0]):
             log.warning("data.train is random, and so is its held-out part. Give a data.val.")
-        if names := getattr(dataset, "classes", None):
-            spec["classes"] = [str(name) for name in names]
+        if names := _class_names(dataset):
+            spec["classes"] = names
         if hasattr(inputs, "shape") and not self.collate_fn:
             is_batch = not is_map_style(dataset) and not isinstance(dataset, IterableDataset)
             spec["input_shape"] = list(inputs.shape[is_batch:])
@@ -74,7 +85,7 @@ class Custom(Data):
         return spec
 
     def _describe_labels(self, dataset: Any, label: Any) -> Spec:
-        stated = self.num_classes or len(getattr(dataset, "classes", ())) or None
+        stated = self.num_classes or len(_class_names(dataset)) or None
         is_number = isinstance(label, int) or hasattr(label, "dtype")
         if stated or not is_number or torch.as_tensor(label).is_floating_point():
             return {"num_classes": stated}
@@ -102,6 +113,13 @@ class Custom(Data):
 
 def _named(split: Any) -> list[Any]:
     return list(split.values()) if isinstance(split, Mapping) else [split]
+
+
+def _class_names(split: Any) -> list[str]:
+    while isinstance(split, DataLoader | Subset):
+        split = split.dataset
+    names = getattr(split, "classes", None)
+    return [str(name) for name in names] if isinstance(names, Iterable) else []
 
 
 def _is_same(inputs: Any, sample: Any) -> bool:

@@ -4,6 +4,7 @@ import hashlib
 import logging
 import os
 import random
+import re
 from collections import Counter
 from typing import Any
 
@@ -63,6 +64,9 @@ class ImageFolder(ImageData):
         spec["files"] = self._fingerprint()
         if trained_on and trained_on.get("files") != spec["files"]:
             log.warning("The files are not those that the run trained on, so its splits differ.")
+        sizes = [f"{len(getattr(self, name) or ()):,} {name}" for name in SPELLINGS]
+        names = printable(", ".join(classes[:6])) + (", ..." if classes[6:] else "")
+        log.info("%d classes (%s); %s images.", len(classes), names, ", ".join(sizes))
         return spec
 
     def _split_folders(self) -> dict[str, str]:
@@ -76,9 +80,11 @@ class ImageFolder(ImageData):
         if not found["train"]:
             if folders and not others:
                 raise UsageError(f"data.root={printable(self.root)} has no train folder.")
+            _refuse_misnamed_splits(folders)
             return {}
-        # "train" may be a class beside "car" and "plane": a split holds no images itself.
-        if others and any(map(files.is_image, files.entries(found["train"][0]))):
+        # "train" may be a class beside "car" and "plane".
+        has_partner = found["val"] or found["test"]
+        if others and not _holds_classes(found["train"][0], allow_strays=bool(has_partner)):
             return {}
         for split, paths in found.items():
             if paths[1:]:
@@ -153,3 +159,23 @@ class ImageFolder(ImageData):
         names = [path.removeprefix(self.root) for path in self.train.paths]
         text = "\n".join(name.lstrip(os.sep).replace(os.sep, "/") for name in names)
         return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:16]
+
+
+def _holds_classes(folder: str, allow_strays: bool = False) -> bool:
+    """Whether the folder looks like a split: its images lie in folders."""
+    inside = files.entries(folder)
+    has_classes = sum(map(files.is_folder, inside)) > 1
+    return (has_classes and allow_strays) or not any(map(files.is_image, inside))
+
+
+def _refuse_misnamed_splits(folders: list[os.DirEntry[str]]) -> None:
+    """Or `seg_train` and `seg_test` would become the two classes."""
+    train, other = (
+        [e.name for e in folders if re.search(word, e.name.lower()) and _holds_classes(e.path)]
+        for word in ("train", "val|test")
+    )
+    if train and other and train != other:
+        raise UsageError(
+            f"{printable(train[0])} and {printable(other[0])} look like splits, but would count as "
+            "classes. Rename the splits to train, val and test, or give data.root one of them."
+        )

@@ -59,7 +59,7 @@ class Classifier(ConfiguredTask):
     def _unpack(self, batch: Any) -> tuple[Tensor, Tensor]:
         inputs, labels = inputs_and_labels(batch)
         if inputs.dtype == torch.float64:  # as NumPy gives them
-            inputs = inputs.to(next(self.parameters()).dtype)
+            inputs = inputs.to(next(self.parameters(), torch.empty(0)).dtype)
         if labels is not None and labels.dtype != torch.long and labels.ndim == 1:
             labels = labels.long()
         return inputs, labels
@@ -87,6 +87,11 @@ class Classifier(ConfiguredTask):
 
 
 def _weighed_loss(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> dict[str, Tensor]:
+    if logits.ndim < 2 or logits.shape[1] < 2:  # one class would always be right
+        raise UsageError(
+            f"model.net returns {tuple(logits.shape)}, but a classifier needs one output for each "
+            "of two or more classes. For another loss, write a task: see docs/guide.md."
+        )
     total = cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)
     count = ((labels[:, 0] if labels.is_floating_point() else labels) != UNLABELLED).sum()
     return {"loss": total / count.clamp(min=1), "weight": count}
