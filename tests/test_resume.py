@@ -15,7 +15,13 @@ from parts import Noisy, SignalAt, Stream, Toy, points, rank, small_net, trainer
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.optim import LBFGS, SGD, Adam, lr_scheduler
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    SubsetRandomSampler,
+)
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from torchbed.callbacks.early_stopping import EarlyStopping
@@ -240,6 +246,58 @@ def test_a_stateful_loader_continues_without_a_replay(tmp_path, workers):
     assert_same_run(tmp_path / "unbroken", tmp_path / "broken")
 
 
+class Bookmarked(Stream):
+    """Has a state of its own, which it takes up only at its first item."""
+
+    done = start = 0
+
+    def __iter__(self):
+        self.done, self.start = self.start, 0
+        for index in self.indices[self.done :]:
+            self.done += 1
+            yield self.dataset[index]
+        self.done = 0
+
+    def state_dict(self):
+        return {"done": self.done}
+
+    def load_state_dict(self, state):
+        self.done = self.start = state["done"]
+
+
+def own_loaders(form):
+    torch.manual_seed(0)
+    dataset, generator = points(24), torch.Generator().manual_seed(1)
+    sampler = RandomSampler(dataset, generator=generator)
+    train = {
+        "shared generator": lambda: DataLoader(dataset, 4, True, generator=generator),
+        "batch sampler": lambda: DataLoader(dataset, batch_sampler=BatchSampler(sampler, 4, False)),
+        "shuffled": lambda: StatefulDataLoader(dataset, 4, True),
+        "subset": lambda: StatefulDataLoader(dataset, 4, sampler=SubsetRandomSampler(range(24))),
+        "over a stream": lambda: StatefulDataLoader(Stream(dataset), 4),
+        "bookmarked": lambda: Bookmarked(dataset),
+    }[form]()
+    return Data(train, DataLoader(dataset, 4, generator=generator), batch_size=4)
+
+
+@pytest.mark.parametrize("limit", [1.0, 4])
+@pytest.mark.parametrize(
+    "form",
+    ["shared generator", "batch sampler", "shuffled", "subset", "over a stream", "bookmarked"],
+)
+def test_a_users_loader_continues_at_every_step(tmp_path, form, limit):
+    def run(name, stop=0):
+        plateau = SCHEDULERS["plateau"]  # its monitor makes the trainer peek at the data
+        task = Toy(lambda net: Optimization(SGD(net.parameters(), 0.1), plateau))
+        options = {"limit_train_batches": limit, "max_epochs": 3}
+        return fit(tmp_path / name, task, own_loaders(form), stop, **options)
+
+    run("unbroken")
+    for stop in (*range(1, 12), 0):
+        run("broken", stop)
+    assert_same_run(tmp_path / "unbroken", tmp_path / "broken")
+
+
 def scheduled(rate, scheduler):
     return Toy(lambda net: Optimization(SGD(net.parameters(), rate), scheduler))
 
@@ -254,6 +312,18 @@ def test_a_new_rate_and_length_apply_from_the_checkpoint_on(tmp_path, scheduler)
     assert [changed[step] for step in range(10, 22)] == pytest.approx(
         [always[step] for step in range(10, 22)], rel=1e-9, abs=0
     )
+
+
+@pytest.mark.parametrize("batch_size", [4, 16])
+def test_another_batch_size_keeps_the_schedules_place(tmp_path, batch_size):
+    def rates(name, size, stop=0):
+        data = Data(points(48), batch_size=size)
+        fit(tmp_path / name, scheduled(0.1, WarmupCosine), data, stop, max_epochs=4)
+        return [rate for _, rate in column_of(tmp_path / name, "lr")]
+
+    rates("changed", 8, stop=12)
+    changed, always = (rates(name, batch_size)[-96 // batch_size :] for name in ("changed", "same"))
+    assert changed == pytest.approx(always) and always[0] > 0.02
 
 
 def test_a_folder_is_never_overwritten_nor_a_limit_lowered(tmp_path):

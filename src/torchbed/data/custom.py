@@ -10,7 +10,7 @@ from torchbed.data.splits import hold_out
 from torchbed.engine import Data
 from torchbed.engine.batches import is_map_style
 from torchbed.engine.contracts import Spec
-from torchbed.engine.streams import peek
+from torchbed.engine.iterables import peek
 from torchbed.utils.errors import UsageError
 from torchbed.utils.hints import Count, Fraction, Positive
 from torchbed.utils.text import printable

@@ -16,7 +16,7 @@ from torchbed.engine.journal import Journal
 from torchbed.engine.loop import Loop
 from torchbed.engine.profiler import Profiler
 from torchbed.engine.runtime import Runtime
-from torchbed.engine.schedule import Schedule
+from torchbed.engine.schedule import Length, Schedule
 from torchbed.engine.state import State
 from torchbed.engine.update import Updater
 from torchbed.utils.errors import UsageError
@@ -39,14 +39,15 @@ def build_loop(
     cursor = Cursor(data, runtime, Plan("train", seed, limit, True, data.shuffle, 1 + normalises))
     if isinstance(settings.val_check_interval, float) and not cursor.steps_per_epoch:
         raise UsageError("data.train has no length: give trainer.val_check_interval in steps.")
-    context.total_steps, epochs = _length(settings, cursor.steps_per_epoch)
+    length = _length(settings, cursor.steps_per_epoch)
+    context.total_steps = length.steps
     if (context.total_steps or 0) < (settings.max_steps or 0):
         log.warning(
             "trainer.max_epochs ends the run at step %d, before trainer.max_steps. "
             "Set it to null to go on.",
             context.total_steps,
         )
-    schedules = [Schedule(plan, context.total_steps, epochs) for plan in _optimizations(task)]
+    schedules = [Schedule(plan, length) for plan in _optimizations(task)]
     context.optimizers = [schedule.optimizer for schedule in schedules]
     profiler = Profiler(runtime)
     updater = Updater(task, schedules, runtime, profiler)
@@ -69,12 +70,12 @@ def build_loop(
     )
 
 
-def _length(settings: Settings, steps_per_epoch: int | None) -> tuple[int | None, int | None]:
-    """The run's updates and epochs, as far as they are known."""
+def _length(settings: Settings, steps_per_epoch: int | None) -> Length:
     steps, epochs = settings.max_steps, settings.max_epochs
     if steps_per_epoch and epochs and not (steps and steps < epochs * steps_per_epoch):
-        return epochs * steps_per_epoch, epochs
-    return steps, math.ceil(steps / steps_per_epoch) if steps and steps_per_epoch else epochs
+        return Length(epochs * steps_per_epoch, epochs, steps_per_epoch, ends_by_epochs=True)
+    epochs = math.ceil(steps / steps_per_epoch) if steps and steps_per_epoch else epochs
+    return Length(steps, epochs, steps_per_epoch, ends_by_epochs=False)
 
 
 def _optimizations(task: Task) -> list[Optimization]:

@@ -3,7 +3,7 @@
 import inspect
 import logging
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,9 +17,18 @@ from torchbed.utils.monitor import Monitor, infer_mode
 log = logging.getLogger(__name__)
 
 
+class Length(NamedTuple):
+    """Of the run, as far as it is known."""
+
+    steps: int | None
+    epochs: int | None
+    steps_per_epoch: int | None
+    ends_by_epochs: bool
+
+
 class Schedule(Stateful):
-    def __init__(self, plan: Optimization, steps: int | None, epochs: int | None) -> None:
-        self.optimizer, self.objective = plan.optimizer, plan.objective
+    def __init__(self, plan: Optimization, length: Length) -> None:
+        self.optimizer, self.objective, self.length = plan.optimizer, plan.objective, length
         closure = inspect.signature(self.optimizer.step).parameters.get("closure")
         self.needs_closure = closure is not None and closure.default is closure.empty
         self.scheduler: Any = None
@@ -28,16 +37,14 @@ class Schedule(Stateful):
         self.total: int | None = None
         self.count = 0
         if plan.scheduler:
-            self._build_scheduler(plan.scheduler, plan, steps, epochs)
+            self._build_scheduler(plan.scheduler, plan)
         self._prepare_optimizer()
         self._initial = [dict(group, params=None) for group in self.optimizer.param_groups]
         self._initial_scheduler = _as_text(self.scheduler.state_dict() if self.scheduler else {})
 
-    def _build_scheduler(
-        self, factory: Any, plan: Optimization, steps: int | None, epochs: int | None
-    ) -> None:
+    def _build_scheduler(self, factory: Any, plan: Optimization) -> None:
         if accepts(factory, "total_steps"):
-            self.total = epochs if plan.interval == "epoch" else steps
+            self.total = self.length.epochs if plan.interval == "epoch" else self.length.steps
             if self.total is None:
                 raise UsageError(
                     "The scheduler needs the run's length, which is unknown with this data and "
@@ -77,6 +84,7 @@ class Schedule(Stateful):
             "optimizer": self.optimizer.state_dict(),
             "scheduler": self.scheduler.state_dict() if self.scheduler else {},
             "count": self.count,
+            "steps_per_epoch": self.length.steps_per_epoch,
             "initial_groups": self._initial,
             "initial_scheduler": self._initial_scheduler,
         }
@@ -95,7 +103,7 @@ class Schedule(Stateful):
                 # Fused kernels assume the parameter's memory layout.
                 if isinstance(value, Tensor) and value.ndim and value.shape == parameter.shape:
                     values[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
-        self.count = state["count"]
+        self.count = self._in_present_steps(state["count"], state.get("steps_per_epoch"))
         changed = _differences(self._initial_scheduler, state["initial_scheduler"])
         groups = zip(
             self.optimizer.param_groups, self._initial, state["initial_groups"], strict=True
@@ -106,13 +114,21 @@ class Schedule(Stateful):
                 new_rate = new_rate or name == "lr"
                 reduced = group["lr"] / then["lr"] if name == "lr" and self.monitor else None
                 group[name] = now[name] * reduced if reduced else now[name]
-        if self.scheduler and (changed or new_rate) and not self.monitor:
+        is_rescaled = self.count != state["count"]
+        if self.scheduler and (changed or new_rate or is_rescaled) and not self.monitor:
             self._replay()
         elif self.scheduler:
             kept = {
                 name: value for name, value in state["scheduler"].items() if name not in changed
             }
             self.scheduler.load_state_dict({**self.scheduler.state_dict(), **kept})
+
+    def _in_present_steps(self, count: int, per_epoch_then: int | None) -> int:
+        """Another batch size changes an epoch's updates, but not how far the run has come."""
+        per_epoch, spans_run = self.length.steps_per_epoch, self.interval == "step" and self.total
+        if not (spans_run and self.length.ends_by_epochs and per_epoch and per_epoch_then):
+            return count
+        return max(round((count + 1) * per_epoch / per_epoch_then) - 1, 0)  # it lags by one
 
     def _replay(self) -> None:
         log.info("The schedule changed: the learning rate follows the new one from here.")

@@ -1,22 +1,19 @@
 """A user's loader or iterable data set as this rank's batches."""
 
-import hashlib
 import logging
 import math
-import re
 from collections.abc import Iterator
-from itertools import count, islice
+from itertools import chain, count, islice
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, default_collate
 
-from torchbed.engine import rng
+from torchbed.engine import iterables, rng
 from torchbed.engine.batches import DatasetFeed, Part, Plan, apply_limit, is_map_style, share
-from torchbed.engine.containers import batch_size, leaves
+from torchbed.engine.containers import batch_size
 from torchbed.engine.contracts import Data, Stateful
-from torchbed.engine.runtime import Runtime
+from torchbed.engine.runtime import NOTHING, Runtime
 from torchbed.utils import signals
 
 log = logging.getLogger(__name__)
@@ -26,21 +23,6 @@ def make_feed(split: Any, data: Data, runtime: Runtime, plan: Plan) -> "DatasetF
     return (DatasetFeed if is_map_style(split) else StreamFeed)(split, data, runtime, plan)
 
 
-def peek(split: Any, items: int) -> list[Any]:
-    """The first items of an iterable, leaving it and the random generators as they were."""
-    if isinstance(split, Iterator):
-        return []
-    generators = [(generator, generator.get_state()) for generator in _generators(split)]
-    with rng.isolated(0):
-        state = split.state_dict() if hasattr(split, "load_state_dict") else None
-        first = list(islice(split, items))
-        if state is not None:
-            split.load_state_dict(state)
-    for generator, before in generators:
-        generator.set_state(before)
-    return first
-
-
 class StreamFeed(Stateful):
     """Its position counts batches. It resumes by the source's own state, else by replay."""
 
@@ -48,13 +30,14 @@ class StreamFeed(Stateful):
         self.source, self.runtime, self.plan = source, runtime, plan
         self.collate = data.collate_fn or default_collate
         self.of_samples = isinstance(source, IterableDataset)
-        self.stateful = hasattr(source, "load_state_dict")
+        self.stateful = iterables.has_state(source)
         # Whether every rank reads the same items, so that they are ours to divide.
         self.whole = runtime.world_size == 1 or self._same_on_all_ranks(data.batch_size)
         own_share = data.batch_size if self.whole else len(self._own(data.batch_size)) or 1
         self.per_batch = own_share if self.of_samples else 1
         self._open: list[Tensor] | None = None  # the generators at the running epoch's start
-        self._restored = False
+        self._was_read = False
+        self._saved: dict[str, Any] | None = None  # applied late: a peek would disturb it
         self.measure()
 
     def measure(self) -> None:
@@ -65,30 +48,26 @@ class StreamFeed(Stateful):
         self.end = self.cap if estimated else self.length
 
     def batches(self, epoch: int, position: int = 0) -> Iterator[Part]:
-        restored, self._restored = self._restored, False
-        if position and not restored:
+        if position and not (self._saved and self._saved["open"]):
             return  # this rank's stream ended before the others'
+        if self._saved:
+            self._restore(self._saved)
+        self._saved, self._was_read = None, True
         source: Any = self.source
-        batch_sampler = getattr(source, "batch_sampler", None)
-        samplers = (getattr(owner, "sampler", None) for owner in (source, batch_sampler))
-        for owner in (source, getattr(source, "dataset", None), batch_sampler, *samplers):
+        for owner in iterables.parts_of(source):
             if set_epoch := getattr(owner, "set_epoch", None):
                 set_epoch(epoch)
-        self._open = [generator.get_state() for generator in _generators(source)]
+        self._open = iterables.generator_states(source)
         start = position if self.stateful else 0
         stop = None if self.cap is None else max(self.cap - start, 0)
-        rewind = source.state_dict() if self.stateful and not self.plan.training else None
-        try:
+        with NOTHING if self.plan.training else iterables.rewinding(source):
             items = islice(self._read(epoch, start), position - start, stop)
             for done, item in enumerate(items, position + 1):
                 yield Part(item[0], item[1], done) if self.of_samples else self._part(item, done)
-            self._open = None
-        finally:
-            if rewind is not None:
-                source.load_state_dict(rewind)
+        self._open = None
 
     def first_batch(self) -> Any:
-        first = peek(self.source, 2 if self.of_samples else 1)
+        first = iterables.peek(self.source, 2 if self.of_samples else 1)
         return None if not first else self.collate(first) if self.of_samples else first[0]
 
     def _read(self, epoch: int, start: int) -> Iterator[Any]:
@@ -98,10 +77,13 @@ class StreamFeed(Stateful):
         # Ranks that may divide one stream must shuffle it alike.
         rank = self.runtime.rank if self.plan.training and not self.of_samples else 0
         purpose = (self.plan.seed, self.plan.name, rank, epoch)
-        if self.plan.training and type(self.source) is DataLoader:
+        if self.plan.training and isinstance(self.source, DataLoader) and not self.stateful:
             self.source._iterator = None  # persistent workers would carry one epoch into the next
         with rng.isolated(rng.derive(*purpose)), signals.shielded():
             iterator = iter(self.source)
+            # A sampler draws at the first item, but when it is restored, in iter().
+            first = [] if start else list(islice(iterator, 1))
+        iterator = chain(first, iterator)
         for index in count(start):
             # Kept apart from the model's randomness, so that a replay draws the same.
             with rng.isolated(rng.derive(*purpose, index)):
@@ -145,8 +127,8 @@ class StreamFeed(Stateful):
                 if not self.plan.training and sharded[0].total_size != len(sharded[0].dataset):  # type: ignore[arg-type]
                     log.warning("%s: DistributedSampler miscounts samples. Pass the Dataset.", name)
                 return False
-        probe = peek(source, max(samples, 16) if self.of_samples else 1)
-        same = len(set(self.runtime.gather(_fingerprint(probe)))) == 1 and bool(probe)
+        probe = iterables.peek(source, max(samples, 16) if self.of_samples else 1)
+        same = len(set(self.runtime.gather(iterables.fingerprint(probe)))) == 1 and bool(probe)
         if same and self.plan.training and not self.of_samples:
             log.warning(
                 "%s is a loader that isn't sharded: every process trains on all of it. "
@@ -156,35 +138,24 @@ class StreamFeed(Stateful):
         return same
 
     def state_dict(self) -> dict[str, Any]:
+        if self._saved:
+            return self._saved
         with rng.isolated(0), signals.shielded():
             source = self.source.state_dict() if self.stateful else None
         is_open = self._open is not None
-        now = [generator.get_state() for generator in _generators(self.source)]
-        return {"source": source, "generators": self._open if is_open else now, "open": is_open}
+        generators = self._open if is_open else iterables.generator_states(self.source)
+        return {"source": source, "generators": generators, "open": is_open, "read": self._was_read}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for generator, saved in zip(_generators(self.source), state["generators"], strict=False):
-            generator.set_state(saved)
-        self._restored = state["open"]
-        self._open = state["generators"] if state["open"] else None
-        if self.stateful:
-            self.source.load_state_dict(state["source"])
-            if not state["open"] and self.cap is not None:
-                with rng.isolated(0), signals.shielded():
-                    iter(self.source)  # a limit cut that epoch short: don't go on in its middle
+        self._saved = state
 
-
-def _generators(source: Any) -> list[torch.Generator]:
-    """The generators of a loader that has no state of its own."""
-    owners = () if hasattr(source, "load_state_dict") else (source, getattr(source, "sampler", 0))
-    found = [getattr(owner, "generator", None) for owner in owners]
-    return [generator for generator in found if isinstance(generator, torch.Generator)]
-
-
-def _fingerprint(items: list[Any]) -> str:
-    digest = hashlib.sha256()
-    for leaf in leaves(items):
-        plain = leaf.tolist() if hasattr(leaf, "tolist") else leaf
-        text = re.sub(r" at 0x\w+", "", repr(plain))  # an address differs from rank to rank
-        digest.update(plain.tobytes() if hasattr(plain, "tobytes") else text.encode())
-    return digest.hexdigest()
+    def _restore(self, state: dict[str, Any]) -> None:
+        iterables.set_generator_states(self.source, state["generators"])
+        if not self.stateful:
+            return
+        self.source.load_state_dict(state["source"])
+        with rng.isolated(0), signals.shielded():
+            if not state["open"] and state["read"] and self.cap is not None:
+                next(iter(self.source), None)  # a limit cut that epoch: don't go on in its middle
+            elif not state["open"]:
+                self.source.state_dict()  # torchdata restores lazily, and draws when it does
