@@ -50,6 +50,13 @@ def test_the_weights_are_the_cpus(shell, options):
 
 
 @two_gpus
+def test_data_parallel_continues_bit_for_bit(shell):
+    options = ("trainer=dp", "model.net.dropout=0.2", "trainer.precision=bf16-mixed")
+    train(shell, "broken", *options, "trainer.max_steps=27")
+    assert_same_run(train(shell, "unbroken", *options), train(shell, "broken", *options))
+
+
+@two_gpus
 def test_synchronised_batch_norm_equals_one_device(shell):
     options = ("model/optimizer=sgd", "model.net.batch_norm=true")
     one = train(shell, "one", *options, "trainer=gpu")

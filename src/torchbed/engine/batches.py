@@ -49,6 +49,7 @@ class DatasetFeed(Stateful):
             raise UsageError(f"data.{plan.name} is empty. Check its path and its split sizes.")
         self.dataset, self.data, self.runtime, self.plan = dataset, data, runtime, plan
         self.resident = isinstance(dataset, BatchedDataset) and dataset.move_to(runtime.device)
+        self._is_synced = plan.training and runtime.settings.sync_batchnorm
         self.measure()
 
     def measure(self) -> None:
@@ -56,6 +57,10 @@ class DatasetFeed(Stateful):
         batches = apply_limit(math.ceil(samples / batch_size), self.plan)
         self.end = min(samples, (batches or 0) * batch_size)
         self.length = len(self._starts(0))
+        if self._is_synced and min(batch_size, self.end) < self.runtime.world_size:
+            raise UsageError(
+                "trainer.sync_batchnorm needs a sample for each process. Raise data.batch_size."
+            )
 
     def batches(self, epoch: int, position: int = 0) -> Iterator[Part]:
         generator = torch.Generator().manual_seed(rng.derive(self.plan.seed, self.plan.name, epoch))
@@ -86,8 +91,7 @@ class DatasetFeed(Stateful):
 
     def _starts(self, position: int) -> range:
         starts = range(position, self.end, self.data.batch_size)
-        synced = self.plan.training and self.runtime.settings.sync_batchnorm
-        fewest = max(self.plan.smallest, self.runtime.world_size if synced else 1)
+        fewest = max(self.plan.smallest, self.runtime.world_size if self._is_synced else 1)
         # A last batch that is too small for BatchNorm joins the one before.
         return starts[:-1] if len(starts) > 1 and self.end - starts[-1] < fewest else starts
 

@@ -44,7 +44,15 @@ def detached(tree: Any) -> Any:
 
 
 def on_host(tree: Any) -> Any:
-    return map_leaves(lambda x: x.detach().cpu() if isinstance(x, Tensor) else x, tree)
+    """A tensor that stands in two places is copied once."""
+    copies: dict[int, Tensor] = {}
+
+    def fetch(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor) and id(leaf) not in copies:
+            copies[id(leaf)] = leaf.detach().cpu()
+        return copies.get(id(leaf), leaf)
+
+    return map_leaves(fetch, tree)
 
 
 def batch_size(batch: Any) -> int:

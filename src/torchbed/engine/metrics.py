@@ -30,7 +30,8 @@ class Outcome:
 
     def read(self) -> "Outcome":
         values = {name: float(value) for name, value in self.values.items()}
-        return Outcome(values, float(self.weight), float(self.loss), outputs=on_host(self.outputs))
+        outputs = None if self.outputs is None else on_host(self.outputs)
+        return Outcome(values, float(self.weight), float(self.loss), outputs=outputs)
 
 
 def read_output(output: StepOutput, size: int, objective: str | None = None) -> Outcome:

@@ -1,6 +1,6 @@
 """The task's training step as one loss sees it: compiled, replicated, the rest held still."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from torchbed.engine.containers import batch_size
 from torchbed.engine.contracts import StepOutput, Task
+from torchbed.engine.data_parallel import WeighedDataParallel, WeighedStep
 from torchbed.engine.runtime import Runtime
 from torchbed.utils.errors import UsageError
 
@@ -27,30 +27,6 @@ class Step(nn.Module):
             trained = [p for p in self.task.parameters() if p.requires_grad]
             return torch.stack([parameter.sum().float() * 0 for parameter in trained]).sum()
         return self.step(batch, **options)
-
-
-class WeighedStep(Step):
-    def forward(self, batch: Any, **options: Any) -> StepOutput:
-        output = self.task.training_step(batch, **options)  # on DataParallel's copy of the task
-        values = output if isinstance(output, Mapping) else {"loss": output}
-        return {"weight": batch_size(batch), **values}
-
-
-class WeighedDataParallel(nn.DataParallel[WeighedStep]):
-    """Joins the devices' outputs by their weights, where DataParallel would stack them."""
-
-    def gather(self, outputs: Any, output_device: Any) -> dict[str, Any]:
-        weights = [torch.as_tensor(output["weight"]).to(output_device) for output in outputs]
-        total = torch.stack(weights).sum()
-        joined = {"weight": total}
-        for name in outputs[0].keys() - {"weight", "preds", "target"}:
-            values = [torch.as_tensor(output[name]).to(output_device) for output in outputs]
-            if name == "outputs":
-                joined[name] = torch.cat(list(map(torch.atleast_1d, values)))
-            else:
-                weighed = [value * weight for value, weight in zip(values, weights, strict=True)]
-                joined[name] = torch.stack(weighed).sum() / total
-        return joined
 
 
 class Objective:
@@ -74,7 +50,7 @@ class Objective:
         self.step = Step(task, step)
         self.forward = step
         if len(runtime.devices) > 1:
-            self.forward = WeighedDataParallel(WeighedStep(task, step), runtime.devices)
+            self.forward = WeighedDataParallel(WeighedStep(task, runtime), runtime.devices)
 
     @contextmanager
     def turn(self, everything: Sequence[Tensor]) -> Iterator[None]:

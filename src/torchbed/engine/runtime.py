@@ -1,5 +1,6 @@
 """Device, precision and ranks. This is the only file that calls collectives."""
 
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -14,6 +15,8 @@ from torchbed.engine.containers import map_leaves
 from torchbed.utils.errors import UsageError
 from torchbed.utils.files import machine_lock
 from torchbed.utils.settings import Settings
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -153,6 +156,12 @@ class Runtime(Ranks):
     def place(self, task: nn.Module) -> None:
         if self.settings.sync_batchnorm and self.world_size > 1:
             nn.SyncBatchNorm.convert_sync_batchnorm(task, self._group)
+        is_recurrent = any(isinstance(module, nn.RNNBase) for module in task.modules())
+        if is_recurrent and self.device.type == "cuda" and self._autocast == torch.bfloat16:
+            log.warning(
+                "Under autocast, cuDNN may run recurrent layers in float16, where small gradients "
+                "vanish. trainer.precision=16-mixed guards against that, and bf16-mixed doesn't."
+            )
         task.to(self.device)
         if self.dtype:
             task.to(self.dtype)
@@ -163,8 +172,9 @@ class Runtime(Ranks):
     def _move_leaf(self, leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
             dtype = self.dtype if leaf.is_floating_point() else None
-            if to_gpu := self.device.type == "cuda" and leaf.is_cpu and not leaf.is_sparse:
-                leaf = leaf.pin_memory()  # or the copy would wait for the device
+            to_gpu = self.device.type == "cuda" and leaf.is_cpu and not leaf.is_sparse
+            if to_gpu and not leaf.is_pinned():  # or the copy would wait for the device
+                leaf = torch.empty_like(leaf, pin_memory=True).copy_(leaf)  # also if expanded
             return leaf.to(self.device, dtype, non_blocking=to_gpu)
         return leaf.to(self.device) if hasattr(leaf, "to") else leaf
 

@@ -37,12 +37,13 @@ class State:
         own = {name: part.state_dict() for name, part in self.own.items()}
         ranks = self.runtime.gather({**on_host(own), "rng": rng.get_state(self.runtime.device)})
         if self.runtime.is_main:
-            state = on_host({name: part.state_dict() for name, part in self.shared.items()})
+            parts = {name: part.state_dict() for name, part in self.shared.items()}
+            state, evaluation_weights = on_host((parts, evaluation_weights))
             contents = {
                 "format_version": checkpoint.FORMAT_VERSION,
                 "config": self.context.config,
                 # Tensors that stand in both places are written once.
-                "state_dict": {**state["task"]["weights"], **on_host(evaluation_weights)},
+                "state_dict": {**state["task"]["weights"], **evaluation_weights},
                 "epoch": max(progress.epoch, 0),
                 "global_step": progress.step,
                 "seed": self.seed,

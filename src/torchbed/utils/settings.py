@@ -51,12 +51,11 @@ class Settings:
                 f"trainer.min_epochs={self.min_epochs} is more than "
                 f"trainer.max_epochs={self.max_epochs}. Raise the second."
             )
-        if self.strategy == "dp" and (
-            self.truncated_bptt_steps or self.sync_batchnorm or self.compile
-        ):
+        needs_ddp = self.truncated_bptt_steps or self.sync_batchnorm or self.compile
+        if self.strategy == "dp" and (needs_ddp or self.precision == 64):
             raise UsageError(
-                "trainer=dp can't do truncated_bptt_steps, sync_batchnorm or compile. "
-                "Use trainer=ddp."
+                "trainer=dp can't do truncated_bptt_steps, sync_batchnorm, compile or "
+                "precision=64. Use trainer=ddp."
             )
         if isinstance(self.compile, str) and self.accumulate_grad_batches > 1:
             raise UsageError(
