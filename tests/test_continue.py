@@ -14,6 +14,8 @@ from harness import (
     result_of,
 )
 
+from torchbed.app.report.runs import find_runs
+from torchbed.app.report.table import Table
 from torchbed.app.trust import check_trust
 from torchbed.utils.errors import UsageError
 
@@ -43,6 +45,10 @@ def test_a_typed_rate_is_applied_and_hardware_keeps_the_limits(shell, run):
     shell.train(f"ckpt_path={run}", *typed).succeeds()
     assert dict(column_of(run, "lr")) == {20: 1e-3, 40: 1e-3, 50: 1e-3, 60: 1e-3, 80: 5e-4}
     assert checkpoint_of(run)["config"]["model"]["optimizer"]["lr"] == 5e-4
+    shell.train(f"ckpt_path={run}", "trainer.max_epochs=5").succeeds()
+    assert checkpoint_of(run)["config"]["changes"] == ["model.optimizer.lr=0.001 until step 60"]
+    shell.train("seed=1", TOP_K, *typed, "trainer.max_epochs=5", "hydra.run.dir=fresh").succeeds()
+    assert len(Table(find_runs([run, shell.folder / "fresh"])).rows) == 2
 
 
 @pytest.mark.parametrize(
@@ -58,6 +64,7 @@ def test_a_typed_rate_is_applied_and_hardware_keeps_the_limits(shell, run):
         ("experiment=gan", "experiment=gan"),
         ("trainer.max_epochs=2", "trainer.max_epochs=2"),
         ("trainer.max_epoch=9", "trainer.max_epochs?"),
+        ("model.optimizer.lr=1", "would change nothing"),
         ("model.optimizer.lrr=1", "model.optimizer.lr?"),
     ],
 )

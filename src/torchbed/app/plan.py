@@ -28,7 +28,7 @@ from torchbed.utils.text import printable, show
 HOW_LONG = re.compile(r"trainer\.(max_epochs|min_epochs|max_steps|max_time)")
 WHERE = re.compile(
     r"trainer\.(accelerator|devices|strategy)|data\.num_workers|(paths|choices)\..*|"
-    rf"trusted_targets|.*\.download|{stored.OUTPUT_KEY.pattern}"
+    rf"trusted_targets|changes|.*\.download|{stored.OUTPUT_KEY.pattern}"
 )
 
 
@@ -37,6 +37,7 @@ class Plan:
     config: Config
     folder: Path
     checkpoint: Path | None = None
+    earlier: Config | None = None  # the config that the checkpoint was trained with
     in_place: bool = False  # `ckpt_path` names this very folder
     is_done: bool = False  # the folder holds this job's result already
     verbose: Any = False
@@ -56,9 +57,11 @@ class Plan:
         write_json(self.folder / "result.json", result)
 
 
-def make_config(composed: DictConfig, hydra: DictConfig) -> tuple[Config, Path | None]:
-    """The job's config, checked as far as that needs no torch, and what `ckpt_path` names."""
-    config, checkpoint = resolve(composed, hydra), None
+def make_config(
+    composed: DictConfig, hydra: DictConfig
+) -> tuple[Config, Path | None, Config | None]:
+    """The job's config, checked as far as that needs no torch; `ckpt_path`'s file and config."""
+    config, checkpoint, saved = resolve(composed, hydra), None, None
     known = variables(composed)
     for typed in hydra.overrides.task if config.get("mode") else ():
         if re.match(r"(callbacks|logger)\b", key_of(typed)):
@@ -76,12 +79,12 @@ def make_config(composed: DictConfig, hydra: DictConfig) -> tuple[Config, Path |
     elif config.get("mode"):
         raise UsageError("Evaluation needs trained weights: ckpt_path=RUN")
     checks.check_quickly(config, known)
-    return config, checkpoint
+    return config, checkpoint, saved
 
 
 def make_plan(composed: DictConfig, hydra: DictConfig, folder: Path) -> Plan:
-    config, checkpoint = make_config(composed, hydra)
-    plan = Plan(config, folder.resolve(), checkpoint)
+    config, checkpoint, saved = make_config(composed, hydra)
+    plan = Plan(config, folder.resolve(), checkpoint, saved)
     if config["ckpt_path"] and not config.get("mode"):
         source = run_folder_of(checkpoint) if checkpoint else Path(config["ckpt_path"]).resolve()
         chosen = hydra.mode == RunMode.MULTIRUN or "hydra.run.dir" in map(
@@ -121,7 +124,8 @@ def meet_folder(plan: Plan) -> None:
             raise _another_experiment(plan.folder, foreign)
         plan.is_done = result.get("status") == "finished" and not changed
         if is_saved and not plan.is_done:
-            plan.checkpoint = find_checkpoint(plan.folder, "last")
+            plan.checkpoint, plan.earlier = find_checkpoint(plan.folder, "last"), held
+            config.update({"changes": held["changes"]} if "changes" in held else {})
     if config["seed"] is None:
         config["seed"] = secrets.randbelow(2**31)
 

@@ -2,6 +2,7 @@ import logging
 from collections.abc import Iterable
 from typing import Any
 
+from torchbed.app.changes import note_changes
 from torchbed.app.plan import Plan
 from torchbed.app.summary import short
 from torchbed.engine import Callback, Context
@@ -30,6 +31,10 @@ class Record(Callback):
         modes = [c.monitor.mode for c in self.others if c.monitor and c.monitor.name == name]
         mode = next((mode for mode in modes if mode != "auto"), name and infer_mode(name))
         return {"optimized_metric": name, "optimized_mode": mode}
+
+    def on_setup(self, context: Context) -> None:
+        if self.plan.earlier and context.progress.step:
+            note_changes(self.plan.earlier, self.plan.config, context.progress)
 
     def on_fit_start(self, context: Context) -> None:
         if context.is_main:

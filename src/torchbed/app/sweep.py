@@ -92,7 +92,7 @@ class Sweep(Sweeper):
             try:
                 config.hydra.runtime.output_dir = str(self.folder)
                 HydraConfig.instance().set_config(config)
-                plain, _ = make_config(config, config.hydra)
+                plain = make_config(config, config.hydra)[0]
                 if "submitit" in type(self.launcher).__module__:
                     checks.check_targets(plain)  # before the jobs wait in a queue
                 return
