@@ -50,6 +50,8 @@ def main() -> None:
     if (ruff := ROOT / ".venv/bin/ruff").exists():  # the name's length moves line breaks
         subprocess.run([ruff, "check", "--quiet", "--fix-only"], cwd=ROOT, check=False)
         subprocess.run([ruff, "format", "--quiet"], cwd=ROOT, check=False)
+    if (python := ROOT / ".venv/bin/python").exists():  # or the old commands would linger, broken
+        subprocess.run([python, "-m", "pip", "uninstall", "--quiet", "--yes", old], check=False)
     print(f"Renamed {old} to {new}. The next make installs it.")
 
 

@@ -56,11 +56,12 @@ def test_a_typed_rate_is_applied_and_hardware_keeps_the_limits(shell, run):
     [
         ("seed=1", "seed=1"),
         ("model/optimizer=sgd", "model.optimizer._target_"),
-        ("model.net.hidden_sizes=[8]", "doesn't fit"),
+        ("model.net.hidden_sizes=[8]", "model.net.hidden_sizes=[8]"),
+        ("model.net.activation=tanh", "were trained for it"),
         ("data.split_seed=1", "data.split_seed=1"),
         ("optimized_metric=val/loss", "optimized_metric"),
         ("model.optimizer.amsgrad=true", "amsgrad"),
-        ("trainer.limit_val_batches=0", "has watched val/acc"),
+        ("trainer.limit_val_batches=0", "saved scores rest on it"),
         ("experiment=gan", "experiment=gan"),
         ("trainer.max_epochs=2", "trainer.max_epochs=2"),
         ("trainer.max_epoch=9", "trainer.max_epochs?"),
@@ -120,6 +121,13 @@ def test_callbacks_and_loggers_come_and_go_and_nothing_is_lost(shell, run):
     assert result_of(shell.folder / "out")["metrics"].items() <= result_of(run)["metrics"].items()
     shell.train(f"ckpt_path={run}", "logger=csv", "trainer.max_epochs=6").succeeds()
     assert [step for step, _ in column_of(run, "val/acc")] == [20, 40, 60, 80, 120]
+
+
+def test_a_run_from_before_a_renaming_is_the_same_experiment(shell, run):
+    path = run / "config.yaml"
+    path.write_text(path.read_text().replace(" torchbed.", " earlier."))
+    command = ("seed=0", "trainer.max_epochs=3", TOP_K, f"hydra.run.dir={run}")
+    assert "finished already" in shell.train(*command).succeeds()
 
 
 def test_another_experiment_is_listed_and_left_alone(shell, run):

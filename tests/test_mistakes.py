@@ -62,6 +62,8 @@ LINEAR = "model=classifier model.net._target_=torch.nn.Linear"
         ("data=image_folder", ["data.root"]),
         ("data=custom", ["data.train._target_"]),
         ("data=mnist data.download=false", ["train-images-idx3-ubyte.gz", "data/MNIST/raw"]),
+        ("data=custom data.train=parts.points", ["data.train._target_=parts.points?"]),
+        ("experiment=fashion_mlp model/scheduler=none", ["model.scheduler=", "or null"]),
         ("data=text", ["model"]),
         ("model=char_lstm", ["data=text"]),
         (f"{CUSTOM} data.train.size=0", ["data.train is empty"]),

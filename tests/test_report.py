@@ -43,6 +43,14 @@ def test_seeds_are_pooled_and_ranked_by_validation(shell):
     assert Image.open(shell.folder / "out/curves.png").size == (1600, 900)
 
 
+@pytest.mark.parametrize("hashes", ["aa", "ab"])
+def test_seeds_from_different_code_are_pointed_out(shell, hashes):
+    for seed, digest in enumerate(hashes):
+        write_run(run := shell.folder / f"runs/{seed}", 0.1, seed, 0.7)
+        (run / "provenance.json").write_text(json.dumps({"source_hash": digest}))
+    assert ("different code" in shell.python("-c", REPORT, "runs").succeeds()) == (hashes == "ab")
+
+
 def test_text_stays_text(shell):
     write_run(shell.folder / "runs/a", 0.1, 0, 0.7, note="=1+1")
     write_run(shell.folder / "runs/b", 0.1, 0, 0.6, note="a|b <i> $\\x_{%\n\x1b[31m")

@@ -326,6 +326,22 @@ def test_another_batch_size_keeps_the_schedules_place(tmp_path, batch_size):
     assert changed == pytest.approx(always) and always[0] > 0.02
 
 
+def test_scores_that_no_longer_compare_are_pointed_out(tmp_path, caplog):
+    def run(val, epochs):
+        task = Toy(lambda net: SGD(net.parameters(), 0.5, maximize=True))  # the first is the best
+        where = {"folder": tmp_path, "ckpt_path": tmp_path if epochs > 1 else None}
+        data = Data(points(), val)
+        trainer(max_epochs=epochs).fit(task, data, callbacks=[ModelCheckpoint()], **where)
+
+    run(points(20, 1), 1)
+    with pytest.raises(UsageError, match="has watched val/loss"):
+        run(None, 2)
+    run(points(20, 1), 2)
+    assert "other settings" not in caplog.text
+    run(points(20, 2), 3)
+    assert "other settings or code: val/loss was" in caplog.text
+
+
 def test_a_folder_is_never_overwritten_nor_a_limit_lowered(tmp_path):
     fit(tmp_path)
     with pytest.raises(UsageError, match="holds a run"):

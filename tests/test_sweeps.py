@@ -189,6 +189,18 @@ def test_a_search_survives_a_crash_and_a_stop_and_writes_its_best(shell):
     shell.train(*SEARCH, "model=cnn").is_refused("another search")
 
 
+@pytest.mark.slow
+def test_the_best_experiment_keeps_what_was_added_and_dropped(shell):
+    options = ("experiment=char_lstm", "callbacks=[model_checkpoint,ema]", "logger=csv")
+    limits = ("trainer.max_steps=3", "trainer.limit_val_batches=1", "trainer.limit_test_batches=1")
+    search = ("optimized_metric=val/loss", "hydra.sweeper.n_trials=1", "model/scheduler=onecycle")
+    shell.train(*SEARCH, *options, *limits, *search).succeeds()
+    shell.train("--config-dir", "sweep", "experiment=best", "hydra.run.dir=again").succeeds()
+    (trial,), again = jobs(shell), shell.folder / "again"
+    assert_same_run(trial, again)
+    assert not (again / "tensorboard").exists() and not (again / "provenance.json").exists()
+
+
 def test_a_finite_space_is_searched_without_repeats(shell):
     space = ("model=mlp,cnn", "model/optimizer=sgd", "model.optimizer.lr=choice(0.01,1e30)")
     options = (
@@ -201,6 +213,13 @@ def test_a_finite_space_is_searched_without_repeats(shell):
     assert len(study.trials) == len({str(trial.params) for trial in study.trials}) == 4
     assert sorted(trial.state.name for trial in study.trials) == ["COMPLETE"] * 2 + ["FAIL"] * 2
     assert study.direction.name == "MINIMIZE"
+    best = ("--config-dir", "sweep", "experiment=best")
+    typed = ("model/scheduler=step", "trainer=ddp_sim", "optimized_metric=val/acc")
+    shell.train(*best, *typed, "model/optimizer=adam", "hydra.run.dir=more").succeeds()
+    config = checkpoint_of(shell.folder / "more")["config"]
+    assert config["model"]["scheduler"] and config["model"]["optimizer"]["lr"] == 0.01
+    assert config["trainer"]["devices"] == 2 and config["data"]["batch_size"] == 256
+    assert config["callbacks"]["model_checkpoint"]["monitor"] == "val/acc"
 
 
 @pytest.mark.slow

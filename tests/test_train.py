@@ -122,7 +122,7 @@ def test_what_needs_no_torch_does_not_load_it(shell, arguments, expected):
 @pytest.mark.parametrize(("mode", "stage"), [("test", "test/"), ("validate", "val/")])
 def test_evaluation_reproduces_the_run_and_changes_nothing(shell, trained, mode, stage):
     before = contents_of(trained)
-    shell.eval(f"ckpt_path={trained}", f"mode={mode}").succeeds()
+    assert "Warning" not in shell.eval(f"ckpt_path={trained}", f"mode={mode}").succeeds()
     (folder,) = shell.folder.glob("logs/eval/*")
     expected = {k: x for k, x in result_of(trained)["metrics"].items() if k.startswith(stage)}
     assert result_of(folder)["metrics"] == expected and contents_of(trained) == before
@@ -134,7 +134,10 @@ def test_evaluation_applies_what_is_typed(shell, trained):
     metrics = result_of(shell.folder / "out")["metrics"]
     assert metrics["test/acc"] == pytest.approx(result_of(trained)["metrics"]["test/acc"])
     assert 0.8 < metrics["test/f1"] < 1
+    output = shell.eval(f"ckpt_path={trained}", "mode=validate", "data.split_seed=5").succeeds()
+    assert "trained on may be scored" in output and "differ from the run's: val/loss" in output
     shell.eval().is_refused("ckpt_path")
+    shell.eval(trained).is_refused("ckpt_path=")
     shell.eval(f"ckpt_path={trained}", "logger=csv").is_refused("logger=csv", "result.json")
     shell.eval(f"ckpt_path={trained}", "model=cnn").is_refused("doesn't fit")
     shell.eval(f"ckpt_path={trained}", f"hydra.run.dir={trained}").is_refused("folder of its own")

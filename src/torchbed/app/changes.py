@@ -11,7 +11,7 @@ from torchbed.utils.text import show
 
 _SHAPES_TRAINING = re.compile(r"(model|data|trainer|callbacks)\.")
 _ALSO_ACTS_AFTERWARDS = re.compile(
-    r"callbacks\.|model\.metrics|data\.(val|test|root|path)\b|trainer\.limit_(val|test)_batches"
+    r"callbacks\.|model\.metrics|data\.(val|test|root|path)\b|trainer\.limit_test_batches"
 )
 
 

@@ -5,11 +5,11 @@ from collections.abc import Collection
 from inspect import Parameter
 from typing import Any
 
-from torchbed.app.config import GRAPH, INPUT_PATHS, Config, nodes
+from torchbed.app.config import GRAPH, INPUT_PATHS, Config
 from torchbed.app.signatures import locate, parameters_of
 from torchbed.utils.errors import UsageError, nearest, suggest, suggest_key
 from torchbed.utils.hints import check_value
-from torchbed.utils.nested import flatten, lookup
+from torchbed.utils.nested import flatten, lookup, nodes
 from torchbed.utils.settings import Settings
 from torchbed.utils.text import show
 

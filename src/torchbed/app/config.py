@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Iterator
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
@@ -45,15 +44,6 @@ def absolute(path: object, start: str) -> str:
 def variables(composed: DictConfig) -> set[str]:
     """The keys that interpolations read. Such a key needs no other use to be legitimate."""
     return set(re.findall(r"\$\{([\w.]+)\}", str(OmegaConf.to_container(composed))))
-
-
-def nodes(tree: Any, key: str = "") -> Iterator[tuple[str, Config]]:
-    """Every dict in the tree under its dotted key, also inside lists."""
-    if isinstance(tree, dict):
-        yield key, tree
-    if isinstance(tree, dict | list | tuple):
-        for name, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
-            yield from nodes(child, f"{key}.{name}" if key else str(name))
 
 
 def differences(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:

@@ -1,11 +1,18 @@
 """The root of the object graph for `eval.py`."""
 
+import logging
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from torchbed.app.experiment import Experiment
 from torchbed.app.plan import Plan
 from torchbed.utils.errors import UsageError
+from torchbed.utils.monitor import describe_drift
+from torchbed.utils.runs import read_result, run_folder_of
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(kw_only=True)
@@ -30,4 +37,15 @@ class Evaluation(Experiment):
 
             return result | export(self.model, plan)
         score = self.trainer.test if self.mode == "test" else self.trainer.validate
-        return result | {"metrics": score(self.model, self.data, plan.checkpoint)}
+        metrics = score(self.model, self.data, plan.checkpoint)
+        _compare_with_run(plan.checkpoint, saved["global_step"], metrics)
+        return result | {"metrics": metrics}
+
+
+def _compare_with_run(checkpoint: Path, step: int, metrics: dict[str, float]) -> None:
+    with suppress(UsageError):  # the checkpoint is all that an evaluation needs
+        folder = run_folder_of(checkpoint)
+        reported = (read_result(folder) if folder else None) or {}
+        drift = describe_drift(reported.get("metrics", {}), metrics)
+        if drift and reported.get("best_step") == step:
+            log.warning("Settings, data, code or hardware differ from the run's: %s", drift)

@@ -57,7 +57,9 @@ def run(
             if not _speaks_for_all(plan, outcome):
                 return outcome
             _record(plan, outcome, report, stack)
-        sum_up(plan, outcome)
+        # A sweep says for itself how it continues.
+        if outcome.status != "interrupted" or hydra.mode.name != "MULTIRUN":
+            sum_up(plan, outcome)
         return outcome
 
 

@@ -16,10 +16,11 @@ from pathlib import Path
 from typing import Any
 
 from torchbed.app import cluster, logs
-from torchbed.app.config import Config, nodes
+from torchbed.app.config import Config
 from torchbed.app.outcome import MEMORY_ADVICE, Outcome, outcome_of
 from torchbed.app.plan import Plan
 from torchbed.utils import signals
+from torchbed.utils.nested import nodes
 
 _PRELOADED = ("torchbed.", "torchvision.", "torchmetrics.")
 _ALWAYS_PRELOADED = (

@@ -40,6 +40,8 @@ def prepare(typed: Sequence[str], loader: ConfigLoader) -> list[str]:
     options = loader.repository.get_group_options  # type: ignore[attr-defined]
     for override in typed:
         key, _, value = override.partition("=")
+        if "=" not in override and os.path.isdir(override):
+            raise UsageError(f"{override} has no key. Did you mean ckpt_path={override}?")
         if "." in key and value in options(group := key.replace(".", "/")):
             raise UsageError(f"{override} chooses from a group, so it is written {group}={value}")
     stored = any(key_of(each) == "ckpt_path" and not each.endswith("=null") for each in typed)

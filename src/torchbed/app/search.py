@@ -7,12 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-import yaml
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 from omegaconf import OmegaConf
 
-from torchbed.app.config import GRAPH
+from torchbed.app.as_experiment import as_experiment
 from torchbed.app.outcome import Outcome
 from torchbed.app.summary import program, short
 from torchbed.app.sweep import Sweep, folder_name, share_a_mistake
@@ -22,7 +21,7 @@ from torchbed.utils.files import write_text
 from torchbed.utils.hints import Positive, check_value
 from torchbed.utils.monitor import infer_mode
 from torchbed.utils.runs import read_config, read_result
-from torchbed.utils.text import printable
+from torchbed.utils.text import printable, show
 
 try:
     import optuna
@@ -113,9 +112,10 @@ class Search(Sweep):
         }
         earlier = study.user_attrs.get("terms", terms)
         if earlier != terms and study.get_trials(states=[TrialState.COMPLETE]):
-            was = {name: value for name, value in earlier.items() if value != terms[name]}
+            was = [f"{name} {show(x)}" for name, x in earlier.items() if x != terms[name]]
             raise UsageError(
-                f"{self.folder} holds another search, with {was}. Choose a new folder."
+                f"{self.folder} holds another search, with {'; '.join(was)}. "
+                "Repeat its command, or choose a new folder."
             )
         study.set_user_attr("terms", terms)
         return study
@@ -171,12 +171,8 @@ class Search(Sweep):
 
     def _present(self, best: Any) -> None:
         config = read_config(self.folder / best.user_attrs["folder"]) or {}
-        groups = {g: o for g, o in config["choices"].items() if g.startswith(("model", "data"))}
-        groups |= {"callbacks": "none", "logger": "none"}  # their entries follow in full
-        defaults = [{f"override /{group}": option} for group, option in groups.items()]
-        values = {key: config[key] for key in (*GRAPH, "seed", "weights_path", "optimized_metric")}
-        text = yaml.safe_dump({"defaults": defaults, **values}, sort_keys=False, allow_unicode=True)
-        write_text(self.folder / "experiment/best.yaml", f"# @package _global_\n{text}")
+        text = as_experiment(config, self.loader, self.settings.hydra.job.config_name)
+        write_text(self.folder / "experiment/best.yaml", text)
         point = " ".join(self.space[key].override(value) for key, value in best.params.items())
         log.info("\nBest trial: #%d, %s %.4f", best.number, config["optimized_metric"], best.value)
         log.info("  %s", printable(point))

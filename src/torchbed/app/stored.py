@@ -1,6 +1,7 @@
 """A run's stored config, with what was typed on top."""
 
 import copy
+import logging
 import os
 import re
 from collections.abc import Sequence
@@ -8,23 +9,28 @@ from pathlib import Path
 from typing import Any
 
 from torchbed.app import yaml_source
-from torchbed.app.config import GRAPH, Config, differences, nodes, rebase
+from torchbed.app.config import GRAPH, Config, differences, rebase
 from torchbed.app.overrides import key_of
 from torchbed.app.trust import check_trust
 from torchbed.utils.errors import UsageError
-from torchbed.utils.nested import assign, flatten, lookup
-from torchbed.utils.runs import checkpoint_path, find_checkpoint, read_config
+from torchbed.utils.nested import assign, flatten, lookup, nodes
+from torchbed.utils.runs import checkpoint_path, find_checkpoint, follow_renaming, read_config
 from torchbed.utils.text import show
+
+log = logging.getLogger(__name__)
 
 HARDWARE = ("accelerator", "devices", "strategy")
 OUTPUT_KEY = re.compile(r"(logger|callbacks)\..*(dir|path|uri|folder|file|entity)$")
 _OWN = ("_target_", "paths", "trusted_targets", "mode", "input")  # never taken from a stored config
+_SPLIT = re.compile(r"data\.(split_seed|\w+_fraction)")
 _FIXED = {
     r"seed|weights_path|model\.net\.weights|trainer\.validate_on_start": "it acts at the start",
     r"model\.optimizer\.amsgrad": "the optimizer's saved state depends on it",
     r"(model(?!\.metrics)|data)\.(.*\.)?_target_": "the saved state belongs to the other class",
     r"data\.(split_seed|\w+_fraction|sequence_length|shuffle)": "it changes the samples' places",
     r"optimized_metric|.*monitor|(callbacks\..*|model\.scheduler)\.mode": "saved scores rest on it",
+    r"model\.(?!optimizer|scheduler|metrics)\w+\.(?!.*drop).*": "the weights were trained for it",
+    r"trainer\.(limit_val|overfit)_batches": "saved scores rest on it",
     r"callbacks\.freeze\.patterns": "what is frozen stays so until unfreeze_at_epoch",
 }
 
@@ -41,16 +47,7 @@ def load(run: Path, prefer: str) -> tuple[Config, Path | None]:
         config = checkpoint.read(path)["config"]
     if not isinstance(config, dict) or not all(isinstance(config.get(g), dict) for g in GRAPH[:3]):
         raise UsageError(f"{run} has no config, as if from a script. Pass it to Trainer's methods.")
-    _follow_renaming(config)
-    return config, path
-
-
-def _follow_renaming(config: Config) -> None:
-    """The run may be older than `make rename`."""
-    old, new = (str(name).partition(".")[0] for name in (config.get("_target_"), __name__))
-    for _, node in nodes(config):
-        if str(node.get("_target_")).startswith(f"{old}."):
-            node["_target_"] = new + node["_target_"].removeprefix(old)
+    return follow_renaming(config), path
 
 
 def overlay(stored: Config, composed: Config, typed: Sequence[str]) -> Config:
@@ -70,6 +67,8 @@ def overlay(stored: Config, composed: Config, typed: Sequence[str]) -> Config:
             assign(untyped, key, None)
     check_trust(untyped, config["trusted_targets"])
     _refuse_fixed(stored, config)
+    for key in filter(_SPLIT.fullmatch, differences(stored, config)):
+        log.warning("With another %s, samples that the run trained on may be scored.", key)
     return config
 
 
@@ -154,5 +153,5 @@ def _refuse_fixed(stored: Config, config: Config) -> None:
             if re.fullmatch(pattern, key):
                 raise UsageError(
                     f"{key}={show(new)} can't replace the run's {show(old)}: {reason}. "
-                    "Leave it out, or start a new run with weights_path=..."
+                    "Leave it out, or start a new run with weights_path instead of ckpt_path."
                 )

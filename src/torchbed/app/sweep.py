@@ -171,6 +171,8 @@ class Sweep(Sweeper):
             return Outcome("interrupted", signum=signals.received)
         # A job that its folder refused has failed, whatever that folder's result says.
         is_whole = finished == len(folders) and not (self.folder / CONTROL / "failed").exists()
+        if finished == len(folders) and not is_whole:
+            log.error("Some jobs were refused, see above. The table has their earlier results.")
         return Outcome("finished" if is_whole or (finished and not needs_all) else "failed")
 
 

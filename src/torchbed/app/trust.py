@@ -5,10 +5,11 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
-from torchbed.app.config import Config, nodes
+from torchbed.app.config import Config
 from torchbed.app.signatures import locate
 from torchbed.app.yaml_source import CONF, read_yaml
 from torchbed.utils.errors import UsageError
+from torchbed.utils.nested import nodes
 from torchbed.utils.text import printable, show
 
 # The default prefixes also hold helpers that write, download or unpickle files.

@@ -12,12 +12,13 @@ from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 
 from torchbed.app import checks, cluster, logs
-from torchbed.app.config import Config, nodes
+from torchbed.app.config import Config
 from torchbed.app.outcome import Outcome, outcome_of
 from torchbed.app.plan import Plan
 from torchbed.engine import seed_everything
 from torchbed.engine.runtime import Ranks, join_ranks, leave_ranks
 from torchbed.utils.calls import blame
+from torchbed.utils.nested import nodes
 
 log = logging.getLogger(__name__)
 

@@ -40,6 +40,11 @@ class Custom(Data):
             raise UsageError(
                 "data=custom needs a data set: data.train._target_=my_module.MyDataset"
             )
+        for stage, split in {"train": train, "val": val, "test": test}.items():
+            if isinstance(split, str):
+                raise UsageError(
+                    f"data.{stage}={split} is text. Did you mean data.{stage}._target_={split}?"
+                )
         super().__init__(train, val, test, batch_size, num_workers, shuffle, collate_fn)
         self.whole, self.num_classes = train, num_classes
         if is_map_style(train) and len(train) == 0:

@@ -63,7 +63,7 @@ class ImageFolder(ImageData):
         )
         spec["files"] = self._fingerprint()
         if trained_on and trained_on.get("files") != spec["files"]:
-            log.warning("The files are not those that the run trained on, so its splits differ.")
+            log.warning("The training split holds other files than the run trained on.")
         sizes = [f"{len(getattr(self, name) or ()):,} {name}" for name in SPELLINGS]
         names = printable(", ".join(classes[:6])) + (", ..." if classes[6:] else "")
         log.info("%d classes (%s); %s images.", len(classes), names, ", ".join(sizes))

@@ -1,5 +1,6 @@
 """One fit from end to end: resume, train, and score the best weights."""
 
+import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,7 +8,10 @@ from torchbed.engine import checkpoint, preflight
 from torchbed.engine.journal import scalars_of
 from torchbed.engine.loop import Loop
 from torchbed.utils.errors import Interrupted
+from torchbed.utils.monitor import describe_drift
 from torchbed.utils.runs import checkpoint_path, run_folder_of
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -65,6 +69,8 @@ def _conclude(loop: Loop, test: bool) -> Result:
     weights, best_step, logged_then = _best(loop)
     if best_step != progress.step:
         metrics = _of_stage("train", logged_then) | scalars_of(loop.evaluator.run("val", weights))
+        if context.parent and (drift := describe_drift(_of_stage("val", logged_then), metrics)):
+            log.warning("The best checkpoint was chosen under other settings or code: %s", drift)
     if test:
         values = loop.evaluator.run("test", weights)
         metrics.update(scalars_of(values))

@@ -60,6 +60,8 @@ def _fits(value: Any, hint: Any) -> bool:
         return any(_fits(value, option) for option in args)
     if origin is Literal:
         return value in args
+    if origin is collections.abc.Callable:
+        return callable(value)
     if origin is tuple and args and ... not in args:
         return isinstance(value, list | tuple) and len(value) == len(args)
     if origin in _LISTS:
@@ -84,6 +86,8 @@ def _describe(hint: Any) -> str:
         return f"{_describe(args[0])} from {bounds.low} {upper}"
     if origin in _UNIONS:
         return ", or ".join(_describe(each) for each in args if not _is_torch_object(each))
+    if origin is collections.abc.Callable:
+        return "an object with a _target_"
     if origin is Literal:
         return "one of " + ", ".join(map(str, args))
     if origin is tuple and args and ... not in args:

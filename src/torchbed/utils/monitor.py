@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Literal
 
 from torchbed.utils.errors import UsageError, suggest
@@ -21,6 +21,14 @@ def infer_mode(name: str) -> str | None:
     words = set(re.split(r"[^a-z0-9]+", name.rpartition("/")[2].lower()))
     modes = [mode for mode, known in _MODES.items() if words & known]
     return modes[0] if len(modes) == 1 else None
+
+
+def describe_drift(then: Mapping[str, float | None], now: Mapping[str, float]) -> str:
+    """The first score of the same weights that has moved by more than rounding, if any."""
+    for name, score in now.items():
+        if (before := then.get(name)) is not None and abs(score - before) > 1e-3 * abs(before):
+            return f"{name} was {before:.4f} and is now {score:.4f}."
+    return ""
 
 
 class Monitor:

@@ -1,6 +1,6 @@
 """Nested dicts under dotted keys."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 
@@ -29,3 +29,12 @@ def assign(tree: dict[str, Any], key: str, value: Any) -> None:
             tree[part] = {}
         tree = tree[part]
     tree[last] = value
+
+
+def nodes(tree: Any, key: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
+    """Every dict in the tree under its dotted key, also inside lists."""
+    if isinstance(tree, dict):
+        yield key, tree
+    if isinstance(tree, dict | list | tuple):
+        for name, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            yield from nodes(child, f"{key}.{name}" if key else str(name))

@@ -3,12 +3,14 @@
 import filecmp
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from torchbed.utils.errors import UsageError
+from torchbed.utils.nested import nodes
 from torchbed.utils.text import decode
 
 
@@ -45,11 +47,29 @@ def is_newest(checkpoint: Path, folder: Path) -> bool:
 def read_config(folder: Path) -> dict[str, Any] | None:
     """`config.yaml` as plain values: no interpolation in it is evaluated."""
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-    return _read(folder / "config.yaml", lambda text: yaml.load(text, loader))
+    config = _read(folder / "config.yaml", lambda text: yaml.load(text, loader))
+    return config and follow_renaming(config)
+
+
+def follow_renaming(config: dict[str, Any]) -> dict[str, Any]:
+    """The run may be older than `make rename`."""
+    old, new = (str(name).partition(".")[0] for name in (config.get("_target_"), __name__))
+    for _, node in nodes(config) if old != new else ():
+        if str(node.get("_target_")).startswith(f"{old}."):
+            node["_target_"] = new + node["_target_"].removeprefix(old)
+    return config
 
 
 def read_result(folder: Path) -> dict[str, Any] | None:
     return _read(folder / "result.json", json.loads)
+
+
+def read_source_hashes(folder: Path) -> set[str]:
+    """Of the code at each start. Empty where that was not recorded."""
+    with suppress(UsageError, KeyError, TypeError):
+        first = _read(folder / "provenance.json", json.loads) or {}
+        return {start["source_hash"] for start in [first, *first.get("continued", ())]}
+    return set()
 
 
 def _read(path: Path, parse: Callable[[str], Any]) -> dict[str, Any] | None:

@@ -10,6 +10,7 @@ from typing import Any
 
 from torchbed.app.report.runs import Run
 from torchbed.utils.monitor import infer_mode
+from torchbed.utils.runs import read_source_hashes
 from torchbed.utils.text import printable, show
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,10 @@ class Row:
         self.failed = sum(run.status == "failed" for run in self.runs)
         self.unfinished = sum(run.status not in ("finished", "failed") for run in self.runs)
 
+    def mixes_code(self) -> bool:
+        pooled = self.finished if self.finished[1:] else []
+        return len({digest for run in pooled for digest in read_source_hashes(run.folder)}) > 1
+
     def score(self, metric: str) -> tuple[float, float | None] | None:
         """The mean and the sample standard deviation, if every finished run has the metric."""
         values = [run.metrics[metric] for run in self.finished if metric in run.metrics]
@@ -52,6 +57,9 @@ class Table:
         for run in runs:
             groups[_identity(run)].append(run)
         self.rows = [Row(group) for group in groups.values()]
+        for row in filter(Row.mixes_code, self.rows):
+            where = printable(row.finished[0].folder)
+            log.warning("The seeds pooled with %s ran on different code: compare code/.", where)
         self.keys = _differing_keys([row.settings for row in self.rows if row.settings])
         names = dict.fromkeys(name for run in runs for name in run.metrics)
         self.metric, self.mode = _goal(runs, list(names))
