@@ -33,11 +33,17 @@ class Classifier(ConfiguredTask):
     def forward(self, inputs: Tensor) -> Tensor:
         return self.net(inputs)
 
-    def training_step(self, batch: Any) -> Tensor | dict[str, Tensor]:
+    def training_step(self, batch: Any) -> Tensor | dict[str, Any]:
         inputs, labels = self._unpack(batch)
         if self.spec.get("all_labelled"):  # saves counting the targets
             return cross_entropy(self.net(inputs), labels, label_smoothing=self.label_smoothing)
-        return _weighed_loss(self.net(inputs), labels, self.label_smoothing)
+        logits = self.net(inputs)
+        # On the host a plain number costs no wait, and is faster than tensor arithmetic.
+        is_readable = labels.is_cpu and labels.ndim == 1 and not torch.compiler.is_compiling()
+        if is_readable and _has_classes(logits) and UNLABELLED not in labels.tolist():
+            loss = cross_entropy(logits, labels, label_smoothing=self.label_smoothing)
+            return {"loss": loss, "weight": len(labels)}
+        return _weighed_loss(logits, labels, self.label_smoothing)
 
     def validation_step(self, batch: Any) -> dict[str, Tensor]:
         inputs, labels = self._unpack(batch)
@@ -86,8 +92,12 @@ class Classifier(ConfiguredTask):
             log.warning("model.net has %d outputs for %d classes.", logits.shape[1], classes)
 
 
+def _has_classes(logits: Tensor) -> bool:
+    return logits.ndim > 1 and logits.shape[1] > 1  # one class would always be right
+
+
 def _weighed_loss(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> dict[str, Tensor]:
-    if logits.ndim < 2 or logits.shape[1] < 2:  # one class would always be right
+    if not _has_classes(logits):
         raise UsageError(
             f"model.net returns {tuple(logits.shape)}, but a classifier needs one output for each "
             "of two or more classes. For another loss, write a task: see docs/guide.md."
