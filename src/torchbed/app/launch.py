@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache
+from importlib import import_module
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
@@ -23,12 +24,7 @@ from torchbed.utils import signals
 from torchbed.utils.nested import nodes
 
 _PRELOADED = ("torchbed.", "torchvision.", "torchmetrics.")
-_ALWAYS_PRELOADED = (
-    "torchbed.app.cli",
-    "torchbed.app.worker",
-    "torchbed.app.record",
-    "torch._dynamo",
-)
+_ALWAYS_PRELOADED = ("torchbed.app.cli", "torchbed.app.worker", "torchbed.app.record")
 
 
 def execute(plan: Plan) -> Outcome:
@@ -38,6 +34,8 @@ def execute(plan: Plan) -> Outcome:
         return outcome_of(error)
     if count > 1:
         return in_children(plan, count)
+    _choose_preloaded(plan.config)
+    import_module("torchbed.app.preload")
     from torchbed.app.worker import work
 
     return work(plan)
@@ -168,12 +166,17 @@ def _process_context(config: Config) -> Any:
         multiprocessing.set_start_method(None, force=True)
     if sys.platform != "linux":
         return multiprocessing.get_context("spawn")
+    _choose_preloaded(config)
+    _start_server()
+    return multiprocessing.get_context("forkserver")
+
+
+def _choose_preloaded(config: Config) -> None:
     # Not other people's modules: one that touches CUDA on import would rule out forking.
     targets = [str(node.get("_target_")) for _, node in nodes(config)]
     modules = [target.rpartition(".")[0] for target in targets if target.startswith(_PRELOADED)]
+    modules += [] if config.get("mode") else ["torch._dynamo"]  # the first optimizer imports it
     os.environ["TORCHBED_PRELOAD"] = " ".join([*_ALWAYS_PRELOADED, *modules])
-    _start_server()
-    return multiprocessing.get_context("forkserver")
 
 
 @cache

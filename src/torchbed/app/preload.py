@@ -1,13 +1,13 @@
-"""The fork server imports this, so that each job and rank starts with its imports done."""
+"""Importing this does a job's slow imports: in the fork server, once for all jobs and ranks."""
 
 import gc
 import os
 from contextlib import suppress
 from importlib import import_module
 
-gc.disable()
+gc.disable()  # its rounds over torch's growing heap find nothing, and take a fifth of the time
 for name in os.environ.get("TORCHBED_PRELOAD", "").split():
     with suppress(Exception):  # the job meets the same error, and reports it
         import_module(name)
-gc.freeze()  # or each job's first collection would walk, and so copy, all of torch
+gc.freeze()  # or later collections would walk, and in a fork copy, all of torch
 gc.enable()
