@@ -265,26 +265,31 @@ class Bookmarked(Stream):
         self.done = self.start = state["done"]
 
 
+PLAIN_LOADERS = ("shared generator", "rebuilt", "batch sampler")
+STATEFUL_LOADERS = ("shuffled", "subset", "over a stream", "bookmarked")
+
+
 def own_loaders(form):
     torch.manual_seed(0)
     dataset, generator = points(24), torch.Generator().manual_seed(1)
     sampler = RandomSampler(dataset, generator=generator)
     train = {
         "shared generator": lambda: DataLoader(dataset, 4, True, generator=generator),
+        "rebuilt": lambda: DataLoader(dataset, 4, True, generator=generator),
         "batch sampler": lambda: DataLoader(dataset, batch_sampler=BatchSampler(sampler, 4, False)),
         "shuffled": lambda: StatefulDataLoader(dataset, 4, True),
         "subset": lambda: StatefulDataLoader(dataset, 4, sampler=SubsetRandomSampler(range(24))),
         "over a stream": lambda: StatefulDataLoader(Stream(dataset), 4),
         "bookmarked": lambda: Bookmarked(dataset),
-    }[form]()
-    return Data(train, DataLoader(dataset, 4, generator=generator), batch_size=4)
+    }[form]
+    data = Data(train(), DataLoader(dataset, 4, generator=generator), batch_size=4)
+    if form == "rebuilt":
+        data.train_split = lambda epoch: train()
+    return data
 
 
 @pytest.mark.parametrize("limit", [1.0, 4])
-@pytest.mark.parametrize(
-    "form",
-    ["shared generator", "batch sampler", "shuffled", "subset", "over a stream", "bookmarked"],
-)
+@pytest.mark.parametrize("form", [*PLAIN_LOADERS, *STATEFUL_LOADERS])
 def test_a_users_loader_continues_at_every_step(tmp_path, form, limit):
     def run(name, stop=0):
         plateau = SCHEDULERS["plateau"]  # its monitor makes the trainer peek at the data

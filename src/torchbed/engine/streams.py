@@ -50,7 +50,7 @@ class StreamFeed(Stateful):
     def batches(self, epoch: int, position: int = 0) -> Iterator[Part]:
         if position and not (self._saved and self._saved["open"]):
             return  # this rank's stream ended before the others'
-        if self._saved:
+        if self._saved and self.stateful:
             self._restore(self._saved)
         self._saved, self._was_read = None, True
         source: Any = self.source
@@ -79,8 +79,9 @@ class StreamFeed(Stateful):
         purpose = (self.plan.seed, self.plan.name, rank, epoch)
         if self.plan.training and isinstance(self.source, DataLoader) and not self.stateful:
             self.source._iterator = None  # persistent workers would carry one epoch into the next
-        with rng.isolated(rng.derive(*purpose)), signals.shielded():
-            iterator = iter(self.source)
+        with rng.isolated(rng.derive(*purpose)):
+            with signals.shielded():
+                iterator = iter(self.source)
             # A sampler draws at the first item, but when it is restored, in iter().
             first = [] if start else list(islice(iterator, 1))
         iterator = chain(first, iterator)
@@ -147,12 +148,11 @@ class StreamFeed(Stateful):
         return {"source": source, "generators": generators, "open": is_open, "read": self._was_read}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        # At once: the next epoch's loader may be a new one, with the same generator.
+        iterables.set_generator_states(self.source, state["generators"])
         self._saved = state
 
     def _restore(self, state: dict[str, Any]) -> None:
-        iterables.set_generator_states(self.source, state["generators"])
-        if not self.stateful:
-            return
         self.source.load_state_dict(state["source"])
         with rng.isolated(0), signals.shielded():
             if not state["open"] and state["read"] and self.cap is not None:
