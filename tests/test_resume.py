@@ -205,6 +205,17 @@ def test_any_stops_on_several_processes(size, case, stops):
     check(size, case, stops)
 
 
+def test_time_chunks_of_a_stateful_loader_under_a_limit(tmp_path):
+    case = {
+        **dict.fromkeys(("objectives", "ema", "freeze", "save_every")),
+        **{"data": "stateful", "optimizer": "adam", "scheduler": "none"},
+        **{"precision": 32, "patience": 99},
+        "trainer": {"truncated_bptt_steps": 2, "limit_train_batches": 3},
+    }
+    assert attempt(case, tmp_path).global_step == 3 * 3 * 2
+    check(1, case, [("signal", 1), ("signal", 6), ("signal", 13)])
+
+
 def fit(folder, task=None, data=None, stop=0, **options):
     resume = folder if (folder / "checkpoints").exists() else None
     try:

@@ -49,7 +49,10 @@ class Cursor(Stateful):
             self.is_stream = isinstance(self.feed, StreamFeed)
             if self.is_stream and self.runtime.settings.sync_batchnorm:
                 raise UsageError("trainer.sync_batchnorm needs a map-style Dataset as data.train.")
-        self.steps_per_epoch = self._count_updates()
+            self._chunks = self._count_chunks()
+        # Exact, unless the data's length is an estimate or its sequences differ in length.
+        length = self.feed.length
+        self.steps_per_epoch = length and math.ceil(length / self.window_size) * self._chunks
 
     def updates(self) -> Iterator[list[Part]]:
         for window, is_last in self._windows():
@@ -110,13 +113,11 @@ class Cursor(Stateful):
             for chunk in zip(*cuts, strict=True)
         ]
 
-    def _count_updates(self) -> int | None:
-        """Exact, unless the data's length is an estimate or its sequences differ in length."""
-        if self.feed.length is None:
-            return None
-        batch = self.feed.first_batch() if self.time_steps else None
+    def _count_chunks(self) -> int:
+        """Only of a new feed: a peek would send a used one back into an epoch that a limit cut."""
+        batch = self.feed.first_batch() if self.time_steps and self.feed.length else None
         chunks = 1 if batch is None else len(cut_along_time(batch, self.time_steps or 1))
-        return math.ceil(self.feed.length / self.window_size) * self.runtime.largest(chunks)[0]
+        return self.runtime.largest(chunks)[0]
 
     def _layout(self) -> dict[str, Any]:
         """What a position in a stream depends on."""
