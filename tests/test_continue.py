@@ -1,10 +1,12 @@
 """The ways to continue a run from the command line."""
 
+import dataclasses
 import json
 import shutil
 
 import pytest
 import torch
+import yaml
 from harness import (
     TESTS,
     assert_same_run,
@@ -14,6 +16,7 @@ from harness import (
     result_of,
 )
 
+from torchbed.app.evaluation import Evaluation
 from torchbed.app.report.runs import find_runs
 from torchbed.app.report.table import Table
 from torchbed.app.trust import check_trust
@@ -177,6 +180,38 @@ def test_a_stored_config_calls_and_evaluates_nothing(shell, run):
     typed = tamper(run, lambda config: config["data"].update(mean=["${oc.env:HOME}"]))
     shell.eval(typed).is_refused("interpolation", "data.mean")
     assert not (shell.folder / "hit").exists()
+
+
+OPEN = {"_target_": "builtins.open", "_args_": ["hit", "w"]}
+
+
+@pytest.mark.parametrize("key", [field.name for field in dataclasses.fields(Evaluation)])
+def test_no_root_key_of_a_stored_config_runs_code(shell, run, key):
+    """Each is refused, or is not taken from the stored config at all."""
+    (shell.folder / "probe.py").write_text("open('hit', 'w')")
+    for payload in (OPEN, [{"_target_": "probe.anything"}], "${oc.env:PROBE}"):
+        typed = tamper(run, lambda config, payload=payload: config.update({key: payload}))
+        command = shell.eval(typed, PROBE="evaluated-secret")
+        command.wait()
+        assert "Traceback" not in command.output and "evaluated-secret" not in command.output
+        assert not (shell.folder / "hit").exists()
+        if key in ("test", "weights_path", "optimized_metric", "seed"):
+            command.is_refused("interpolation" if isinstance(payload, str) else "trusted_targets")
+
+
+@pytest.mark.parametrize("key", ["seed", "ckpt_path"])
+def test_what_a_folders_config_hands_on_is_checked_too(shell, run, key):
+    config = yaml.safe_load((run / "config.yaml").read_text())
+    (run / "config.yaml").write_text(yaml.safe_dump({**config, key: OPEN}))
+    typed = (TOP_K, f"hydra.run.dir={run}") if key == "seed" else (f"ckpt_path={run}",)
+    shell.train(*typed, "trainer.max_epochs=4").is_refused("builtins.open")
+    assert not (shell.folder / "hit").exists()
+
+
+def test_a_stored_data_folder_is_no_interpolation(shell, run):
+    (folder := shell.folder / "${oc.env:HOME}").mkdir()
+    typed = tamper(run, lambda config: config["paths"].update(data_dir=str(folder)))
+    shell.eval(typed).is_refused("interpolation", "paths.data_dir")
 
 
 def test_a_stored_config_chooses_no_output_path_and_no_trust(shell, run):

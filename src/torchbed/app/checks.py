@@ -65,6 +65,11 @@ def root_arguments(config: Config) -> Config:
     return {key: value for key, value in config.items() if key in parameters}
 
 
+def built_from(config: Config) -> Config:
+    """All that may reach `instantiate`. Free text doesn't: it would be read as interpolations."""
+    return {"_target_": config["_target_"], **root_arguments(config), "name": "", "tags": []}
+
+
 def check_arguments(key: str, target: Any, node: Config) -> None:
     parameters, takes_any = parameters_of(target)
     prefix = f"{key}." if key else ""

@@ -13,6 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 from torchbed.app import checks, stored
 from torchbed.app.config import Config, differences, resolve, variables
 from torchbed.app.overrides import key_of
+from torchbed.app.trust import check_trust
 from torchbed.utils.errors import UsageError
 from torchbed.utils.files import write_json, write_text
 from torchbed.utils.runs import (
@@ -113,10 +114,11 @@ def meet_folder(plan: Plan) -> None:
         if held is not None and not held.get("mode"):
             raise UsageError(f"{plan.folder} holds a run. Give the evaluation a folder of its own.")
     elif held is not None:
-        if config["seed"] is None:
-            config["seed"] = held.get("seed")
+        taken = {"seed": held.get("seed")} if config["seed"] is None else {}
         if plan.in_place:
-            config["ckpt_path"] = held.get("ckpt_path")  # where the run came from
+            taken["ckpt_path"] = held.get("ckpt_path")  # where the run came from
+        check_trust(taken, config["trusted_targets"])
+        config.update(taken)
         changed = {k: x for k, x in differences(held, config).items() if not WHERE.fullmatch(k)}
         foreign = {key: x for key, x in changed.items() if not HOW_LONG.fullmatch(key)}
         # A start that failed before its first save left nothing to lose.

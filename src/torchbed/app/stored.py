@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from torchbed.app import yaml_source
+from torchbed.app.checks import built_from
 from torchbed.app.config import GRAPH, Config, differences, rebase
 from torchbed.app.overrides import key_of
 from torchbed.app.trust import check_trust
@@ -61,7 +62,9 @@ def overlay(stored: Config, composed: Config, typed: Sequence[str]) -> Config:
         taken += _apply_group(key, config, composed) if is_group else [key]
         if not is_group:
             _apply_value(key, config, composed)
-    untyped = copy.deepcopy({group: config.get(group) for group in GRAPH})
+    untyped = copy.deepcopy({key: x for key, x in built_from(config).items() if key not in _OWN})
+    if config["paths"] != composed["paths"]:
+        untyped["paths"] = {"data_dir": config["paths"]["data_dir"]}
     for key in taken:
         if lookup(untyped, key) is not None:
             assign(untyped, key, None)

@@ -25,8 +25,9 @@ def check_trust(stored: Config, trusted: Sequence[str]) -> None:
     for key, node in nodes(stored):
         for name, value in node.items():
             if "${" in repr(value) and not isinstance(value, dict):
+                where = printable(f"{key}.{name}".lstrip("."))
                 raise UsageError(
-                    f"The stored config has an interpolation in {printable(f'{key}.{name}')}, "
+                    f"The stored config has an interpolation in {where}, "
                     "which is never evaluated. Type a value for that key."
                 )
     targets = [(key, node) for key, node in nodes(stored) if "_target_" in node]

@@ -71,10 +71,7 @@ def _build(plan: Plan) -> Any:
 
 def _graph(plan: Plan) -> Config:
     """The config, less what this job must not build or fetch."""
-    graph = copy.deepcopy(
-        {"_target_": plan.config["_target_"], **checks.root_arguments(plan.config)}
-    )
-    graph.update(name="", tags=[])  # free text, which instantiate would search for interpolations
+    graph = copy.deepcopy(checks.built_from(plan.config))
     if graph.get("mode"):
         graph.update(callbacks={}, logger={})
     if graph.get("input") or graph.get("mode") == "export":
