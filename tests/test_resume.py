@@ -33,14 +33,23 @@ from torchbed.engine import Callback, Data, Optimization, Task
 from torchbed.loggers.csv import CSVLogger
 from torchbed.loggers.tensorboard import TensorBoardLogger
 from torchbed.tasks.schedulers import WarmupCosine
+from torchbed.utils.calls import accepts
 from torchbed.utils.errors import Interrupted, UsageError
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 
 OPTIMIZERS = {
+    **{
+        name.lower(): partial(kind, lr=0.03)
+        for name, kind in vars(torch.optim).items()
+        if isinstance(kind, type) and kind is not torch.optim.Optimizer
+    },
     "adam": partial(Adam, lr=0.03, fused=True),
     "sgd": partial(SGD, lr=0.1, momentum=0.9, fused=True),
     "lbfgs": partial(LBFGS, lr=0.1, max_iter=2),
+    "asgd": partial(torch.optim.ASGD, lr=0.03, lambd=0.1, t0=2),
+    "muon": lambda parameters: torch.optim.Muon([p for p in parameters if p.ndim == 2], 0.03),
+    "sparseadam": lambda parameters: OnSparseGradients(parameters, 0.03),
 }
 SCHEDULERS = {
     "none": None,
@@ -48,6 +57,34 @@ SCHEDULERS = {
     "step": partial(lr_scheduler.StepLR, step_size=1, gamma=0.5),
     "plateau": partial(lr_scheduler.ReduceLROnPlateau, patience=0, threshold=0.2),
 }
+MULTI_STEP = partial(lr_scheduler.MultiStepLR, milestones=[1, 2, 2, 7], gamma=0.5)
+EVERY_SCHEDULER = {
+    **SCHEDULERS,
+    "lambda": partial(lr_scheduler.LambdaLR, lr_lambda=lambda count: 1 / (1 + count)),
+    "multiplicative": partial(lr_scheduler.MultiplicativeLR, lr_lambda=lambda count: 0.8),
+    "multi step": MULTI_STEP,
+    "constant": partial(lr_scheduler.ConstantLR, total_iters=2),
+    "linear": lr_scheduler.LinearLR,
+    "exponential": partial(lr_scheduler.ExponentialLR, gamma=0.8),
+    "polynomial": partial(lr_scheduler.PolynomialLR, total_iters=9, power=2),
+    "annealing": partial(lr_scheduler.CosineAnnealingLR, T_max=5),
+    "restarts": partial(lr_scheduler.CosineAnnealingWarmRestarts, T_0=2, T_mult=2),
+    "cyclic": lambda o: lr_scheduler.CyclicLR(o, 0.01, 0.05, 2, cycle_momentum=False),
+    "one cycle": partial(lr_scheduler.OneCycleLR, max_lr=0.05, cycle_momentum=False),
+    "swa": partial(torch.optim.swa_utils.SWALR, swa_lr=0.01, anneal_epochs=4),
+    "sequential": lambda o: lr_scheduler.SequentialLR(
+        o, [lr_scheduler.LinearLR(o), MULTI_STEP(o)], [1]
+    ),
+    "chained": lambda o: lr_scheduler.ChainedScheduler([lr_scheduler.LinearLR(o), MULTI_STEP(o)]),
+}
+
+
+class OnSparseGradients(torch.optim.SparseAdam):
+    def step(self, closure=None):
+        for parameter in self.param_groups[0]["params"]:
+            if parameter.grad is not None:
+                parameter.grad = parameter.grad.to_sparse(1)
+        super().step()
 
 
 class Everything(Task):
@@ -76,7 +113,8 @@ class Everything(Task):
 
     def configure_optimizers(self):
         parts = {"gate": self.gate, "net": self.net} if self.case["objectives"] else {None: self}
-        make, scheduler = OPTIMIZERS[self.case["optimizer"]], SCHEDULERS[self.case["scheduler"]]
+        make = OPTIMIZERS[self.case["optimizer"]]
+        scheduler = EVERY_SCHEDULER[self.case["scheduler"]]
         return [
             Optimization(make(part.parameters()), scheduler, objective=n)
             for n, part in parts.items()
@@ -126,7 +164,8 @@ def attempt(case, folder, how=None, when=0):
         callbacks["ema"] = EMA(0.7)
     if case["freeze"]:
         callbacks["freeze"] = Freeze(["net.0", "net.1"], unfreeze_at_epoch=1)
-    mixed = case["precision"] if case["optimizer"] != "lbfgs" else 32
+    is_refused = (case["optimizer"], case["precision"]) == ("lbfgs", "16-mixed")
+    mixed = 32 if is_refused else case["precision"]
     options = {**case["trainer"], "precision": mixed, "max_epochs": 3, "log_every_n_steps": 2}
     try:
         return trainer(**options).fit(
@@ -170,8 +209,8 @@ CASES = st.fixed_dictionaries(
     {
         "data": st.sampled_from(FORMS),
         "optimizer": st.sampled_from(list(OPTIMIZERS)),
-        "scheduler": st.sampled_from(list(SCHEDULERS)),
-        "precision": st.sampled_from([32, "bf16-mixed", "16-mixed"]),
+        "scheduler": st.sampled_from(list(EVERY_SCHEDULER)),
+        "precision": st.sampled_from([32, 64, "bf16-mixed", "16-mixed"]),
         "objectives": st.booleans(),
         "ema": st.booleans(),
         "freeze": st.booleans(),
@@ -205,13 +244,36 @@ def test_any_stops_on_several_processes(size, case, stops):
     check(size, case, stops)
 
 
+def plain_case(**chosen):
+    off = dict.fromkeys(("objectives", "ema", "freeze", "save_every"))
+    usual = {"data": "dataset", "optimizer": "sgd", "scheduler": "none", "precision": 32}
+    return {**off, **usual, "patience": 99, "trainer": {}, **chosen}
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize("precision", [32, 64])
+def test_every_optimizer_continues(optimizer, precision):
+    check(1, plain_case(optimizer=optimizer, precision=precision), [("signal", 3), ("signal", 8)])
+
+
+@pytest.mark.parametrize("scheduler", EVERY_SCHEDULER)
+def test_every_scheduler_continues(scheduler):
+    check(1, plain_case(scheduler=scheduler), [("signal", 3), ("signal", 5), ("signal", 8)])
+
+
+def test_no_scheduler_of_torch_is_left_out():
+    def build(make):
+        length = {"total_steps": 9} if accepts(make, "total_steps") else {}
+        return type(make(SGD(small_net().parameters()), **length))
+
+    covered = set(map(build, filter(None, EVERY_SCHEDULER.values())))
+    known = {getattr(lr_scheduler, name) for name in lr_scheduler.__all__}
+    assert known - covered == {lr_scheduler.LRScheduler}
+
+
 def test_time_chunks_of_a_stateful_loader_under_a_limit(tmp_path):
-    case = {
-        **dict.fromkeys(("objectives", "ema", "freeze", "save_every")),
-        **{"data": "stateful", "optimizer": "adam", "scheduler": "none"},
-        **{"precision": 32, "patience": 99},
-        "trainer": {"truncated_bptt_steps": 2, "limit_train_batches": 3},
-    }
+    options = {"truncated_bptt_steps": 2, "limit_train_batches": 3}
+    case = plain_case(data="stateful", optimizer="adam", trainer=options)
     assert attempt(case, tmp_path).global_step == 3 * 3 * 2
     check(1, case, [("signal", 1), ("signal", 6), ("signal", 13)])
 

@@ -4,6 +4,7 @@ import logging
 import os
 import pickle
 import zipfile
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,13 @@ from torch import Tensor
 from torchbed.engine.contracts import Task
 from torchbed.utils.errors import UsageError
 from torchbed.utils.files import replacing
+from torchbed.utils.nested import nodes
 from torchbed.utils.runs import find_checkpoint
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+REVISION = 1  # of what is written in that format; `_migrate` brings older files up to it
 _KEYS = {"format_version", "config", "state_dict", "epoch", "global_step"}
 
 Checkpoint = dict[str, Any]
@@ -78,6 +81,15 @@ def _load(path: Path) -> Checkpoint:
         )
     if version != FORMAT_VERSION or not checkpoint.keys() >= _KEYS:
         raise foreign
+    return _migrate(checkpoint)
+
+
+def _migrate(checkpoint: Checkpoint) -> Checkpoint:
+    if "revision" not in checkpoint:  # such a file has every Counter's values doubled
+        found = nodes([checkpoint.get("state"), checkpoint.get("ranks")])
+        for counter in [node for _, node in found if isinstance(node, Counter)]:
+            for key, count in counter.items():
+                counter[key] = count // 2 if isinstance(count, int) else count / 2
     return checkpoint
 
 

@@ -16,10 +16,11 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
         return function(tree)
     if isinstance(tree, Mapping):
         mapped = {key: map_leaves(function, value) for key, value in tree.items()}
-        if type(tree) is dict or not hasattr(tree, "update"):
+        if type(tree) is dict or not hasattr(tree, "__setitem__"):
             return mapped
         subclass: Any = copy.copy(tree)
-        subclass.update(mapped)
+        for key, value in mapped.items():  # not update(): a Counter's adds
+            subclass[key] = value
         return subclass
     if isinstance(tree, list | tuple) and not _is_plain_list(tree):
         items = [map_leaves(function, item) for item in tree]

@@ -13,6 +13,7 @@ from torchbed.engine.contracts import Optimization, Stateful
 from torchbed.utils.calls import accepts, build
 from torchbed.utils.errors import UsageError
 from torchbed.utils.monitor import Monitor, infer_mode
+from torchbed.utils.nested import nodes
 
 log = logging.getLogger(__name__)
 
@@ -98,6 +99,7 @@ class Schedule(Stateful):
                 "The optimizer's parameter groups differ from the checkpoint's. Keep their "
                 "settings, or start a new run with weights_path=..."
             ) from None
+        self._restore_scalars(state["optimizer"])
         for parameter, values in self.optimizer.state.items():
             for name, value in values.items():
                 # Fused kernels assume the parameter's memory layout.
@@ -116,12 +118,33 @@ class Schedule(Stateful):
                 group[name] = now[name] * reduced if reduced else now[name]
         is_rescaled = self.count != state["count"]
         if self.scheduler and (changed or new_rate or is_rescaled) and not self.monitor:
+            log.info("The schedule changed: the learning rate follows the new one from here.")
+            self._replay()
+        elif self.scheduler and not self.monitor and self._has_other_milestones(state):
+            log.warning(
+                "Since it was first continued, this run has applied each milestone's decay more "
+                "than once. From here the rates are the schedule's; train anew to be exact."
+            )
             self._replay()
         elif self.scheduler:
             kept = {
                 name: value for name, value in state["scheduler"].items() if name not in changed
             }
             self.scheduler.load_state_dict({**self.scheduler.state_dict(), **kept})
+
+    def _restore_scalars(self, saved: dict[str, Any]) -> None:
+        """torch casts all state to the weights' dtype, also the float32 factors of NAdam."""
+        parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
+        states = [(p, saved["state"].get(index, {})) for index, p in enumerate(parameters)]
+        scalars = {
+            name
+            for parameter, values in states
+            for name, value in values.items()
+            if isinstance(value, Tensor) and value.ndim == 0 < parameter.ndim and name != "step"
+        }
+        for parameter, values in states:
+            for name in scalars.intersection(values):
+                self.optimizer.state[parameter][name] = values[name].to(parameter.device)
 
     def _in_present_steps(self, count: int, per_epoch_then: int | None) -> int:
         """Another batch size changes an epoch's updates, but not how far the run has come."""
@@ -130,8 +153,15 @@ class Schedule(Stateful):
             return count
         return max(round((count + 1) * per_epoch / per_epoch_then) - 1, 0)  # it lags by one
 
+    def _has_other_milestones(self, state: dict[str, Any]) -> bool:
+        """The first release doubled MultiStepLR's counts each time that a run was continued."""
+        saved, built = (
+            [node for key, node in nodes(scheduler) if key.endswith("milestones")]
+            for scheduler in (state["scheduler"], self.scheduler.state_dict())
+        )
+        return saved != built
+
     def _replay(self) -> None:
-        log.info("The schedule changed: the learning rate follows the new one from here.")
         for group, initial in zip(self.optimizer.param_groups, self._initial, strict=True):
             group.update(initial, params=group["params"])
         count, self.count = self.count, 0

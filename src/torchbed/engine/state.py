@@ -41,6 +41,7 @@ class State:
             state, evaluation_weights = on_host((parts, evaluation_weights))
             contents = {
                 "format_version": checkpoint.FORMAT_VERSION,
+                "revision": checkpoint.REVISION,
                 "config": self.context.config,
                 # Tensors that stand in both places are written once.
                 "state_dict": {**state["task"]["weights"], **evaluation_weights},
