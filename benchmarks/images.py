@@ -14,7 +14,7 @@ from torchvision import datasets, transforms
 
 from benchmarks.measure import compare
 from torchbed.data.image_folder import ImageFolder
-from torchbed.engine.batches import DatasetFeed, Plan
+from torchbed.engine.feeds import FeedOptions, make_feed
 from torchbed.engine.runtime import Runtime
 from torchbed.utils.settings import Settings
 
@@ -54,8 +54,8 @@ def ours(root: str, size: int, workers: int) -> float:
     options = {"mean": MEAN, "std": STD, "flip": True, "batch_size": 32, "num_workers": workers}
     data = ImageFolder(root, size, test_fraction=0, val_fraction=0, **options)
     data.setup(None)
-    plan = Plan("train", seed=0, limit=1.0, training=True, shuffle=True)
-    feed = DatasetFeed(data.train, data, Runtime(Settings(accelerator="cpu")), plan)
+    reading = FeedOptions("train", seed=0, limit=1.0, training=True, shuffle=True)
+    feed = make_feed(data.train, data, Runtime(Settings(accelerator="cpu")), reading)
     return drain(feed.batches(epoch=0), start)
 
 

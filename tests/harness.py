@@ -29,7 +29,8 @@ FORKS.set_forkserver_preload(
     [
         "harness",
         "torch._dynamo",
-        "torchbed.app.worker",
+        "torchbed.app.cli",
+        "torchbed.app.launch.rank",
         "torchbed.loggers.tensorboard",
         "torchvision",
     ]

@@ -19,7 +19,7 @@ from torchbed.utils.settings import Settings
 
 PACKAGE = ROOT / "src/torchbed"
 MAY_IMPORT = {
-    "utils": {"utils", "yaml"},
+    "utils": {"utils", "yaml", "rich"},
     "nets": {"torch", "torchvision"},
     "engine": {"engine", "utils", "torch", "numpy"},
 }

@@ -22,13 +22,13 @@ class _Forwarding(Sweeper):
 
 class GridSweeper(_Forwarding):
     def sweep(self, arguments: list[str]) -> Any:
-        from torchbed.app.sweep import Grid
+        from torchbed.app.sweep.grid import Grid
 
         return self.run(Grid, arguments)
 
 
 class OptunaSweeper(_Forwarding):
     def sweep(self, arguments: list[str]) -> Any:
-        from torchbed.app.search import Search
+        from torchbed.app.sweep.search import Search
 
         return self.run(Search, arguments)

@@ -1,1 +1,1 @@
-"""All that knows Hydra: entry points, config checks, run folders, launching and sweeps."""
+"""All that knows Hydra. Its folders import in one direction: sweep, report, run, launch, config."""

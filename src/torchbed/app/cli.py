@@ -7,15 +7,18 @@ from argparse import Namespace
 from typing import Any, NoReturn
 
 import hydra
-from hydra import version
-from hydra._internal.hydra import Hydra
-from hydra._internal.utils import create_config_search_path, get_args_parser
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.errors import ConfigCompositionException, HydraException
 from hydra.types import RunMode
 
-from torchbed.app import cluster, job, logs, overrides, yaml_source
-from torchbed.app.outcome import Outcome, outcome_of
+from torchbed.app import logs
+from torchbed.app.config import overrides, yaml_source
+from torchbed.app.config.override_errors import explaining, refuse_sweeps
+from torchbed.app.hydra_compat import Hydra, create_config_search_path, get_args_parser
+from torchbed.app.launch import cluster
+from torchbed.app.launch.outcome import Outcome, outcome_of
+from torchbed.app.run.job import run_job
+from torchbed.app.sweep.job import run_in_sweep
 from torchbed.utils import signals
 from torchbed.utils.errors import UsageError
 
@@ -30,7 +33,6 @@ def evaluate() -> NoReturn:
 
 def _main(config_name: str) -> NoReturn:
     sys.path.append(os.getcwd())  # for the user's own targets, also from an installed command
-    version.setbase("1.3")
     yaml_source.install()
     args = get_args_parser().parse_intermixed_args()
     if args.help or args.hydra_help or args.cfg or args.info or args.shell_completion:
@@ -59,18 +61,17 @@ def _run(args: Namespace, config_name: str) -> Outcome:
         search_path.prepend("command-line", extra, anchor=SearchPathQuery(provider="schema"))
     app = Hydra.create_main_hydra2("torchbed", search_path)
     typed = overrides.prepare(args.overrides, app.config_loader)
-    with overrides.explaining(app.config_loader, config_name, typed):
+    with explaining(app.config_loader, config_name, typed):
         if not args.multirun:
             try:
-                return app.run(config_name, job.run_alone, typed).return_value
-            # Hydra's replies to a config that asks for a sweep by itself.
+                return app.run(config_name, run_job, typed).return_value
+            # Hydra raises these when the config asks for a sweep by itself, without -m.
             except (AssertionError, ConfigCompositionException):
                 if app.get_mode(config_name, typed) != RunMode.MULTIRUN:
+                    refuse_sweeps(typed)
                     raise
         if cluster.world_size() > 1:
             raise UsageError("A sweep starts its own ranks. Run it without torchrun or srun -n.")
-        from torchbed.app.sweep_job import run_in_sweep
-
         return app.multirun(config_name, run_in_sweep, [*typed, "hydra.mode=MULTIRUN"])
 
 
@@ -80,7 +81,7 @@ def _print_with_hydra(config_name: str) -> NoReturn:
     before = os.environ.get("HYDRA_FULL_ERROR")
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that Hydra raises, and prints no traceback itself
     try:
-        hydra.main(str(yaml_source.CONF), config_name, version_base="1.3")(_nothing)()
+        hydra.main(str(yaml_source.CONF), config_name, version_base="1.3")(_no_task)()
     except (UsageError, HydraException) as error:
         if before == "1":
             raise
@@ -88,4 +89,5 @@ def _print_with_hydra(config_name: str) -> NoReturn:
     sys.exit(0)
 
 
-def _nothing(config: Any) -> None: ...
+def _no_task(config: Any) -> None:
+    """Hydra needs a task function, although it only prints."""

@@ -4,13 +4,14 @@ import logging
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from torchbed.app.experiment import Experiment
-from torchbed.app.plan import Plan
+from torchbed.app.run.plan import Plan
 from torchbed.utils.errors import UsageError
 from torchbed.utils.monitor import describe_drift
-from torchbed.utils.runs import read_result, run_folder_of
+from torchbed.utils.roles import Role
+from torchbed.utils.runs import Run, run_folder_of
 
 log = logging.getLogger(__name__)
 
@@ -18,20 +19,20 @@ log = logging.getLogger(__name__)
 @dataclass(kw_only=True)
 class Evaluation(Experiment):
     mode: Literal["test", "validate", "predict", "export"]
-    input: str | None
+    input: Annotated[str | None, Role.INPUT_PATH]
 
     def run(self, plan: Plan) -> dict[str, Any]:
-        from torchbed.engine import checkpoint
+        from torchbed.engine import checkpoints
 
         if self.input and self.mode != "predict":
             raise UsageError(f"input={self.input} goes with mode=predict.")
         assert plan.checkpoint
-        saved = checkpoint.read(plan.checkpoint)
+        saved = checkpoints.read(plan.checkpoint)
         result = {"mode": self.mode, "global_step": saved["global_step"]}
         if self.mode == "predict":
             from torchbed.app.predict import predict
 
-            return result | predict(self, plan, saved["spec"])
+            return result | predict(self.trainer, self.model, self.data, plan, saved["spec"])
         if self.mode == "export":
             from torchbed.app.export import export
 
@@ -45,7 +46,7 @@ class Evaluation(Experiment):
 def _compare_with_run(checkpoint: Path, step: int, metrics: dict[str, float]) -> None:
     with suppress(UsageError):  # the checkpoint is all that an evaluation needs
         folder = run_folder_of(checkpoint)
-        reported = (read_result(folder) if folder else None) or {}
+        reported = Run(folder).result if folder else {}
         drift = describe_drift(reported.get("metrics", {}), metrics)
         if drift and reported.get("best_step") == step:
             log.warning("Settings, data, code or hardware differ from the run's: %s", drift)

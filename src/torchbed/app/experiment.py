@@ -1,11 +1,17 @@
-"""The root of the object graph. It imports no torch, so its signature is checked at once."""
+"""The root of the object graph for `train.py`. Its fields are the keys of `conf/train.yaml`.
+
+It imports torch only when it is built, so that typos are found at once.
+"""
 
 from dataclasses import asdict, dataclass
 from typing import Annotated, Any
 
-from torchbed.app.plan import Plan
+from torchbed.app.run.plan import Plan
 from torchbed.utils.errors import UsageError
 from torchbed.utils.hints import Range
+from torchbed.utils.roles import ACTS_AT_START, DECIDES_SCORES, Role
+
+Seed = Annotated[int, Range(0, 2**63 - 1)]
 
 
 @dataclass(kw_only=True)
@@ -13,17 +19,17 @@ class Experiment:
     model: Any
     data: Any
     trainer: Any
-    callbacks: dict[str, Any] | None = None
-    logger: dict[str, Any] | None = None
-    paths: dict[str, str]
-    name: str | float
-    tags: list[Any]
-    seed: Annotated[int, Range(0, 2**63 - 1)] | None
-    test: bool
-    ckpt_path: str | None
-    weights_path: str | None
-    optimized_metric: str | None
-    trusted_targets: list[str]
+    callbacks: Annotated[dict[str, Any] | None, Role.SCORING] = None
+    logger: Annotated[dict[str, Any] | None, Role.LABEL] = None
+    paths: Annotated[dict[str, str], Role.NEUTRAL]
+    name: Annotated[str | float, Role.LABEL]
+    tags: Annotated[list[Any], Role.LABEL]
+    seed: Annotated[Seed | None, Role.REPLICATE, ACTS_AT_START]
+    test: Annotated[bool, Role.SCORING]
+    ckpt_path: Annotated[str | None, Role.PATH]  # in a branch, its source, which may be gone
+    weights_path: Annotated[str | None, Role.INPUT_PATH, Role.PRETRAINED, ACTS_AT_START]
+    optimized_metric: Annotated[str | None, DECIDES_SCORES]
+    trusted_targets: Annotated[list[str], Role.NEUTRAL]
 
     def __post_init__(self) -> None:
         from torchbed.engine import Data, Task
@@ -37,15 +43,15 @@ class Experiment:
 
     def run(self, plan: Plan) -> dict[str, Any]:
         """Returns the entries for `result.json`."""
-        from torchbed.app.record import Record
+        from torchbed.app.run.record import Record
 
-        callbacks = _present(self.callbacks)
-        record = Record(plan, self.optimized_metric, callbacks.values())
+        callbacks = _enabled(self.callbacks)
+        record = Record(plan, self.trainer, self.optimized_metric, callbacks.values())
         result = self.trainer.fit(
             self.model,
             self.data,
             callbacks={"record": record, **callbacks},
-            loggers=_present(self.logger),
+            loggers=_enabled(self.logger),
             folder=plan.folder,
             seed=self.seed,
             ckpt_path=plan.checkpoint,
@@ -56,5 +62,5 @@ class Experiment:
         return {**asdict(result), **record.goal()}
 
 
-def _present(parts: dict[str, Any] | None) -> dict[str, Any]:
+def _enabled(parts: dict[str, Any] | None) -> dict[str, Any]:
     return {name: part for name, part in (parts or {}).items() if part is not None}

@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchbed.app.plan import Plan
-from torchbed.engine import Data, Task
+from torchbed.app.run.plan import Plan
+from torchbed.engine import Data, Task, UsageError
 from torchbed.engine.runtime import Runtime
 from torchbed.engine.trainer import restore
-from torchbed.utils.errors import UsageError
 from torchbed.utils.files import replacing
 from torchbed.utils.settings import Settings
 

@@ -7,15 +7,22 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from torchbed.utils.terminal import ERASE_LINE, table_for_terminal
 
-class _Terminal(logging.Handler):
+
+class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = {logging.WARNING: "Warning: ", logging.ERROR: "Error: "}.get(record.levelno, "")
         stream = sys.stderr if prefix else sys.stdout
+        text = prefix + self.format(record)
+        if stream.isatty():  # where a progress bar may be on the line
+            rows = getattr(record, "table", None)
+            text = ERASE_LINE + (f"\n{table_for_terminal(rows)}" if rows else text)
         encoding = stream.encoding or "utf-8"
-        text = (prefix + self.format(record)).encode(encoding, "backslashreplace").decode(encoding)
         try:
-            print("\x1b[K" * stream.isatty() + text, file=stream, flush=True)  # wipes the live bar
+            print(
+                text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True
+            )
         except OSError:  # a closed pipe or a full disk must not end the training
             return
 
@@ -24,13 +31,15 @@ def set_up(verbose: Any = False, is_main: bool = True) -> None:
     """`verbose` is Hydra's: true, or the names of loggers."""
     logging.raiseExceptions = False
     root = logging.getLogger()
-    root.handlers = [_Terminal()]
+    root.handlers = [_ConsoleHandler()]
     root.setLevel(logging.INFO if is_main else logging.ERROR)
     for name in ("hydra", "hydra_plugins", "alembic", "matplotlib", "PIL"):
         logging.getLogger(name).setLevel(logging.WARNING)
-    names = [""] if verbose is True else [verbose] if isinstance(verbose, str) else verbose
-    for name in names or ():
-        logging.getLogger(name).setLevel(logging.DEBUG)
+    if verbose is True:
+        root.setLevel(logging.DEBUG)
+    elif verbose:
+        for name in [verbose] if isinstance(verbose, str) else verbose:
+            logging.getLogger(name).setLevel(logging.DEBUG)
 
 
 @contextmanager

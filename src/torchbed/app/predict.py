@@ -6,38 +6,28 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from torchbed.app import cluster
-from torchbed.app.evaluation import Evaluation
-from torchbed.app.plan import Plan
+from torchbed.app.launch import cluster
+from torchbed.app.run.plan import Plan
 from torchbed.data import image_files
 from torchbed.data.images import Preprocessing
-from torchbed.engine.contracts import Spec
-from torchbed.utils.errors import UsageError
+from torchbed.engine import Data, Spec, Task, Trainer, UsageError
 from torchbed.utils.files import write_text
 from torchbed.utils.text import format_csv
 
 log = logging.getLogger(__name__)
 
 
-def predict(evaluation: Evaluation, plan: Plan, spec: Spec) -> dict[str, Any]:
-    data = evaluation.data
+def predict(trainer: Trainer, task: Task, data: Data, plan: Plan, spec: Spec) -> dict[str, Any]:
     unreadable: dict[str, str] = {}
-    if evaluation.input:
-        data.test, unreadable = _images(evaluation.input, spec)
+    if location := plan.config["input"]:
+        data.test, unreadable = _images(location, spec)
         data.num_workers = plan.config["data"].get("num_workers", 0)
-        evaluation.trainer.limit_test_batches = 1.0
-    batches = evaluation.trainer.predict(evaluation.model, data, plan.checkpoint)
-    columns: dict[str, list[Any]] = {}
-    for batch in batches:
-        for name, values in (
-            batch if isinstance(batch, Mapping) else {"prediction": batch}
-        ).items():
-            columns.setdefault(name, []).extend(
-                values.tolist() if hasattr(values, "tolist") else values
-            )
-    count = len(next(iter(columns.values()), []))
+        trainer.limit_test_batches = 1.0
+    predicted = _as_columns(trainer.predict(task, data, plan.checkpoint))
+    count = len(next(iter(predicted.values()), []))
     paths = getattr(data.test, "paths", None)
-    columns = {**({"path": paths[:count]} if paths else {"index": range(count)}), **columns}  # type: ignore[dict-item]
+    columns: dict[str, Any] = {"path": paths[:count]} if paths else {"index": range(count)}
+    columns |= predicted
     path = plan.folder / "predictions.csv"
     if cluster.rank() == 0:
         write_text(path, format_csv([columns, *zip(*columns.values(), strict=True)]))
@@ -50,6 +40,16 @@ def predict(evaluation: Evaluation, plan: Plan, spec: Spec) -> dict[str, Any]:
             "data.skip_unreadable=true accepts that."
         )
     return {"files": [path.name], "skipped": list(unreadable)}
+
+
+def _as_columns(batches: list[Any]) -> dict[str, list[Any]]:
+    columns: dict[str, list[Any]] = {}
+    for batch in batches:
+        named = batch if isinstance(batch, Mapping) else {"prediction": batch}
+        for name, values in named.items():
+            cells = values.tolist() if hasattr(values, "tolist") else values
+            columns.setdefault(name, []).extend(cells)
+    return columns
 
 
 def _images(location: str, spec: Spec) -> tuple[image_files.ImageFiles, dict[str, str]]:

@@ -1,9 +1,9 @@
 import logging
-from typing import Any
+from typing import Annotated, Any
 
-from torchbed.engine import Callback, Context
+from torchbed.engine import Callback, Context, Mode, Monitor
 from torchbed.utils.hints import Amount, Count
-from torchbed.utils.monitor import Mode, Monitor
+from torchbed.utils.roles import DECIDES_SCORES
 
 log = logging.getLogger(__name__)
 
@@ -15,8 +15,8 @@ class EarlyStopping(Callback):
 
     def __init__(
         self,
-        monitor: str | None = "auto",
-        mode: Mode = "auto",
+        monitor: Annotated[str | None, DECIDES_SCORES] = "auto",
+        mode: Annotated[Mode, DECIDES_SCORES] = "auto",
         patience: Count = 10,
         min_delta: Amount = 0.0,
     ) -> None:

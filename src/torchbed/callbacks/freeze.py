@@ -1,14 +1,18 @@
 from collections.abc import Sequence
+from typing import Annotated
 
 from torchbed.engine import Callback, Context
 from torchbed.utils.hints import Count
+from torchbed.utils.roles import KEEPS_FROZEN
 
 
 class Freeze(Callback):
     """Keeps the parts that match `patterns` as they are, for good or until an epoch."""
 
     def __init__(
-        self, patterns: Sequence[str] = (), unfreeze_at_epoch: Count | None = None
+        self,
+        patterns: Annotated[Sequence[str], KEEPS_FROZEN] = (),
+        unfreeze_at_epoch: Count | None = None,
     ) -> None:
         self.patterns, self.unfreeze_at_epoch = patterns, unfreeze_at_epoch
 

@@ -19,5 +19,6 @@ class GradientNorm(Callback):
         gradients = {name: p.grad for name, p in named if p.grad is not None}
         prefix = f"grad_norm/{context.objective}" if context.objective else "grad_norm"
         context.log(prefix, get_total_norm(gradients.values(), self.order))
-        for name, gradient in gradients.items() if self.per_parameter else ():
-            context.log(f"grad_norm/{name}", get_total_norm(gradient, self.order))
+        if self.per_parameter:
+            for name, gradient in gradients.items():
+                context.log(f"grad_norm/{name}", get_total_norm(gradient, self.order))

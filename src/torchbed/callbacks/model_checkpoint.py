@@ -4,24 +4,23 @@ import time
 from pathlib import Path
 from typing import Annotated, Any
 
-from torchbed.engine import Callback, Context
-from torchbed.utils.files import link
+from torchbed.engine import Callback, Context, Mode, Monitor
+from torchbed.engine.checkpoints import add_name, checkpoint_path, remove
 from torchbed.utils.hints import Amount, Positive, Range
-from torchbed.utils.monitor import Mode, Monitor
-from torchbed.utils.runs import checkpoint_path
+from torchbed.utils.roles import DECIDES_SCORES
 
 log = logging.getLogger(__name__)
 
 
 class ModelCheckpoint(Callback):
-    """Asks for saves, and gives the best of them further names. With no monitor, the newest."""
+    """Asks for saves, and keeps the best `save_top_k` of them. With no monitor, the newest."""
 
     monitor: Monitor
 
     def __init__(
         self,
-        monitor: str | None = "auto",
-        mode: Mode = "auto",
+        monitor: Annotated[str | None, DECIDES_SCORES] = "auto",
+        mode: Annotated[Mode, DECIDES_SCORES] = "auto",
         save_top_k: Annotated[int, Range(-1)] = 1,
         every_n_steps: Positive | None = None,
         every_minutes: Amount | None = 10,
@@ -56,7 +55,7 @@ class ModelCheckpoint(Callback):
     def on_save(self, context: Context) -> None:
         self._due = time.monotonic() + self.every_seconds
         if context.folder and context.is_main:
-            self._name_files(context, context.folder, checkpoint_path(context.folder, "last"))
+            self._update_names(context, context.folder, checkpoint_path(context.folder, "last"))
         self.evicted = []
 
     def on_fit_end(self, context: Context) -> None:
@@ -65,7 +64,7 @@ class ModelCheckpoint(Callback):
             return
         best, score = checkpoint_path(context.folder, "best"), self._score(context)
         if self.monitor.improves(score, self.kept[0]["score"] if self.kept else None):
-            link(checkpoint_path(context.folder, "last"), best)
+            add_name(checkpoint_path(context.folder, "last"), context.folder, "best")
         context.best_path = best if best.exists() else None
 
     def _score(self, context: Context) -> float:
@@ -85,19 +84,17 @@ class ModelCheckpoint(Callback):
             self.evicted += [entry["name"] for entry in self.kept[self.save_top_k :]]
             del self.kept[self.save_top_k :]
 
-    def _name_files(self, context: Context, folder: Path, current: Path) -> None:
-        """Makes the folder match the state. Doing so twice is harmless, so a kill is too."""
+    def _update_names(self, context: Context, folder: Path, current: Path) -> None:
+        """Makes the folder's names match `kept`. It can be repeated, so a kill does no harm."""
         for entry in self.kept:
             if entry["step"] == context.progress.step:
-                link(current, checkpoint_path(folder, entry["name"]))
-        best = checkpoint_path(folder, "best")
-        if self.monitor.name and self.kept:
-            if (source := checkpoint_path(folder, self.kept[0]["name"])).exists():
-                link(source, best)
-        else:
-            best.unlink(missing_ok=True)
+                add_name(current, folder, entry["name"])
+        if not (self.monitor.name and self.kept):
+            remove(folder, "best")
+        elif (best := checkpoint_path(folder, self.kept[0]["name"])).exists():
+            add_name(best, folder, "best")
         for name in self.evicted:
-            checkpoint_path(folder, name).unlink(missing_ok=True)
+            remove(folder, name)
 
     def _recover(self, context: Context, folder: Path, parent: Path) -> None:
         """Gives a branch its own names for the earlier best, and mends what a kill left."""
@@ -106,11 +103,11 @@ class ModelCheckpoint(Callback):
             if path.exists():
                 continue
             if (source := parent.with_name(path.name)).exists():
-                link(source, path)
+                add_name(source, folder, entry["name"])
             else:
                 log.warning("%s is gone, so it no longer counts among the best.", source)
                 self.kept.remove(entry)
-        self._name_files(context, folder, parent)
+        self._update_names(context, folder, parent)
 
     def state_dict(self) -> dict[str, Any]:
         return {"kept": self.kept, "evicted": self.evicted}

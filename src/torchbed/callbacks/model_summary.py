@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torchbed.engine import Callback, Context, Task
 from torchbed.engine.containers import leaves
 from torchbed.utils.hints import Positive
-from torchbed.utils.text import format_table
+from torchbed.utils.terminal import log_table
 
 log = logging.getLogger(__name__)
 
@@ -30,8 +30,8 @@ class ModelSummary(Callback):
             (name, type(part).__name__, f"{_count(part):,}", *shapes.get(name, ("", "")))
             for name, part in parts.items()
         ]
-        table = format_table([("name", "type", "parameters", "input", "output"), *rows])
-        log.info("%s\n%s parameters\n", table, f"{_count(task):,}")
+        log_table(log, [("name", "type", "parameters", "input", "output"), *rows])
+        log.info("%s parameters\n", f"{_count(task):,}")
 
 
 def _count(module: nn.Module) -> int:

@@ -1,17 +1,14 @@
 import logging
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from torchbed.data.samples import UNLABELLED, inputs_and_labels
 from torchbed.data.splits import hold_out
-from torchbed.engine import Data
-from torchbed.engine.batches import is_map_style
-from torchbed.engine.contracts import Spec
-from torchbed.engine.iterables import peek
-from torchbed.utils.errors import UsageError
+from torchbed.engine import Data, Role, Spec, UsageError
+from torchbed.engine.feeds import is_map_style, peek
 from torchbed.utils.hints import Count, Fraction, Positive
 from torchbed.utils.text import printable
 
@@ -29,8 +26,8 @@ class Custom(Data):
         val: Any = None,
         test: Any = None,
         num_classes: Positive | None = None,
-        val_fraction: Fraction = 0.1,
-        split_seed: Count = 0,
+        val_fraction: Annotated[Fraction, Role.SPLIT] = 0.1,
+        split_seed: Annotated[Count, Role.SPLIT] = 0,
         batch_size: Positive = 64,
         num_workers: Count = 0,
         shuffle: bool = True,
@@ -55,7 +52,9 @@ class Custom(Data):
 
     def setup(self, trained_on: Spec | None) -> Spec:
         spec = trained_on or self._describe()
-        for stage in ("train", "val", "test") if "classes" in spec else ():
+        if "classes" not in spec:
+            return spec
+        for stage in ("train", "val", "test"):
             for names in filter(None, map(_class_names, _named(getattr(self, stage)))):
                 if names != spec["classes"]:
                     odd = sorted(set(names) ^ set(spec["classes"]))[:3] or ["their order"]

@@ -14,14 +14,15 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Annotated, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchbed.data.in_memory import InMemoryImages, Labelled
-from torchbed.utils.errors import UsageError
+from torchbed.engine import Role, UsageError
+from torchbed.utils.hints import ForBaseClass
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,12 @@ log = logging.getLogger(__name__)
 class Downloaded(InMemoryImages):
     name: str  # of torchvision's class
 
-    def __init__(self, root: str, download: bool = True, **options: Any) -> None:
+    def __init__(
+        self,
+        root: Annotated[str, Role.PATH],
+        download: Annotated[bool, Role.NEUTRAL] = True,
+        **options: ForBaseClass,
+    ) -> None:
         super().__init__(**options)
         self.root, self.download = Path(root), download
 

@@ -17,8 +17,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from torchbed.data.images import Preprocessing
-from torchbed.engine import BatchedDataset
-from torchbed.utils.errors import UsageError
+from torchbed.engine import BatchedDataset, UsageError
 from torchbed.utils.text import printable
 
 log = logging.getLogger(__name__)

@@ -6,13 +6,13 @@ import os
 import random
 import re
 from collections import Counter
-from typing import Any
+from typing import Annotated
 
 from torchbed.data import image_files as files
 from torchbed.data.images import ImageData
-from torchbed.engine.contracts import Spec
+from torchbed.engine import Role, Spec
 from torchbed.utils.errors import UsageError, suggest
-from torchbed.utils.hints import Fraction, Positive
+from torchbed.utils.hints import ForBaseClass, Fraction, Positive
 from torchbed.utils.text import printable
 
 log = logging.getLogger(__name__)
@@ -30,11 +30,11 @@ CHECKED_AT_START = 20_000  # in a larger folder, a bad file shows when it is fir
 class ImageFolder(ImageData):
     def __init__(
         self,
-        root: str | None,
+        root: Annotated[str | None, Role.INPUT_PATH],
         image_size: Positive = 64,
-        test_fraction: Fraction = 0.1,
+        test_fraction: Annotated[Fraction, Role.SPLIT] = 0.1,
         skip_unreadable: bool = False,
-        **options: Any,
+        **options: ForBaseClass,
     ) -> None:
         super().__init__(**options)
         if not root:

@@ -1,15 +1,13 @@
 """What all image data shares: augmentation and normalisation by the batch."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from torchbed.engine import Data
-from torchbed.engine.contracts import Spec
-from torchbed.utils.errors import UsageError
+from torchbed.engine import Data, Role, Spec, UsageError
 from torchbed.utils.hints import Count, Fraction, Positive
 
 
@@ -51,8 +49,8 @@ class ImageData(Data):
         std: Sequence[float] = (0.5,),
         flip: bool = False,
         crop_padding: Count = 0,
-        val_fraction: Fraction = 0.1,
-        split_seed: Count = 0,
+        val_fraction: Annotated[Fraction, Role.SPLIT] = 0.1,
+        split_seed: Annotated[Count, Role.SPLIT] = 0,
         batch_size: Positive = 64,
         num_workers: Count = 0,
     ) -> None:

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from torchbed.data.images import ImageData, Preprocessing
 from torchbed.data.splits import hold_out
-from torchbed.engine import BatchedDataset
-from torchbed.engine.contracts import Spec
+from torchbed.engine import BatchedDataset, Spec
 
 Labelled = tuple[Tensor, Tensor]  # 8-bit images (count, channels, height, width), and labels
 

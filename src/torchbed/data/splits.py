@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from torchbed.utils.errors import UsageError
+from torchbed.engine import UsageError
 
 
 def hold_out(size: int, fraction: float, seed: int, key: str) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,7 @@
 """A text file as sequences of characters."""
 
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 import torch
@@ -8,10 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from torchbed.data.samples import UNLABELLED
-from torchbed.engine import BatchedDataset, Data
-from torchbed.engine.contracts import Spec
-from torchbed.utils.errors import UsageError
+from torchbed.engine import BatchedDataset, Data, Role, Spec, UsageError
 from torchbed.utils.hints import Count, Fraction, Positive
+from torchbed.utils.roles import PLACES_SAMPLES
 from torchbed.utils.text import decode
 
 
@@ -39,11 +39,11 @@ class Text(Data):
 
     def __init__(
         self,
-        path: str | None = None,
+        path: Annotated[str | None, Role.INPUT_PATH] = None,
         encoding: str | None = None,
-        sequence_length: Positive = 128,
-        val_fraction: Fraction = 0.05,
-        test_fraction: Fraction = 0.05,
+        sequence_length: Annotated[Positive, PLACES_SAMPLES] = 128,
+        val_fraction: Annotated[Fraction, Role.SPLIT] = 0.05,
+        test_fraction: Annotated[Fraction, Role.SPLIT] = 0.05,
         batch_size: Positive = 32,
         num_workers: Count = 0,
     ) -> None:

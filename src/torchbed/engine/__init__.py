@@ -7,21 +7,31 @@ from torchbed.engine.contracts import (
     Data,
     Logger,
     Optimization,
+    Spec,
     Task,
 )
-from torchbed.engine.fit import Result
+from torchbed.engine.loop import Result
 from torchbed.engine.rng import seed_everything
 from torchbed.engine.trainer import Trainer
+from torchbed.utils.errors import UsageError
+from torchbed.utils.monitor import Mode, Monitor
+from torchbed.utils.roles import Fixed, Role
 
 __all__ = [
     "BatchedDataset",
     "Callback",
     "Context",
     "Data",
+    "Fixed",
     "Logger",
+    "Mode",
+    "Monitor",
     "Optimization",
     "Result",
+    "Role",
+    "Spec",
     "Task",
     "Trainer",
+    "UsageError",
     "seed_everything",
 ]

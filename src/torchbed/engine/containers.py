@@ -11,7 +11,11 @@ from torchbed.utils.errors import UsageError
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    """Applies `function` to every tensor, list of plain values, and other object."""
+    """Applies `function` to every tensor, list of plain values, and other object.
+
+    Containers keep their types. torch's pytree doesn't enter subclasses and dataclasses that
+    nobody registered, and Lightning's `apply_to_collection` can't map frozen dataclasses.
+    """
     if isinstance(tree, Tensor):
         return function(tree)
     if isinstance(tree, Mapping):
@@ -45,7 +49,7 @@ def detached(tree: Any) -> Any:
 
 
 def on_host(tree: Any) -> Any:
-    """A tensor that stands in two places is copied once."""
+    """Moves the tensors to the CPU. One that appears twice is copied once."""
     copies: dict[int, Tensor] = {}
 
     def fetch(leaf: Any) -> Any:
@@ -61,7 +65,8 @@ def batch_size(batch: Any) -> int:
     if isinstance(batch, list | tuple) and isinstance(batch[0], Tensor) and batch[0].ndim:
         return batch[0].shape[0]
     found = leaves(batch)
-    sized = [x for x in found if getattr(x, "ndim", 0)] or [x for x in found if _is_plain_list(x)]
+    arrays = [leaf for leaf in found if getattr(leaf, "ndim", 0)]
+    sized = arrays or [leaf for leaf in found if _is_plain_list(leaf)]
     if not sized and not hasattr(batch, "__len__"):
         raise UsageError(f"Can't tell the size of a {type(batch).__name__}: give it a __len__.")
     return len(sized[0] if sized else batch)
@@ -99,6 +104,7 @@ def _time_length(leaf: Any) -> int | None:
 
 
 def _is_plain_list(value: Any) -> bool:
+    """Whether it holds only numbers, strings and such lists, and so counts as one leaf."""
     return isinstance(value, list | tuple) and all(
         isinstance(item, str | bytes | int | float) or _is_plain_list(item) for item in value
     )

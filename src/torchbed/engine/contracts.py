@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from torch.utils.data import Dataset
 from torchbed.utils.errors import UsageError, suggest
 from torchbed.utils.hints import Count, Positive, check_value
 from torchbed.utils.monitor import Monitor
+from torchbed.utils.roles import PLACES_SAMPLES, Role
 
 Spec = dict[str, Any]  # plain facts about the data (shape, classes); they travel in checkpoints
 StepOutput = Tensor | Mapping[str, Any]
@@ -111,7 +112,10 @@ class Task(nn.Module):
             for name in names.intersection(parameters):
                 parameters[name].requires_grad_(not frozen)
             matched = names.intersection(norms)
-            self.frozen_modules = (self.frozen_modules - matched) | (matched if frozen else set())
+            if frozen:
+                self.frozen_modules = self.frozen_modules | matched
+            else:
+                self.frozen_modules = self.frozen_modules - matched
         self.train(self.training)
 
 
@@ -140,11 +144,11 @@ class Data:
     def __init__(
         self,
         train: Any = None,
-        val: Any = None,
-        test: Any = None,
+        val: Annotated[Any, Role.SCORING] = None,
+        test: Annotated[Any, Role.SCORING] = None,
         batch_size: Positive = 64,
-        num_workers: Count = 0,
-        shuffle: bool = True,
+        num_workers: Annotated[Count, Role.NEUTRAL] = 0,
+        shuffle: Annotated[bool, PLACES_SAMPLES] = True,
         collate_fn: Callable[[list[Any]], Any] | None = None,
     ) -> None:
         check_value("data.batch_size", batch_size, Positive)
@@ -171,6 +175,8 @@ class Data:
 
 @dataclass
 class Progress:
+    """How far the run has come. Every field is saved in checkpoints."""
+
     epoch: int = -1  # counted from 0
     epoch_done: bool = True
     step: int = 0  # optimizer updates so far
@@ -203,10 +209,10 @@ class Context:
     logging: bool = False  # whether this update is one of every `log_every_n_steps`
     objective: str | None = None  # whose gradients `on_gradients` sees
     best_path: Path | None = None  # the checkpoint that the final evaluation uses
-    # The loop's side of the three methods below.
+    # What the three methods below leave for the loop.
     row: dict[str, Any] = field(default_factory=dict)
     save_requested: bool = False
-    caller: str = ""
+    caller: str = ""  # the name of the callback whose hook is running
 
     def log(self, name: str, value: float | Tensor) -> None:
         """Sends the loggers a scalar, or an image as channels x height x width in [0, 1]."""

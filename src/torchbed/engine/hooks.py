@@ -1,6 +1,6 @@
 """Calls the callbacks, and checks what they monitor."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -18,9 +18,11 @@ class Hooks(Stateful):
         self, callbacks: Mapping[str, Callback], schedules: list[Schedule], context: Context
     ) -> None:
         self.callbacks, self.context = callbacks, context
-        self._watched: dict[str, str | None] = {}  # by the run that is continued
-        # A hook that nobody implements costs nothing.
-        self.listeners = {
+        self._monitored_before: dict[str, str | None] = {}  # in the run that is continued
+        for callback in callbacks.values():
+            _refuse_unknown_hooks(callback)
+        # Only the hooks that a callback overrides, so that the others cost nothing.
+        self._listeners = {
             hook: [
                 (name, getattr(callback, hook))
                 for name, callback in callbacks.items()
@@ -28,49 +30,59 @@ class Hooks(Stateful):
             ]
             for hook in HOOKS
         }
-        for callback in callbacks.values():
-            for name in dir(type(callback)):
-                if name.startswith("on_") and name not in HOOKS:
-                    owner = type(callback).__name__
-                    raise UsageError(
-                        f"{owner}.{name} would never be called. {suggest(name, HOOKS)}"
-                    )
-        self.monitors: list[tuple[str, Monitor]] = [
-            *(
-                (f"callbacks.{name}.monitor", c.monitor)
-                for name, c in callbacks.items()
-                if c.monitor
-            ),
-            *((f"scheduler/{i}", s.monitor) for i, s in enumerate(schedules) if s.monitor),
-        ]
+        self._monitors: dict[str, Monitor] = {}  # by the key that errors and checkpoints use
+        for name, callback in callbacks.items():
+            if callback.monitor:
+                self._monitors[f"callbacks.{name}.monitor"] = callback.monitor
+        for index, schedule in enumerate(schedules):
+            if schedule.monitor:
+                self._monitors[f"scheduler/{index}"] = schedule.monitor
 
     def call(self, hook: str) -> None:
-        for name, method in self.listeners[hook]:
+        for name, method in self._listeners[hook]:
             self.context.caller = name
             method(self.context)
 
-    def on_gradients(self, objective: str | None) -> None:
-        self.context.objective = objective
-        self.call("on_gradients")
+    def gradient_hook(self) -> Callable[[str | None], None] | None:
+        """Calls `on_gradients` for an objective. None if no callback has that hook."""
+
+        def on_gradients(objective: str | None) -> None:
+            self.context.objective = objective
+            self.call("on_gradients")
+
+        return on_gradients if self._listeners["on_gradients"] else None
 
     def evaluation_weights(self) -> dict[str, Tensor]:
         found = [callback.evaluation_weights() for callback in self.callbacks.values()]
         return {name: value for weights in found for name, value in weights.items()}
 
+    def monitored_names(self) -> set[str | None]:
+        return {monitor.name for monitor in self._monitors.values()}
+
     def resolve_monitors(self, available: Collection[str]) -> None:
-        stated = {m.name: m.mode for _, m in self.monitors if m.mode != "auto" and not m.key}
-        for key, monitor in self.monitors:
+        # A mode that one callback states holds for the others that watch the same metric.
+        stated = {m.name: m.mode for m in self._monitors.values() if m.mode != "auto" and not m.key}
+        for key, monitor in self._monitors.items():
             if monitor.mode == "auto" and monitor.name != "auto":
-                monitor.mode = stated.get(monitor.name, "auto")  # one `mode` per metric will do
+                monitor.mode = stated.get(monitor.name, "auto")
             monitor.resolve(available, key)
-            if (before := self._watched.get(key, monitor.name)) != monitor.name:
+            if (before := self._monitored_before.get(key, monitor.name)) != monitor.name:
                 raise UsageError(
                     f"{monitor.key or key} has watched {before or 'nothing'}, and would now watch "
                     f"{monitor.name or 'nothing'}. Keep the validation as it was."
                 )
 
     def state_dict(self) -> dict[str, Any]:
-        return {key: monitor.name for key, monitor in self.monitors}
+        return {key: monitor.name for key, monitor in self._monitors.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._watched = state
+        self._monitored_before = state
+
+
+def _refuse_unknown_hooks(callback: Callback) -> None:
+    kind = type(callback)
+    for name in dir(kind):
+        if name.startswith("on_") and name not in HOOKS:
+            raise UsageError(
+                f"{kind.__name__}.{name} would never be called. {suggest(name, HOOKS)}"
+            )

@@ -1,173 +1,240 @@
-"""The fit loop: the order of events."""
+"""One fit from top to bottom: resume, epochs, validation, final scores."""
 
+import logging
 import time
 from dataclasses import dataclass
 from typing import Any
 
-from torchbed.engine.batches import Part
+from torchbed.engine import timing
+from torchbed.engine.checkpoints import Checkpoint, Checkpointer
 from torchbed.engine.contracts import Context
-from torchbed.engine.cursor import Cursor
 from torchbed.engine.evaluate import Evaluator
+from torchbed.engine.feeds import Cursor
 from torchbed.engine.hooks import Hooks
-from torchbed.engine.journal import Journal
+from torchbed.engine.metric_buffer import MetricBuffer
+from torchbed.engine.metrics import of_stage, scalars_of
+from torchbed.engine.preflight import Preflight
 from torchbed.engine.profiler import Profiler
 from torchbed.engine.runtime import Runtime
 from torchbed.engine.schedule import Schedule
-from torchbed.engine.state import State
-from torchbed.engine.update import Updater
+from torchbed.engine.update import Updates, Window
 from torchbed.utils import signals
 from torchbed.utils.errors import Interrupted
-from torchbed.utils.runs import checkpoint_path
+from torchbed.utils.monitor import describe_drift
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Result:
+    """What `Trainer.fit` returns. `train.py` writes each field to `result.json`."""
+
+    metrics: dict[str, float]  # of the best checkpoint
+    global_step: int
+    epoch: int
+    best_step: int
+    seed: int
 
 
 @dataclass
 class Loop:
-    context: Context
-    runtime: Runtime
-    cursor: Cursor
-    updater: Updater
-    schedules: list[Schedule]
+    """`Trainer.fit` builds these parts and calls `fit`."""
+
+    context: Context  # what callbacks see
+    runtime: Runtime  # the device and the ranks
+    cursor: Cursor  # the position in the training data
+    updater: Updates  # forward, backward, clip, step
+    schedules: list[Schedule]  # the optimizers with their schedulers
     evaluator: Evaluator
-    hooks: Hooks
-    journal: Journal
-    state: State
+    hooks: Hooks  # calls the callbacks
+    metrics: MetricBuffer  # feeds the loggers
+    checkpointer: Checkpointer
+    preflight: Preflight
     profiler: Profiler
+    seed: int
 
     def __post_init__(self) -> None:
         self.settings, self.progress = self.runtime.settings, self.context.progress
-        self.by_step = [schedule for schedule in self.schedules if schedule.interval == "step"]
-        self.by_epoch = [schedule for schedule in self.schedules if schedule.interval == "epoch"]
-        self.unsaved = True
-        self.clock = time.monotonic()
-        self._evaluate = self.profiler.timed("validation", self.evaluator.run)
-        self._write = self.profiler.timed("saving", self.state.save)
+        self.step_schedules = [each for each in self.schedules if each.interval == "step"]
+        self.epoch_schedules = [each for each in self.schedules if each.interval == "epoch"]
+        self.has_unsaved_changes = True
+        self.clock = time.monotonic()  # when `progress.seconds` was last brought up to date
 
-    def train(self) -> None:
-        """Trains until a limit or a callback says stop, and saves. A signal also saves."""
+    def fit(self, saved: Checkpoint | None, test: bool) -> Result:
+        self._set_up(saved, test)
+        try:
+            self._start(saved)
+            with self.profiler.running(self.context.folder):
+                self._train()
+            result = self._final_scores(test)
+        except BaseException as error:
+            self.metrics.finish("interrupted" if isinstance(error, Interrupted) else "failed", {})
+            raise
+        self.metrics.finish("finished", result.metrics)
+        return result
+
+    def _set_up(self, saved: Checkpoint | None, test: bool) -> None:
+        """Loads the state and checks the task. Nothing is written yet."""
+        if saved:
+            self.checkpointer.restore(saved)
+            self.has_unsaved_changes = not self.checkpointer.is_up_to_date(saved)
+            timing.check_limits(self.settings, self.progress)
+        self.context.steps_per_epoch = self.cursor.steps_per_epoch
+        self.context.task.train()
+        self.hooks.call("on_setup")
+        self.preflight.run(test)
+
+    def _start(self, saved: Checkpoint | None) -> None:
+        self.checkpointer.seed_rank(saved)
+        self.metrics.start_loggers()
+        self.hooks.call("on_fit_start")
+        self.checkpointer.seed_rank(saved)  # again: what those drew must not shift the training
+        if saved:
+            self.context.row.clear()  # the first start has logged it
+            self._save()  # a branch or a changed config gets a checkpoint of its own
+        elif self.settings.validate_on_start:
+            self.metrics.record(self._validate())
+        self.metrics.write_row()
+
+    def _train(self) -> None:
+        """Trains until a limit, a callback or a signal says stop, and saves."""
         self.clock = time.monotonic()
         try:
             if not self.progress.epoch_done:  # a signal may have cut a validation short
                 self._validate_if_due()
                 if self.cursor.exhausted:
                     self._end_epoch()
-            self._run_epochs()
+            self._train_epochs()
         except Interrupted:
-            self.save()
+            self._save()
             raise
-        self.save()
+        self._save()
 
-    def _run_epochs(self) -> None:
+    def _train_epochs(self) -> None:
         while not self._should_stop():
             if self.progress.epoch_done:
                 self._start_epoch()
-            for window in self.profiler.timed_items("data", self.cursor.updates()):
-                self._update(window)
-                if self.settings.val_check_interval:
-                    self._validate_if_due()
+            for window in self.cursor.windows():
+                self._train_step(window)
+                self._validate_if_due()
                 if not self.cursor.exhausted and self._should_stop():
                     return
             self._end_epoch()
 
     def _start_epoch(self) -> None:
-        progress = self.progress
-        progress.epoch, progress.epoch_done, progress.step_in_epoch = progress.epoch + 1, False, 0
-        if progress.epoch:
-            self.cursor.open(progress.epoch)
+        self.progress.epoch += 1
+        self.progress.epoch_done = False
+        self.progress.step_in_epoch = 0
+        if self.progress.epoch > 0:  # the cursor starts in the first
+            self.cursor.start_epoch(self.progress.epoch)
         self.context.steps_per_epoch = self.cursor.steps_per_epoch
         self.hooks.call("on_epoch_start")
-        self.journal.write_row()
+        self.metrics.write_row()
 
-    def _update(self, window: list[Part]) -> None:
-        context, progress, journal = self.context, self.progress, self.journal
-        if progress.step:  # late, so that callbacks see the rate that the last update used
-            for schedule in self.by_step:
+    def _train_step(self, window: Window) -> None:
+        context, progress = self.context, self.progress
+        if progress.step > 0:  # not after the update, so that callbacks see the rate that it used
+            for schedule in self.step_schedules:
                 schedule.advance()
         progress.step += 1
         progress.step_in_epoch += 1
-        self.unsaved = True
+        self.has_unsaved_changes = True
         context.logging = progress.step % self.settings.log_every_n_steps == 0
-        journal.pending.append((progress.step, self.updater.update(window, self.cursor.hidden)))
-        if context.logging:  # the only updates at which the host reads the device
-            journal.record({f"train/{name}_step": x for name, x in journal.settle().items()})
+
+        results = self.updater.update(window)
+
+        self.metrics.add(results)
+        if context.logging:  # the only updates at which the host waits for the device
+            self.metrics.record(self.metrics.step_values())
         self.hooks.call("on_step_end")
         if context.row:
-            journal.write_row()
+            self.metrics.write_row()
 
     def _end_epoch(self) -> None:
-        progress, metrics = self.progress, self.context.metrics
-        values = self.journal.epoch_values()
-        validates = not self.settings.val_check_interval and self._is_validation_epoch()
-        validation = self.validate() if validates else {}
-        # From here on nothing is interrupted, so the epoch ends exactly once.
-        self.journal.record(values | validation)
-        self.journal.epoch.clear()
-        progress.epoch_done = self.unsaved = True
+        progress = self.progress
+        training = self.metrics.epoch_values()
+        validation = self._validate() if timing.validates_epoch(self.settings, progress) else {}
+        # No signal acts from here on, so the epoch ends exactly once.
+        self.metrics.record(training | validation)
+        self.metrics.reset_epoch()
+        progress.epoch_done = self.has_unsaved_changes = True
         if validation:
             progress.validated_step = progress.step
             self.hooks.call("on_validation_end")
         self.hooks.call("on_epoch_end")
-        validated = progress.validated_step > progress.step - progress.step_in_epoch
-        for schedule in self.by_epoch:
-            if schedule.monitor is None:
-                schedule.advance()
-            elif validated or not schedule.monitor.on_validation:
-                schedule.advance(metrics[str(schedule.monitor.name)])
-        self.journal.write_row()
-
-    def validate(self, max_batches: int | None = None) -> dict[str, Any]:
-        self.journal.settle()  # a diverged run is not worth validating
-        return self._evaluate("val", self.hooks.evaluation_weights(), max_batches)
+        was_validated = progress.validated_step > progress.step - progress.step_in_epoch
+        for schedule in self.epoch_schedules:
+            schedule.end_epoch(self.context.metrics, was_validated)
+        self.metrics.write_row()
 
     def _validate_if_due(self) -> None:
-        if self._is_validation_step() and (validation := self.validate()):
-            self.journal.record(validation)
-            self.progress.validated_step, self.unsaved = self.progress.step, True
+        is_due = timing.validates_step(self.settings, self.progress, self.cursor.steps_per_epoch)
+        if is_due and (validation := self._validate()):
+            self.metrics.record(validation)
+            self.progress.validated_step = self.progress.step
+            self.has_unsaved_changes = True
             self.hooks.call("on_validation_end")
-            self.journal.write_row()
+            self.metrics.write_row()
 
-    def _is_validation_epoch(self) -> bool:
-        every = self.settings.check_val_every_n_epoch
-        return every is not None and (self.progress.epoch + 1) % every == 0
-
-    def _is_validation_step(self) -> bool:
-        interval, progress = self.settings.val_check_interval, self.progress
-        if not interval or progress.validated_step == progress.step or not progress.step_in_epoch:
-            return False
-        if self.settings.check_val_every_n_epoch and not self._is_validation_epoch():
-            return False
-        if isinstance(interval, int):
-            return progress.step % interval == 0
-        steps = interval * (self.cursor.steps_per_epoch or 1) - 1e-9
-        return progress.step_in_epoch // steps > (progress.step_in_epoch - 1) // steps
+    def _validate(self) -> dict[str, Any]:
+        self.metrics.flush()  # raises if the loss has diverged
+        return self.evaluator.run("val", self.hooks.evaluation_weights())
 
     def _should_stop(self) -> bool:
-        """Ranks hear of signals and clocks at different steps: here they agree, and act."""
-        settings, progress = self.settings, self.progress
-        stop = bool(
-            (settings.max_steps and progress.step >= settings.max_steps)
-            or (settings.max_epochs and progress.full_epochs >= settings.max_epochs)
-            or (progress.stop_requests and progress.full_epochs >= settings.min_epochs)
-            or (settings.max_seconds and self._seconds() >= settings.max_seconds)
-            or not settings.limit_train_batches
-        )
-        signum, save, stops = self.runtime.largest(
+        """Also saves if a callback asked for that, and raises if a signal has come."""
+        seconds = self._seconds() if self.runtime.is_main else 0  # the clock that is saved
+        has_ended = timing.has_ended(self.settings, self.progress, seconds)
+        stop = has_ended or not self.settings.limit_train_batches
+        # Ranks notice signals and clocks at different steps, so they have to agree.
+        signum, save, stops = self.runtime.all_reduce_max(
             signals.received, self.context.save_requested, stop
         )
         if signum:
             raise Interrupted(signum)
         if save:
-            self.save()
+            self._save()
         return bool(stops)
 
     def _seconds(self) -> float:
         return self.progress.seconds + time.monotonic() - self.clock
 
-    def save(self) -> None:
-        self.journal.settle()
+    def _save(self) -> None:
+        self.metrics.flush()
         self.context.save_requested = False
-        if self.unsaved and self.context.folder:
+        if self.has_unsaved_changes:
             self.progress.seconds, self.clock = self._seconds(), time.monotonic()
-            path = checkpoint_path(self.context.folder, "last")
-            self._write(path, self.hooks.evaluation_weights())
-            self.unsaved = False
-            self.hooks.call("on_save")
+            self.checkpointer.save()
+            self.has_unsaved_changes = False
+
+    def _final_scores(self, test: bool) -> Result:
+        """Validates the final weights, then scores the best. None of this is saved."""
+        context, progress = self.context, self.progress
+        if not progress.epoch_done and progress.step_in_epoch:
+            self.metrics.record(self.metrics.epoch_values())
+        if progress.validated_step != progress.step:
+            context.metrics = of_stage("train", context.metrics)
+            self.metrics.record(self._validate())
+        self.hooks.call("on_fit_end")
+        self.metrics.write_row()
+
+        best = self.checkpointer.best()
+        scores = of_stage("train", best.metrics) | of_stage("val", best.metrics)
+        if best.step != progress.step:
+            validation = scalars_of(self.evaluator.run("val", best.weights))
+            if context.parent and (drift := describe_drift(scores, validation)):
+                log.warning(
+                    "The best checkpoint was chosen under other settings or code: %s", drift
+                )
+            scores = of_stage("train", scores) | validation
+        if test:
+            values = self.evaluator.run("test", best.weights)
+            scores |= scalars_of(values)
+            self.metrics.record(values)
+            self.metrics.write_row()
+        return Result(
+            metrics=scores,
+            global_step=progress.step,
+            epoch=max(progress.epoch, 0),
+            best_step=best.step,
+            seed=self.seed,
+        )

@@ -1,6 +1,5 @@
 """Device, precision and ranks. This is the only file that calls collectives."""
 
-import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -9,29 +8,29 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from torchbed.engine.containers import map_leaves
 from torchbed.utils.errors import UsageError
 from torchbed.utils.files import machine_lock
 from torchbed.utils.settings import Settings
 
-log = logging.getLogger(__name__)
-
 T = TypeVar("T")
 
 _AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
-NOTHING = nullcontext()
+NO_CONTEXT = nullcontext()
 
 
 def find_devices(accelerator: str, devices: int | Sequence[int]) -> list[torch.device]:
     """The devices asked for on this machine. The CPU appears once per process."""
     gpus, mps = torch.cuda.device_count(), int(torch.backends.mps.is_available())
-    kind = accelerator if accelerator != "auto" else "gpu" if gpus else "mps" if mps else "cpu"
+    kind = accelerator
+    if accelerator == "auto":
+        kind = "gpu" if gpus else "mps" if mps else "cpu"
     if accelerator == "cpu" and isinstance(devices, int) and devices > 0:
         return [torch.device("cpu")] * devices
     present = {"gpu": gpus, "mps": mps, "cpu": 1}[kind]
-    ids = range(present if devices == -1 else devices) if isinstance(devices, int) else devices
+    count = present if devices == -1 else devices
+    ids = range(count) if isinstance(count, int) else count
     if not ids or max(ids) >= present or len(set(ids)) < len(ids):
         found = f"{gpus} CUDA GPU(s)" + (" and an MPS device" if mps else "")
         raise UsageError(
@@ -60,7 +59,7 @@ def leave_ranks() -> None:
 
 
 class Ranks:
-    """Agreement on the host. It runs over gloo, so that it never waits for a GPU."""
+    """Collectives for plain values. They run over gloo, so that they never wait for a GPU."""
 
     def __init__(self) -> None:
         join_ranks()
@@ -69,28 +68,32 @@ class Ranks:
         self.world_size = dist.get_world_size() if joined else 1
         self.local_rank = int(os.environ.get("LOCAL_RANK", self.rank)) if joined else 0
         self.is_main = self.rank == 0
-        self._host: Any = None
+        self._host_group: Any = None
         if joined and dist.get_backend() != "gloo":
-            self._host = dist.new_group(backend="gloo")
+            self._host_group = dist.new_group(backend="gloo")
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather_object(self, value: T) -> list[T]:
         """Every rank's value, in rank order, on every rank."""
         if self.world_size == 1:
             return [value]
         values: list[Any] = [None] * self.world_size
-        dist.all_gather_object(values, value, group=self._host)
+        dist.all_gather_object(values, value, group=self._host_group)
         return values
 
-    def largest(self, *numbers: int) -> Sequence[int]:
+    def from_main(self, value: T) -> T:
+        """The main rank's value, on every rank."""
+        return self.all_gather_object(value)[0]
+
+    def all_reduce_max(self, *numbers: int) -> Sequence[int]:
         """For each number, its maximum over the ranks."""
         if self.world_size == 1:
             return numbers
         tensor = torch.tensor(numbers, dtype=torch.int64)
-        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self._host)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self._host_group)
         return tensor.tolist()
 
     def barrier(self) -> None:
-        self.largest(0)
+        self.all_reduce_max(0)
 
     @contextmanager
     def first_on_machine(self, name: str) -> Iterator[None]:
@@ -114,8 +117,8 @@ class Runtime(Ranks):
         self.device = self.devices[0]
         self.dtype = torch.float64 if settings.precision == 64 else None
         self._autocast = _AUTOCAST.get(str(settings.precision))
-        self._moves = self.device.type != "cpu" or self.dtype is not None
-        self._group = self._host
+        self._needs_moving = self.device.type != "cpu" or self.dtype is not None
+        self.device_group = self._host_group  # for tensors on the device: NCCL on GPUs
         if torch.are_deterministic_algorithms_enabled() != settings.deterministic:
             torch.use_deterministic_algorithms(settings.deterministic)
         if self.device.type == "cuda":
@@ -151,23 +154,10 @@ class Runtime(Ranks):
         torch.backends.cudnn.allow_tf32 = fast
         torch.backends.cuda.matmul.allow_tf32 = fast
         if self.world_size > 1 and dist.is_nccl_available():
-            self._group = dist.new_group(backend="nccl")
-
-    def place(self, task: nn.Module) -> None:
-        if self.settings.sync_batchnorm and self.world_size > 1:
-            nn.SyncBatchNorm.convert_sync_batchnorm(task, self._group)
-        is_recurrent = any(isinstance(module, nn.RNNBase) for module in task.modules())
-        if is_recurrent and self.device.type == "cuda" and self._autocast == torch.bfloat16:
-            log.warning(
-                "Under autocast, cuDNN may run recurrent layers in float16, where small gradients "
-                "vanish. trainer.precision=16-mixed guards against that, and bf16-mixed doesn't."
-            )
-        task.to(self.device)
-        if self.dtype:
-            task.to(self.dtype)
+            self.device_group = dist.new_group(backend="nccl")
 
     def move(self, batch: Any) -> Any:
-        return map_leaves(self._move_leaf, batch) if self._moves else batch
+        return map_leaves(self._move_leaf, batch) if self._needs_moving else batch
 
     def _move_leaf(self, leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
@@ -179,25 +169,18 @@ class Runtime(Ranks):
         return leaf.to(self.device) if hasattr(leaf, "to") else leaf
 
     def autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.device.type, self._autocast) if self._autocast else NOTHING
+        return torch.autocast(self.device.type, self._autocast) if self._autocast else NO_CONTEXT
 
-    def sum(self, value: float | Tensor) -> float | Tensor:
+    def all_reduce_sum(self, value: float | Tensor) -> float | Tensor:
         """The sum over the ranks. It stays on the device, so the host doesn't wait."""
         if self.world_size == 1:
             return value
         total = torch.zeros((), dtype=torch.float64, device=self.device) + value
-        dist.all_reduce(total, group=self._group)
+        dist.all_reduce(total, group=self.device_group)
         return total
 
-    def share_buffers(self, module: nn.Module) -> None:
+    def broadcast_buffers(self, module: nn.Module) -> None:
         """Gives every rank the main rank's BatchNorm statistics and other buffers."""
         if self.world_size > 1:
             for buffer in module.buffers():
-                dist.broadcast(buffer, 0, group=self._group)
-
-    def replicate(self, module: nn.Module) -> DistributedDataParallel:
-        return DistributedDataParallel(
-            module,
-            process_group=self._group,
-            find_unused_parameters=self.settings.find_unused_parameters,
-        )
+                dist.broadcast(buffer, 0, group=self.device_group)

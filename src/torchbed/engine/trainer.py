@@ -1,5 +1,6 @@
-"""The trainer's public face: fit, validate, test and predict."""
+"""The trainer's public methods, and the wiring of a fit's parts."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,16 +8,24 @@ from typing import Any, TypeVar
 
 import torch
 
-from torchbed.engine import checkpoint, rng
-from torchbed.engine.assembly import build_loop
+from torchbed.engine import checkpoints, rng, timing
+from torchbed.engine.checkpoints import Checkpointer
 from torchbed.engine.contracts import Callback, Context, Data, Logger, Progress, Spec, Task
 from torchbed.engine.evaluate import Evaluator
-from torchbed.engine.fit import Result, run_loop
-from torchbed.engine.journal import scalars_of
+from torchbed.engine.feeds import TimeChunkCursor, make_cursor
+from torchbed.engine.hooks import Hooks
+from torchbed.engine.loop import Loop, Result
+from torchbed.engine.metric_buffer import MetricBuffer
+from torchbed.engine.metrics import scalars_of
+from torchbed.engine.objectives import make_updater
+from torchbed.engine.parallel import Strategy, make_strategy
+from torchbed.engine.preflight import Preflight
+from torchbed.engine.profiler import Profiler
 from torchbed.engine.runtime import Runtime
+from torchbed.engine.schedule import make_schedules
+from torchbed.engine.truncated_bptt import TruncatedBPTT
 from torchbed.utils import signals
 from torchbed.utils.errors import UsageError
-from torchbed.utils.runs import checkpoint_path, find_checkpoint, is_newest
 from torchbed.utils.settings import Settings
 
 T = TypeVar("T")
@@ -25,7 +34,7 @@ Location = str | Path | None
 
 @dataclass(kw_only=True)
 class Trainer(Settings):
-    """Takes the options of `Settings` as keywords."""
+    """Takes the options of `Settings`, in `utils/settings.py`, as keywords."""
 
     def fit(
         self,
@@ -47,34 +56,28 @@ class Trainer(Settings):
         A stop signal saves and raises `Interrupted`.
         """
         runtime = Runtime(self)
-        run = Path(folder).resolve() if folder else None
-        parent = find_checkpoint(Path(ckpt_path), "last").resolve() if ckpt_path else None
-        taken = run and checkpoint_path(run, "last").exists()
-        if run and taken and not (parent and is_newest(parent, run)):
-            raise UsageError(f"{run} holds a run. Continue it with ckpt_path, or choose another.")
-        resumed = checkpoint.read(parent) if parent else None
-        if resumed and seed not in (None, resumed["seed"]):
-            raise UsageError(f"seed={seed}, but the run has the seed {resumed['seed']}. Omit it.")
-        if resumed:
-            seed = resumed["seed"]
-        seed = runtime.gather(int(torch.randint(2**31, ())) if seed is None else seed)[0]
+        folder = Path(folder).resolve() if folder else None
+        parent = checkpoints.find_parent(ckpt_path, folder)
+        saved = checkpoints.read(parent) if parent else None
+        seed = _choose_seed(seed, saved, runtime)
         with signals.listening():
-            _set_up(task, data, runtime, seed, resumed and resumed["spec"])
-            if weights_path and not resumed:
-                checkpoint.adopt_weights(task, weights_path)
+            _set_up(task, data, runtime, seed, saved["spec"] if saved else None)
+            strategy = make_strategy(task, runtime)
+            if weights_path and not saved:
+                checkpoints.load_matching_weights(task, weights_path)
             context = Context(
                 task=task,
                 optimizers=[],
                 progress=Progress(),
                 config=config or {},
-                folder=run,
+                folder=folder,
                 parent=parent,
                 is_main=runtime.is_main,
                 world_size=runtime.world_size,
                 max_epochs=self.max_epochs,
             )
-            loop = build_loop(context, data, runtime, seed, _named(callbacks), _named(loggers))
-            return run_loop(loop, resumed, test)
+            loop = _make_loop(context, data, strategy, seed, _named(callbacks), _named(loggers))
+            return loop.fit(saved, test)
 
     def validate(self, task: Task, data: Data, ckpt_path: Location = None) -> dict[str, float]:
         """Scores a checkpoint (a run folder's best), or without one the task as it is."""
@@ -88,9 +91,8 @@ class Trainer(Settings):
         return self._evaluator(task, data, ckpt_path, "test").predict()
 
     def _evaluator(self, task: Task, data: Data, ckpt_path: Location, stage: str) -> Evaluator:
-        runtime = Runtime(self)
-        seed = restore(task, data, runtime, ckpt_path)
-        evaluator = Evaluator(task, data, runtime, seed)
+        strategy, seed = _set_up_evaluation(task, data, Runtime(self), ckpt_path)
+        evaluator = Evaluator(data, strategy, seed)
         if not evaluator.feeds(stage):
             raise UsageError(
                 f"There is nothing to evaluate: the data has no {stage} split, "
@@ -99,17 +101,70 @@ class Trainer(Settings):
         return evaluator
 
 
+def _make_loop(
+    context: Context,
+    data: Data,
+    strategy: Strategy,
+    seed: int,
+    callbacks: dict[str, Callback],
+    loggers: dict[str, Logger],
+) -> Loop:
+    task, runtime, settings = strategy.task, strategy.runtime, strategy.runtime.settings
+    cursor = make_cursor(task, data, runtime, seed)
+    length = timing.run_length(settings, cursor.steps_per_epoch)
+    schedules = make_schedules(task, length)
+    context.total_steps = length.steps
+    context.optimizers = [schedule.optimizer for schedule in schedules]
+
+    hooks = Hooks(callbacks, schedules, context)
+    profiler = Profiler(runtime)
+    scaler = torch.amp.GradScaler(runtime.device.type, enabled=settings.precision == "16-mixed")
+    updater = make_updater(schedules, strategy, scaler, hooks.gradient_hook(), profiler)
+    if isinstance(cursor, TimeChunkCursor):
+        updater = TruncatedBPTT(updater, cursor, task)
+    evaluator = Evaluator(data, strategy, seed)
+    metrics = MetricBuffer(context, runtime, loggers)
+
+    # A checkpoint keeps each part's state under its name, beside the task and the progress.
+    parts: dict[str, Any] = {"means": metrics.epoch_means, "monitors": hooks}
+    if scaler.is_enabled():
+        parts["scaler"] = scaler
+    parts |= {f"optimizer/{index}": schedule for index, schedule in enumerate(schedules)}
+    parts |= {f"callback/{name}": callback for name, callback in callbacks.items()}
+    parts |= {f"logger/{name}": logger for name, logger in metrics.loggers.items()}
+    checkpointer = Checkpointer(context, runtime, hooks, seed, parts, {"cursor": cursor})
+
+    profiler.time_iteration(cursor, windows="data")
+    profiler.time_methods(evaluator, run="validation")
+    profiler.time_methods(checkpointer, write="saving")
+    objectives = list(dict.fromkeys(schedule.objective for schedule in schedules))
+    return Loop(
+        context=context,
+        runtime=runtime,
+        cursor=cursor,
+        updater=updater,
+        schedules=schedules,
+        evaluator=evaluator,
+        hooks=hooks,
+        metrics=metrics,
+        checkpointer=checkpointer,
+        preflight=Preflight(task, objectives, runtime, cursor, evaluator, hooks),
+        profiler=profiler,
+        seed=seed,
+    )
+
+
 def restore(task: Task, data: Data, runtime: Runtime, ckpt_path: Location) -> int:
     """Sets up the task with a checkpoint's weights for evaluation, and returns the run's seed."""
-    if not ckpt_path:
-        _set_up(task, data, runtime, 0, task.spec or None)
-        return 0
-    saved = checkpoint.read(ckpt_path)
-    if not saved["global_step"] and not saved["config"].get("weights_path"):
-        raise UsageError(f"{ckpt_path} was saved before its first update. Continue the run first.")
-    _set_up(task, data, runtime, saved["seed"], saved["spec"])
-    checkpoint.load_weights(task, saved["state_dict"])
-    return saved["seed"]
+    return _set_up_evaluation(task, data, runtime, ckpt_path)[1]
+
+
+def set_up_task(task: Task, spec: Spec, seed: int) -> None:
+    if not task.is_set_up:
+        task.spec = spec
+        with rng.isolated(rng.derive(seed, "task")):
+            task.setup()
+        task.is_set_up = True
 
 
 def _set_up(task: Task, data: Data, runtime: Runtime, seed: int, trained_on: Spec | None) -> None:
@@ -119,20 +174,35 @@ def _set_up(task: Task, data: Data, runtime: Runtime, seed: int, trained_on: Spe
                 data.prepare()
     with rng.isolated(rng.derive(seed, "data")):
         spec = data.setup(trained_on) or {}
-    if not task.is_set_up:
-        task.spec = trained_on or spec
-        with rng.isolated(rng.derive(seed, "task")):
-            task.setup()
-        task.is_set_up = True
-    runtime.place(task)
+    set_up_task(task, trained_on or spec, seed)
+
+
+def _set_up_evaluation(
+    task: Task, data: Data, runtime: Runtime, ckpt_path: Location
+) -> tuple[Strategy, int]:
+    saved = checkpoints.read_trained(ckpt_path) if ckpt_path else None
+    seed, spec = (saved["seed"], saved["spec"]) if saved else (0, task.spec or None)
+    _set_up(task, data, runtime, seed, spec)
+    strategy = make_strategy(task, runtime)
+    if saved:
+        checkpoints.load_weights(task, saved["state_dict"])
+    return strategy, seed
+
+
+def _choose_seed(asked: int | None, saved: checkpoints.Checkpoint | None, runtime: Runtime) -> int:
+    if saved and asked not in (None, saved["seed"]):
+        raise UsageError(f"seed={asked}, but the run has the seed {saved['seed']}. Omit it.")
+    seed = saved["seed"] if saved else asked
+    return runtime.from_main(int(torch.randint(2**31, ())) if seed is None else seed)
 
 
 def _named(parts: Sequence[T] | Mapping[str, T]) -> dict[str, T]:
-    """Stable names, under which a checkpoint keeps the parts' states."""
+    """Names a list's entries by class, like EMA and EMA_1, for their states in a checkpoint."""
     if isinstance(parts, Mapping):
         return dict(parts)
-    kinds = [type(part).__name__ for part in parts]
-    return {
-        kind + (f"_{kinds[:index].count(kind)}" if kind in kinds[:index] else ""): part
-        for index, (kind, part) in enumerate(zip(kinds, parts, strict=True))
-    }
+    named, seen = {}, Counter[str]()
+    for part in parts:
+        kind = type(part).__name__
+        named[f"{kind}_{seen[kind]}" if seen[kind] else kind] = part
+        seen[kind] += 1
+    return named

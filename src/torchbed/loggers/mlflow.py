@@ -2,11 +2,11 @@ import os
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from torch import Tensor
 
-from torchbed.engine import Logger
+from torchbed.engine import Logger, Role
 from torchbed.utils.errors import missing_extra
 from torchbed.utils.files import machine_lock
 from torchbed.utils.nested import flatten, lookup
@@ -23,7 +23,11 @@ _STATUS = {"finished": "FINISHED", "interrupted": "KILLED", "failed": "FAILED"}
 class MLflowLogger(Logger):
     """A continued run goes on in its MLflow run; a branch gets a new one."""
 
-    def __init__(self, tracking_uri: str | None = None, experiment: str = "default") -> None:
+    def __init__(
+        self,
+        tracking_uri: Annotated[str | None, Role.OUTPUT_PATH] = None,
+        experiment: str = "default",
+    ) -> None:
         self.tracking_uri, self.experiment = tracking_uri, experiment
         self.run_id: str | None = None
 

@@ -28,9 +28,10 @@ class TensorBoardLogger(Logger):
     def start(self, folder: Path, config: dict[str, Any], source: Path | None) -> None:
         self.config, events = config, folder / "tensorboard"
         events.mkdir(parents=True, exist_ok=True)
-        for name in self.sizes if source and source != folder else ():
-            if source and (earlier := source / "tensorboard" / name).exists():
-                shutil.copyfile(earlier, events / name)
+        if source and source != folder:  # a branch starts with its source's curves
+            for name in self.sizes:
+                if (earlier := source / "tensorboard" / name).exists():
+                    shutil.copyfile(earlier, events / name)
         for path in events.glob("events.out.tfevents.*.run"):
             if path.name in self.sizes:
                 os.truncate(path, min(self.sizes[path.name], path.stat().st_size))
@@ -39,7 +40,7 @@ class TensorBoardLogger(Logger):
         self.name = f"events.out.tfevents.{len(self.sizes):04d}.{time.time_ns()}.run"
         self.file = (events / self.name).open("wb", buffering=0)
         self._write(file_version="brain.Event:2")
-        if self.sizes:  # a TensorBoard that is open has read past the cut
+        if self.sizes:  # tells a running TensorBoard to drop what it read beyond the checkpoint
             self._write(step=self.step + 1, session_log=SessionLog(status=SessionLog.START))
 
     def log_scalars(self, scalars: dict[str, float], step: int, epoch: int) -> None:

@@ -1,10 +1,10 @@
 import uuid
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from torch import Tensor
 
-from torchbed.engine import Logger
+from torchbed.engine import Logger, Role
 from torchbed.utils import signals
 from torchbed.utils.errors import UsageError, missing_extra
 
@@ -18,7 +18,10 @@ class WandbLogger(Logger):
     """A continued run goes on in its W&B run; a branch gets a new one."""
 
     def __init__(
-        self, project: str = "torchbed", entity: str | None = None, offline: bool = False
+        self,
+        project: str = "torchbed",
+        entity: Annotated[str | None, Role.OUTPUT_PATH] = None,
+        offline: bool = False,
     ) -> None:
         self.project, self.entity, self.offline = project, entity, offline
         self.run_id: str | None = None

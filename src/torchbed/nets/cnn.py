@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from typing import Annotated
 
 import torch
 from torch import nn
@@ -12,7 +13,7 @@ class CNN(nn.Sequential):
         input_shape: tuple[int, int, int],
         num_classes: int,
         stages: Sequence[Sequence[int]] = ((24,), (48, 48), (64,)),
-        dropout: float = 0.25,
+        dropout: Annotated[float, "tunable"] = 0.25,
     ) -> None:
         channels, height, width = input_shape
         layers: list[nn.Module] = []

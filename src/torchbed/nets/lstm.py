@@ -1,3 +1,5 @@
+from typing import Annotated
+
 from torch import Tensor, nn
 
 Hidden = tuple[Tensor, Tensor]
@@ -12,7 +14,7 @@ class CharLSTM(nn.Module):
         embedding_size: int = 32,
         hidden_size: int = 128,
         num_layers: int = 1,
-        dropout: float = 0.0,
+        dropout: Annotated[float, "tunable"] = 0.0,
     ) -> None:
         super().__init__()
         self.embedding = nn.Embedding(vocabulary_size, embedding_size)

@@ -1,7 +1,7 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Literal
+from typing import Annotated, Literal
 
 from torch import nn
 
@@ -20,7 +20,7 @@ class MLP(nn.Sequential):
         input_shape: Sequence[int],
         num_classes: int,
         hidden_sizes: Sequence[int] = (256, 128),
-        dropout: float = 0.0,
+        dropout: Annotated[float, "tunable"] = 0.0,
         batch_norm: bool = False,
         activation: Literal["relu", "leaky_relu", "gelu", "silu", "tanh"] = "relu",
     ) -> None:

@@ -1,6 +1,7 @@
 import difflib
 import logging
 from pathlib import Path
+from typing import Annotated
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +19,7 @@ class TorchvisionNet(nn.Module):
         input_shape: tuple[int, int, int],
         num_classes: int,
         name: str = "resnet18",
-        weights: str | None = None,
+        weights: Annotated[str | None, "path", "pretrained", "fixed"] = None,
         image_size: int | None = None,
     ) -> None:
         super().__init__()

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from torchbed.data.samples import UNLABELLED, inputs_and_labels
+from torchbed.engine import UsageError
 from torchbed.tasks.configured import ConfiguredTask, Net
-from torchbed.utils.errors import UsageError
-from torchbed.utils.hints import Fraction
+from torchbed.utils.hints import ForBaseClass, Fraction
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +19,9 @@ class Classifier(ConfiguredTask):
 
     net: nn.Module
 
-    def __init__(self, net: Net, label_smoothing: Fraction = 0.0, **optimization: Any) -> None:
+    def __init__(
+        self, net: Net, label_smoothing: Fraction = 0.0, **optimization: ForBaseClass
+    ) -> None:
         super().__init__(**optimization)
         self.net = net  # type: ignore[assignment]
         self.label_smoothing = label_smoothing
@@ -43,18 +45,18 @@ class Classifier(ConfiguredTask):
         if is_readable and _has_classes(logits) and UNLABELLED not in labels.tolist():
             loss = cross_entropy(logits, labels, label_smoothing=self.label_smoothing)
             return {"loss": loss, "weight": len(labels)}
-        return _weighed_loss(logits, labels, self.label_smoothing)
+        return _weighted_loss(logits, labels, self.label_smoothing)
 
     def validation_step(self, batch: Any) -> dict[str, Tensor]:
         inputs, labels = self._unpack(batch)
         logits = self.net(inputs)
-        output = _weighed_loss(logits, labels)
+        output = _weighted_loss(logits, labels)
         labels = labels.argmax(1) if labels.is_floating_point() else labels
         exact = torch.float32 if labels.is_mps else torch.float64
         output["acc"] = (logits.argmax(1) == labels).sum().to(exact) / output["weight"].clamp(min=1)
         if self.metrics:  # given logits, torchmetrics guesses for each batch what they are
-            chances, known = logits.to(exact).softmax(1).movedim(1, -1), labels != UNLABELLED
-            output.update(preds=chances[known], target=labels[known])
+            probabilities, known = logits.to(exact).softmax(1).movedim(1, -1), labels != UNLABELLED
+            output.update(preds=probabilities[known], target=labels[known])
         return output
 
     def predict_step(self, batch: Any) -> dict[str, Any]:
@@ -96,7 +98,7 @@ def _has_classes(logits: Tensor) -> bool:
     return logits.ndim > 1 and logits.shape[1] > 1  # one class would always be right
 
 
-def _weighed_loss(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> dict[str, Tensor]:
+def _weighted_loss(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> dict[str, Tensor]:
     if not _has_classes(logits):
         raise UsageError(
             f"model.net returns {tuple(logits.shape)}, but a classifier needs one output for each "

@@ -1,12 +1,13 @@
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from torch import nn
 from torch.optim import Adam, Optimizer
 
-from torchbed.engine import Optimization, Task
+from torchbed.engine import Optimization, Role, Task
 from torchbed.utils.calls import build
+from torchbed.utils.roles import DECIDES_SCORES
 
 Net = nn.Module | Callable[..., nn.Module]
 
@@ -21,9 +22,9 @@ class ConfiguredTask(Task):
         optimizer: Callable[..., Optimizer] = partial(Adam, fused=True),  # noqa: B008
         scheduler: Callable[..., Any] | None = None,
         scheduler_interval: Literal["auto", "step", "epoch"] = "auto",
-        scheduler_monitor: str | None = None,
+        scheduler_monitor: Annotated[str | None, DECIDES_SCORES] = None,
         decay_norms_and_biases: bool = True,
-        metrics: Mapping[str, Any] | None = None,
+        metrics: Annotated[Mapping[str, Any] | None, Role.SCORING] = None,
     ) -> None:
         super().__init__()
         self.make_optimizer, self.make_scheduler = optimizer, scheduler

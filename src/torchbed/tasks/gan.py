@@ -6,10 +6,9 @@ from torch.nn.functional import softplus
 from torchvision.utils import make_grid
 
 from torchbed.data.samples import inputs_and_labels
-from torchbed.engine import Optimization
+from torchbed.engine import Optimization, UsageError
 from torchbed.tasks.configured import ConfiguredTask, Net
-from torchbed.utils.errors import UsageError
-from torchbed.utils.hints import Positive
+from torchbed.utils.hints import ForBaseClass, Positive
 
 
 class GAN(ConfiguredTask):
@@ -19,7 +18,11 @@ class GAN(ConfiguredTask):
     discriminator: nn.Module
 
     def __init__(
-        self, generator: Net, discriminator: Net, noise_size: Positive = 32, **optimization: Any
+        self,
+        generator: Net,
+        discriminator: Net,
+        noise_size: Positive = 32,
+        **optimization: ForBaseClass,
     ) -> None:
         super().__init__(**optimization)
         self.generator, self.discriminator = generator, discriminator  # type: ignore[assignment]

@@ -5,8 +5,9 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from torchbed.data.samples import UNLABELLED
+from torchbed.engine import UsageError
 from torchbed.tasks.configured import ConfiguredTask, Net
-from torchbed.utils.errors import UsageError
+from torchbed.utils.hints import ForBaseClass
 
 
 class LanguageModel(ConfiguredTask):
@@ -14,7 +15,7 @@ class LanguageModel(ConfiguredTask):
 
     net: nn.Module
 
-    def __init__(self, net: Net, **optimization: Any) -> None:
+    def __init__(self, net: Net, **optimization: ForBaseClass) -> None:
         super().__init__(**optimization)
         self.net = net  # type: ignore[assignment]
 

@@ -1,4 +1,4 @@
-"""Calls to configured factories, which take only some of what there is to offer."""
+"""Calls a factory from the config with those of the offered arguments that it accepts."""
 
 import inspect
 import re
@@ -17,7 +17,7 @@ def accepts(factory: Callable[..., Any], name: str) -> bool:
 
 
 def build(key: str, factory: Callable[..., Any], *args: Any, **offered: Any) -> Any:
-    """Calls the factory that stands under `key` in the config with the offers that it accepts."""
+    """`key` is the factory's place in the config, for errors."""
     wanted = {name: x for name, x in offered.items() if x is not None and accepts(factory, name)}
     signature = inspect.signature(factory)
     for name, value in wanted.items():
@@ -36,21 +36,24 @@ def build(key: str, factory: Callable[..., Any], *args: Any, **offered: Any) -> 
 
 
 def blame(error: BaseException, key: str, arguments: Mapping[str, Any]) -> None:
-    """Raises a short error if `error` is a complaint that quotes one of the arguments."""
+    """Raises a short error if `error` rejects the value of one of the arguments.
+
+    Neither a signature nor the error's type says which, so this looks for the value in its text.
+    """
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     package = frame.f_globals.get("__name__", "").partition(".")[0]
     from_library = package in ("torch", "torchvision", "torchmetrics")
     if not isinstance(error, ValueError | FileNotFoundError) and not from_library:
         return
     message = str(error).partition("\n")[0]
-    quoted = [
-        (match.start(), name, value)
-        for name, value in arguments.items()
-        for item in (value if isinstance(value, list | tuple) else [value])
-        # In other code's message, a small number is too likely to be there by chance.
-        if from_library or (isinstance(item, str) and len(item) > 2)
-        for match in re.finditer(rf"(?<![\w.-]){re.escape(str(item))}(?!\w|\.\d)", message)
-    ]
+    quoted: dict[int, str] = {}  # the arguments' names by their place in the message
+    for name, value in arguments.items():
+        for item in value if isinstance(value, list | tuple) else [value]:
+            # In other code's message, a small number is too likely to be there by chance.
+            if from_library or (isinstance(item, str) and len(item) > 2):
+                whole_word = rf"(?<![\w.-]){re.escape(str(item))}(?!\w|\.\d)"
+                for match in re.finditer(whole_word, message):
+                    quoted.setdefault(match.start(), name)
     if quoted:
-        _, name, value = max(quoted, key=lambda found: found[0])
-        raise UsageError(f"{key}.{name}={value}: {message}") from error
+        name = quoted[max(quoted)]
+        raise UsageError(f"{key}.{name}={arguments[name]}: {message}") from error

@@ -1,4 +1,4 @@
-"""Writes that a kill can't tear, and locks that die with their process."""
+"""Atomic writes, and locks that are released when their process dies."""
 
 import errno
 import getpass

@@ -24,6 +24,8 @@ Positive = Annotated[int, Range(1)]
 Count = Annotated[int, Range(0)]
 Amount = Annotated[float, Range(0)]
 Fraction = Annotated[float, Range(0, 1)]
+# For `**keywords` that all go to the base class, so that a misspelt one is found before the call.
+ForBaseClass = Annotated[Any, "for the base class"]
 
 _WORDS = {
     bool: "true or false",
@@ -40,6 +42,7 @@ def check_value(key: str, value: Any, hint: Any) -> None:
     """Raises if `value` clearly doesn't fit. A hint that this doesn't know accepts anything."""
     if _fits(value, hint):
         return
+    hint = _without_roles(hint)
     message = f"{key}={show(value)} must be {_describe(hint)}."
     options = get_args(hint) if get_origin(hint) in _UNIONS else [hint]
     choices = [arg for each in options if get_origin(each) is Literal for arg in get_args(each)]
@@ -47,6 +50,14 @@ def check_value(key: str, value: Any, hint: Any) -> None:
         message += " Remove its quotes."
     near = nearest(value, choices)
     raise UsageError(f"{message} Did you mean {near}?" if near else message)
+
+
+def _without_roles(hint: Any) -> Any:
+    if get_origin(hint) is not Annotated:
+        return hint
+    bare, *extras = get_args(hint)
+    bounds = [extra for extra in extras if isinstance(extra, Range)]
+    return Annotated[bare, *bounds] if bounds else bare
 
 
 def _fits(value: Any, hint: Any) -> bool:
@@ -80,8 +91,10 @@ def _is_torch_object(hint: Any) -> bool:
 
 
 def _describe(hint: Any) -> str:
+    hint = _without_roles(hint)
     origin, args = get_origin(hint), get_args(hint)
-    if origin is Annotated and isinstance(bounds := args[1], Range):
+    if origin is Annotated:
+        bounds = args[1]
         upper = "up" if bounds.high == math.inf else f"to {bounds.high}"
         return f"{_describe(args[0])} from {bounds.low} {upper}"
     if origin in _UNIONS:

@@ -17,7 +17,7 @@ _MODES = {
 
 
 def infer_mode(name: str) -> str | None:
-    """ "min" or "max" where the metric's name leaves no doubt."""
+    """Returns "min" or "max" where the metric's name leaves no doubt."""
     words = set(re.split(r"[^a-z0-9]+", name.rpartition("/")[2].lower()))
     modes = [mode for mode, known in _MODES.items() if words & known]
     return modes[0] if len(modes) == 1 else None
@@ -42,7 +42,7 @@ class Monitor:
         check_value("mode", mode, Mode)
         self.name = name
         self.mode: str = mode
-        self.key = key  # how errors call this setting
+        self.key = key  # the config key that errors name
 
     @property
     def on_validation(self) -> bool:

@@ -1,6 +1,6 @@
 """Nested dicts under dotted keys."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 
@@ -31,10 +31,22 @@ def assign(tree: dict[str, Any], key: str, value: Any) -> None:
     tree[last] = value
 
 
+def is_below(key: str, parents: Iterable[str]) -> bool:
+    """Whether the dotted name is one of `parents`, or lies inside one."""
+    return any(f"{key}.".startswith(f"{parent.rstrip('.')}.") for parent in parents)
+
+
 def nodes(tree: Any, key: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
     """Every dict in the tree under its dotted key, also inside lists."""
+    children: Iterable[tuple[Any, Any]] = ()
     if isinstance(tree, dict):
         yield key, tree
-    if isinstance(tree, dict | list | tuple):
-        for name, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
-            yield from nodes(child, f"{key}.{name}" if key else str(name))
+        children = tree.items()
+    elif isinstance(tree, list | tuple):
+        children = enumerate(tree)
+    for name, child in children:
+        yield from nodes(child, join_key(key, name))
+
+
+def join_key(parent: str, name: object) -> str:
+    return f"{parent}.{name}" if parent else str(name)

@@ -1,8 +1,11 @@
-"""Where things lie in a run's folder."""
+"""Reads a run's folder. `docs/formats.md` describes its files."""
 
+import csv
 import filecmp
+import io
 import json
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,7 +14,89 @@ import yaml
 
 from torchbed.utils.errors import UsageError
 from torchbed.utils.nested import nodes
-from torchbed.utils.text import decode
+from torchbed.utils.text import decode, printable
+
+_RUN_FILES = ("result.json", "config.yaml", "metrics.csv", "checkpoints")
+
+
+class Run:
+    """A run's folder, finished or not. Each attribute reads its file anew, without torch."""
+
+    def __init__(self, folder: str | os.PathLike[str], missing_ok: bool = False) -> None:
+        self.folder = Path(folder).expanduser()
+        if not missing_ok and not any((self.folder / name).exists() for name in _RUN_FILES):
+            inner = next(self.folder.glob("*/result.json"), None)
+            advice = f"Did you mean {inner.parent}?" if inner else "A run prints its folder."
+            raise UsageError(printable(f"{self.folder} is not a run's folder. {advice}"))
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.folder)!r})"
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """`config.yaml` as plain values. Empty for a run that a script made."""
+        return read_config(self.folder) or {}
+
+    @property
+    def result(self) -> dict[str, Any]:
+        """`result.json`: the status, the final metrics and more. Empty until the run starts."""
+        return read_result(self.folder) or {}
+
+    @property
+    def metrics(self) -> list[dict[str, float]]:
+        """The rows of `metrics.csv`, each with `step`, `epoch` and what was logged then."""
+        return list(self.iter_metrics())
+
+    @property
+    def checkpoints(self) -> dict[str, Path]:
+        """The checkpoints by name: "best", "last" and the like of "epoch_003-step_000120"."""
+        return {path.stem: path for path in sorted(self.folder.glob("checkpoints/*.ckpt"))}
+
+    @property
+    def keys(self) -> dict[str, Any]:
+        """`keys.json`: the roles and defaults of the config's keys. Empty for an older run."""
+        return _read(self.folder / "keys.json", json.loads) or {}
+
+    @property
+    def source_hashes(self) -> set[str]:
+        """The hash of the code at each start. Empty where that was not recorded."""
+        with suppress(UsageError, KeyError, TypeError):
+            first = _read(self.folder / "provenance.json", json.loads) or {}
+            return {start["source_hash"] for start in [first, *first.get("continued", ())]}
+        return set()
+
+    def iter_metrics(self) -> Iterator[dict[str, float]]:
+        """Yields the rows of `metrics`, and raises at the first damaged one."""
+        path = self.folder / "metrics.csv"
+        if not path.is_file():
+            return
+        line = 1
+        try:
+            text = decode(path.read_bytes())
+            rows = csv.reader(io.StringIO(text))
+            header = next(rows, [])
+            if header[:2] != ["step", "epoch"]:
+                raise ValueError("the header must start with step,epoch")
+            last_line = text.count("\n") + 1  # unless a line end follows it
+            for row in rows:
+                line = rows.line_num
+                is_cut_off = line == last_line and len(row) < len(header)  # by a kill
+                if any(row) and not is_cut_off:
+                    yield _parse_row(header, row)
+        except (OSError, ValueError, csv.Error) as error:
+            raise UsageError(
+                f"{printable(path)}, line {line}: {printable(error)}. Restore the file."
+            ) from None
+
+
+def _parse_row(header: list[str], row: list[str]) -> dict[str, float]:
+    if len(row) != len(header):
+        raise ValueError(f"{len(row)} values for {len(header)} columns")
+    values = {name: float(cell) for name, cell in zip(header[2:], row[2:], strict=True) if cell}
+    return {"step": int(row[0]), "epoch": int(row[1]), **values}
 
 
 def checkpoint_path(folder: Path, name: str) -> Path:
@@ -19,19 +104,16 @@ def checkpoint_path(folder: Path, name: str) -> Path:
 
 
 def find_checkpoint(run: Path, prefer: str) -> Path:
-    """A file is itself. A folder means its `prefer`red checkpoint, else its last."""
+    """A checkpoint's own path, or for a run's folder its `prefer`red one, else its last."""
     if run.is_file():
         return run
     if not run.is_dir():
         raise UsageError(f"{run} does not exist. Give a run folder or a checkpoint file.")
-    folder = run.parent if run.name == "checkpoints" else run
-    for name in (prefer, "last"):
-        if (path := checkpoint_path(folder, name)).is_file():
-            return path
-    other = max(checkpoint_path(folder, "last").parent.glob("*.ckpt"), default=None)
-    raise UsageError(
-        f"{run} has no last.ckpt. " + (f"Try {other}." if other else "Is it a run's folder?")
-    )
+    saved = Run(run.parent if run.name == "checkpoints" else run, missing_ok=True).checkpoints
+    if path := saved.get(prefer) or saved.get("last"):
+        return path
+    advice = f"Try {max(saved.values())}." if saved else "Is it a run's folder?"
+    raise UsageError(f"{run} has no last.ckpt. {advice}")
 
 
 def run_folder_of(checkpoint: Path) -> Path | None:
@@ -45,31 +127,24 @@ def is_newest(checkpoint: Path, folder: Path) -> bool:
 
 
 def read_config(folder: Path) -> dict[str, Any] | None:
-    """`config.yaml` as plain values: no interpolation in it is evaluated."""
+    """No interpolation in it is evaluated."""
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
     config = _read(folder / "config.yaml", lambda text: yaml.load(text, loader))
     return config and follow_renaming(config)
-
-
-def follow_renaming(config: dict[str, Any]) -> dict[str, Any]:
-    """The run may be older than `make rename`."""
-    old, new = (str(name).partition(".")[0] for name in (config.get("_target_"), __name__))
-    for _, node in nodes(config) if old != new else ():
-        if str(node.get("_target_")).startswith(f"{old}."):
-            node["_target_"] = new + node["_target_"].removeprefix(old)
-    return config
 
 
 def read_result(folder: Path) -> dict[str, Any] | None:
     return _read(folder / "result.json", json.loads)
 
 
-def read_source_hashes(folder: Path) -> set[str]:
-    """Of the code at each start. Empty where that was not recorded."""
-    with suppress(UsageError, KeyError, TypeError):
-        first = _read(folder / "provenance.json", json.loads) or {}
-        return {start["source_hash"] for start in [first, *first.get("continued", ())]}
-    return set()
+def follow_renaming(config: dict[str, Any]) -> dict[str, Any]:
+    """Points the targets of a run from before `make rename` at the package's present name."""
+    old, new = (str(name).partition(".")[0] for name in (config.get("_target_"), __name__))
+    if old != new:
+        for _, node in nodes(config):
+            if str(node.get("_target_")).startswith(f"{old}."):
+                node["_target_"] = new + node["_target_"].removeprefix(old)
+    return config
 
 
 def _read(path: Path, parse: Callable[[str], Any]) -> dict[str, Any] | None:

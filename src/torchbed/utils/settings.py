@@ -1,4 +1,7 @@
-"""The trainer's options. `conf/trainer/default.yaml` explains each."""
+"""The trainer's options, apart from the trainer so that they are checked before torch loads.
+
+`conf/trainer/default.yaml` explains each.
+"""
 
 import re
 from dataclasses import dataclass
@@ -6,20 +9,21 @@ from typing import Annotated, Literal, get_type_hints
 
 from torchbed.utils.errors import UsageError
 from torchbed.utils.hints import Amount, Count, Fraction, Positive, Range, check_value
+from torchbed.utils.roles import ACTS_AT_START, DECIDES_SCORES, Role
 
 Limit = Count | Fraction  # an int counts batches, a float is a share of them
 
 
 @dataclass(kw_only=True)
 class Settings:
-    max_epochs: Positive | None = 20
-    min_epochs: Count = 0
-    max_steps: Positive | None = None
-    max_time: Amount | str | None = None
+    max_epochs: Annotated[Positive | None, Role.LIMIT] = 20
+    min_epochs: Annotated[Count, Role.LIMIT] = 0
+    max_steps: Annotated[Positive | None, Role.LIMIT] = None
+    max_time: Annotated[Amount | str | None, Role.LIMIT] = None
 
-    accelerator: Literal["auto", "cpu", "gpu", "mps"] = "auto"
-    devices: Positive | Literal[-1] | list[Count] = 1
-    strategy: Literal["ddp", "dp"] = "ddp"
+    accelerator: Annotated[Literal["auto", "cpu", "gpu", "mps"], Role.HARDWARE] = "auto"
+    devices: Annotated[Positive | Literal[-1] | list[Count], Role.HARDWARE] = 1
+    strategy: Annotated[Literal["ddp", "dp"], Role.HARDWARE] = "ddp"
     precision: Literal[32, 64, "bf16-mixed", "16-mixed"] = 32
     compile: bool | Literal["reduce-overhead", "max-autotune"] = False
     deterministic: bool = False
@@ -31,13 +35,13 @@ class Settings:
     truncated_bptt_steps: Positive | None = None
 
     limit_train_batches: Limit = 1.0
-    limit_val_batches: Limit = 1.0
-    limit_test_batches: Limit = 1.0
-    overfit_batches: Limit = 0
+    limit_val_batches: Annotated[Limit, DECIDES_SCORES] = 1.0
+    limit_test_batches: Annotated[Limit, Role.SCORING] = 1.0
+    overfit_batches: Annotated[Limit, DECIDES_SCORES] = 0
     check_val_every_n_epoch: Positive | None = 1
     val_check_interval: Positive | Annotated[float, Range(1e-6, 1)] | None = None
     num_sanity_val_steps: Count = 2
-    validate_on_start: bool = False
+    validate_on_start: Annotated[bool, ACTS_AT_START] = False
 
     log_every_n_steps: Positive = 50
     profile: bool | Literal["trace"] = False

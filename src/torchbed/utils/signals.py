@@ -1,4 +1,4 @@
-"""Stop signals. The handler only takes a note; the loop acts on it between updates."""
+"""Stop signals. The handler only sets a flag; the loop acts on it between updates."""
 
 import multiprocessing
 import multiprocessing.util
@@ -21,6 +21,7 @@ _ctrl_c_seen = False
 
 
 def note(signum: int) -> None:
+    """Sets the flag, also for a signal that another process passes on."""
     global received
     received = received or signum
 
@@ -29,7 +30,7 @@ def listen() -> None:
     """Catches the stop signals from now on."""
     for signum in STOP_SIGNALS:
         signal.signal(signum, _handle)
-    if hasattr(signal, "pthread_sigmask"):  # a rank is born `shielded`
+    if hasattr(signal, "pthread_sigmask"):  # ranks are started with these signals blocked
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 

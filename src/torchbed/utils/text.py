@@ -6,6 +6,11 @@ import io
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.box import Box
+    from rich.table import Table
 
 _MARKS = [
     (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark it starts with
@@ -29,17 +34,30 @@ def printable(value: object) -> str:
     )
 
 
+def make_table(rows: Sequence[Sequence[object]], box: "Box") -> "Table":
+    """A rich table with the first row as its header. No cell is read as markup."""
+    from rich.table import Table  # imported late: `--help` needs no table
+    from rich.text import Text
+
+    header, *body = [[Text(printable(cell)) for cell in row] for row in rows]
+    table = Table(box=box, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    for title in header:
+        table.add_column(title, overflow="fold")
+    for row in body:
+        table.add_row(*row)
+    return table
+
+
 def format_table(rows: Sequence[Sequence[object]]) -> str:
-    """Aligned columns, with a rule under the first row."""
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
-    return "\n".join(
-        "  ".join(
-            cell + " " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)
-        ).rstrip()
-        for row in cells
-    )
+    """The table as plain lines, for pipes and log files."""
+    from rich.box import Box
+    from rich.console import Console
+
+    rule_under_header = Box("    \n" * 2 + " -- \n" + "    \n" * 5, ascii=True)
+    text = io.StringIO()
+    console = Console(file=text, width=10**6, force_terminal=False, force_jupyter=False)
+    console.print(make_table(rows, rule_under_header))
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
 def format_csv(rows: Iterable[Iterable[object]]) -> str:
@@ -57,15 +75,14 @@ def _is_formula(cell: object) -> bool:
     return cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))
 
 
-def _width(text: str) -> int:
-    return sum(
-        0 if unicodedata.combining(char) else 1 + (unicodedata.east_asian_width(char) in "WF")
-        for char in text
-    )
-
-
 def show(value: object) -> str:
     """A value as it is typed."""
     if isinstance(value, list | tuple):
         return f"[{','.join(map(show, value))}]"
     return "null" if value is None else str(value).lower() if type(value) is bool else str(value)
+
+
+def list_some(names: Sequence[str], most: int = 3) -> str:
+    """As in "a, b, c and 4 more"."""
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest

@@ -13,6 +13,7 @@ from torchbed.app.report.runs import find_runs
 from torchbed.app.report.table import Table
 from torchbed.utils.errors import UsageError
 from torchbed.utils.files import write_text
+from torchbed.utils.terminal import log_table
 from torchbed.utils.text import printable
 
 log = logging.getLogger(__name__)
@@ -21,7 +22,8 @@ log = logging.getLogger(__name__)
 def report(folders: Sequence[Path], output: Path, latex: bool = False) -> None:
     table = Table(find_runs(folders))
     if not latex:
-        log.info("\n%s\n", formats.for_terminal(table))
+        log_table(log, formats.cells(table))
+        log.info("%s\n", "\n".join(map(printable, formats.notes(table))))
     write_text(output / "summary.csv", formats.as_csv(table))
     write_text(output / "summary.md", formats.as_markdown(table))
     draw_curves(table, output / "curves.png")

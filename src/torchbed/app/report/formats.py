@@ -5,7 +5,7 @@ from collections import defaultdict
 from typing import Any
 
 from torchbed.app.report.table import Row, Table
-from torchbed.utils.text import format_csv, format_table, printable, show
+from torchbed.utils.text import format_csv, list_some, printable, show
 
 _LATEX = {
     **{char: f"\\{char}" for char in "&%$#_{}"},
@@ -21,26 +21,22 @@ _LATEX = {
 
 
 def brief(value: Any) -> str:
-    """Four digits of a drawn number. `summary.csv` has them all."""
+    """Four digits of a number that a search drew. `summary.csv` has them all."""
     return f"{value:.4g}" if isinstance(value, float) and len(repr(value)) > 12 else show(value)
 
 
-def for_terminal(table: Table) -> str:
-    return "\n".join([format_table(_cells(table)), *map(printable, _notes(table))])
-
-
 def as_markdown(table: Table) -> str:
-    header, *rows = [[_markdown(cell) for cell in row] for row in _cells(table)]
+    header, *rows = [[_markdown(cell) for cell in row] for row in cells(table)]
     lines = [f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows]]
-    return "\n".join([*lines, "", *(f"- {_markdown(note)}" for note in _notes(table)), ""])
+    return "\n".join([*lines, "", *(f"- {_markdown(note)}" for note in notes(table)), ""])
 
 
 def as_latex(table: Table) -> str:
     header, *rows = [
         " & ".join("".join(_LATEX.get(c, c) for c in printable(cell)) for cell in row) + r" \\"
-        for row in _cells(table)
+        for row in cells(table)
     ]
-    columns = "l" * len(table.keys) + "r" * (len(_cells(table)[0]) - len(table.keys))
+    columns = "l" * len(table.keys) + "r" * (len(cells(table)[0]) - len(table.keys))
     lines = [rf"\begin{{tabular}}{{{columns}}}", r"\hline", header, r"\hline", *rows, r"\hline"]
     return "\n".join([*lines, r"\end{tabular}"])
 
@@ -55,7 +51,8 @@ def as_csv(table: Table) -> str:
     return format_csv(rows)
 
 
-def _cells(table: Table) -> list[list[str]]:
+def cells(table: Table) -> list[list[str]]:
+    """The header and the rows, as people read them."""
     counts = [
         name for name in ("failed", "unfinished") if any(getattr(r, name) for r in table.rows)
     ]
@@ -80,16 +77,15 @@ def _score(row: Row, metric: str) -> str:
     return " ± ".join(format(number, style) for number in score if number is not None)
 
 
-def _notes(table: Table) -> list[str]:
+def notes(table: Table) -> list[str]:
     reasons = defaultdict(list)
     for run in table.problems:
         error = str(run.result.get("error") or "").partition("\n")[0]
         reasons[f"{run.status}: {error}" if error else run.status].append(run.folder.name)
-    ranking = [f"Ranked by {table.metric}; mean ± sample standard deviation over n seeds."]
-    return (ranking if table.metric else []) + [
-        f"{', '.join(names[:3])}{f' and {len(names) - 3} more' if names[3:] else ''} {reason}"
-        for reason, names in reasons.items()
-    ]
+    lines = [f"{list_some(names)} {reason}" for reason, names in reasons.items()]
+    if table.metric:
+        lines.insert(0, f"Ranked by {table.metric}; mean ± sample standard deviation over n seeds.")
+    return lines
 
 
 def _markdown(text: str) -> str:

@@ -1,6 +1,5 @@
-"""Finds run folders and reads them."""
+"""Finds the runs below some folders, and reads what a report needs of each."""
 
-import csv
 import logging
 import math
 import os
@@ -9,41 +8,42 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from torchbed.app.config.values import is_evaluation
 from torchbed.utils.errors import UsageError
 from torchbed.utils.nested import flatten
-from torchbed.utils.runs import read_config, read_result
+from torchbed.utils.runs import Run
 from torchbed.utils.text import printable
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
-class Run:
-    folder: Path
+class RunSummary:
+    run: Run
     settings: dict[str, Any]  # the flat config; empty if the job failed before it had one
+    roles: dict[str, list[str]]  # by key, as the run recorded them
+    defaults: dict[str, Any]
     status: str
     metrics: dict[str, float]
     result: dict[str, Any]
+
+    @property
+    def folder(self) -> Path:
+        return self.run.folder
 
     def curve(self, metric: str) -> dict[int, float]:
         """The metric by step, as far as `metrics.csv` has it."""
         points = {}
         try:
-            with (self.folder / "metrics.csv").open(encoding="utf-8-sig", newline="") as file:
-                rows = csv.reader(file)
-                header = next(rows, [])
-                column = header.index(metric) if metric in header else None
-                for row in rows if column else ():
-                    if column and len(row) == len(header) and row[column]:
-                        points[int(row[0])] = float(row[column])
-        except FileNotFoundError:
-            return {}
-        except (OSError, ValueError, csv.Error):
+            for row in self.run.iter_metrics():
+                if metric in row:
+                    points[int(row["step"])] = row[metric]
+        except UsageError:
             log.warning("%s has a damaged metrics.csv: its curve is cut.", printable(self.folder))
         return points
 
 
-def find_runs(folders: Sequence[Path]) -> list[Run]:
+def find_runs(folders: Sequence[Path]) -> list[RunSummary]:
     for folder in folders:
         if not folder.is_dir():
             raise UsageError(f"{printable(folder)} is not a folder.")
@@ -54,7 +54,7 @@ def find_runs(folders: Sequence[Path]) -> list[Run]:
         except UsageError as error:
             log.warning("Skipped a damaged run: %s", printable(error))
             continue
-        if not run.settings.get("mode"):  # an evaluation repeats the scores of its run
+        if not is_evaluation(run.settings):  # an evaluation repeats the scores of its run
             runs.append(run)
     if not runs:
         raise UsageError(f"There are no runs in {printable(', '.join(map(str, folders)))}.")
@@ -72,14 +72,16 @@ def _run_folders(top: Path) -> Iterator[Path]:
             yield Path(folder)
 
 
-def _read(folder: Path) -> Run:
-    config, result = read_config(folder), read_result(folder)
-    if result is None or (config is None and result.get("status") != "failed"):
+def _read(folder: Path) -> RunSummary:
+    run = Run(folder)
+    config, result, keys = run.config, run.result, run.keys
+    if not result or (not config and result.get("status") != "failed"):
         raise UsageError(f"{folder} lacks {'config.yaml' if result else 'result.json'}.")
     try:
-        metrics = {
-            name: math.nan if x is None else float(x) for name, x in result["metrics"].items()
-        }
-        return Run(folder, flatten(config or {}), str(result["status"]), metrics, result)
+        metrics = {k: math.nan if x is None else float(x) for k, x in result["metrics"].items()}
+        roles = {key: list(map(str, names)) for key, names in keys.get("roles", {}).items()}
+        defaults = dict(keys.get("defaults", {}))
+        status = str(result["status"])
     except (KeyError, AttributeError, TypeError, ValueError):
-        raise UsageError(f"{folder / 'result.json'} is not a run's result.") from None
+        raise UsageError(f"{folder} has a result.json or keys.json that is not a run's.") from None
+    return RunSummary(run, flatten(config), roles, defaults, status, metrics, result)

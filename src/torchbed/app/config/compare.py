@@ -1,0 +1,45 @@
+"""Compares a stored config with the present one."""
+
+import copy
+from typing import Any
+
+from torchbed.app.config.graph import graph_nodes
+from torchbed.app.config.paths import rebase
+from torchbed.app.config.roles import Roles
+from torchbed.app.config.values import Config, absolute
+from torchbed.utils.nested import flatten, lookup, nodes
+
+Differences = dict[str, tuple[Any, Any]]  # each key's old and new value
+
+
+def differences(old: Config, new: Config) -> Differences:
+    """Only `new` has its targets imported, so `old` need not be trusted."""
+    before, after = map(flatten, with_same_keys(old, new))
+    data_dirs = lookup(old, "paths.data_dir"), lookup(new, "paths.data_dir")
+    pairs = {key: (before.get(key), after.get(key)) for key in before | after}
+    return {key: pair for key, pair in pairs.items() if not _is_same(*pair, *data_dirs)}
+
+
+def with_same_keys(old: Config, new: Config) -> tuple[Config, Config]:
+    """Copies in which an argument that only one has stands at its default in the other.
+
+    That keeps a run the same experiment when a later version adds a key.
+    """
+    old, new = copy.deepcopy((old, new))
+    roles, old_nodes = Roles(new), dict(nodes(old))
+    for key, node in list(graph_nodes(new)):
+        other = old_nodes.get(key, {})
+        if other.get("_target_") == node.get("_target_") and (lone := other.keys() ^ node.keys()):
+            for name, default in roles.defaults(node).items():
+                if name in lone:
+                    node.setdefault(name, default)
+                    other.setdefault(name, default)
+    return old, new
+
+
+def _is_same(old: Any, new: Any, old_data_dir: str | None, new_data_dir: str | None) -> bool:
+    """A moved data folder is no difference, and nor is a path that became absolute."""
+    if old == new or rebase(old, old_data_dir, new_data_dir) == new:
+        return True
+    are_texts = isinstance(old, str) and isinstance(new, str)
+    return are_texts and (old == absolute(new) or new == absolute(old))

@@ -1,0 +1,85 @@
+"""Turns Hydra's complaints about a command line into short errors."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.types import RunMode
+from omegaconf import OmegaConf
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
+
+from torchbed.app.config.overrides import key_of
+from torchbed.utils.errors import UsageError, missing_extra, suggest, suggest_key
+from torchbed.utils.nested import flatten, is_below
+
+_LAUNCHER_EXTRAS = ("joblib", "submitit")
+
+
+@contextmanager
+def explaining(loader: ConfigLoader, config_name: str, typed: Sequence[str]) -> Iterator[None]:
+    try:
+        yield
+    except MissingConfigException as error:
+        raise _missing_option(error, loader) from error
+    except OverrideParseException as error:
+        advice = """Write key=value, and quote text with special characters: "key='a=b'"."""
+        raise UsageError(f"{error.override} can't be read. {advice}") from error
+    except (HydraException, OmegaConfBaseException) as error:
+        if override := _with_unknown_key(error, loader, config_name, typed):
+            advice = suggest_key(key_of(override), _known_keys(loader, config_name, typed))
+            raise UsageError(f"{override}: there is no key {key_of(override)}. {advice}") from error
+        lines = [*str(error).splitlines()[:3], *str(error.__cause__ or "").splitlines()[:1]]
+        raise UsageError("\n".join(lines)) from error
+
+
+def refuse_sweeps(typed: Sequence[str]) -> None:
+    """For a command that runs one job."""
+    for override in OverridesParser.create().parse_overrides(list(typed)):
+        if override.is_sweep_override():
+            raise UsageError(
+                f"{override.input_line} has several values. Add -m to sweep, or write a list "
+                "as [a,b]."
+            )
+
+
+def _missing_option(error: MissingConfigException, loader: ConfigLoader) -> UsageError:
+    group, _, option = (error.missing_cfg_file or "").rpartition("/")
+    for extra in _LAUNCHER_EXTRAS:
+        if extra in option:
+            return missing_extra(extra)
+    if not group:
+        return UsageError(str(error).partition("\n")[0])
+    advice = suggest(option, error.options or loader.get_group_options(group))
+    return UsageError(f"{group}={option} is not an option. {advice}")
+
+
+def _with_unknown_key(
+    error: Exception, loader: ConfigLoader, config_name: str, typed: Sequence[str]
+) -> str | None:
+    """The override that sets or deletes a key which the config doesn't have."""
+    if isinstance(cause := error.__cause__, ConfigAttributeError | ConfigKeyError):
+        settings = [each for each in typed if not each.startswith("+")]
+        return next(
+            (each for each in settings if is_below(key_of(each), [str(cause.full_key)])), None
+        )
+    deletions = [each for each in typed if each.startswith("~")]
+    known = _known_keys(loader, config_name, typed) if deletions and not cause else []
+    unknown = (each for each in deletions if not any(is_below(k, [key_of(each)]) for k in known))
+    return next(unknown, None) if known else None
+
+
+def _known_keys(loader: ConfigLoader, config_name: str, typed: Sequence[str]) -> list[str]:
+    groups = loader.list_groups("")
+    groups += [f"{group}/{inner}" for group in groups for inner in loader.list_groups(group)]
+    # Of a sweep over a group, its first option stands for all.
+    choices = [re.sub(r"^([^[]*?),.*", r"\1", each) for each in typed if key_of(each) in groups]
+    try:
+        config = loader.load_configuration(config_name, choices, RunMode.MULTIRUN)
+    except HydraException:
+        return groups
+    plain: Any = OmegaConf.to_container(config)
+    return [*groups, *flatten(plain)]

@@ -1,0 +1,116 @@
+"""Reads a run's stored config, and takes from it only what is safe."""
+
+import copy
+import logging
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from torchbed.app.config.conventions import UNDECLARED_PATH
+from torchbed.app.config.graph import graph_nodes, graph_of
+from torchbed.app.config.overlay import apply_typed
+from torchbed.app.config.overrides import key_of
+from torchbed.app.config.paths import rebase, require
+from torchbed.app.config.roles import Roles
+from torchbed.app.config.trust import check_trust
+from torchbed.app.config.values import Config
+from torchbed.utils.errors import UsageError
+from torchbed.utils.nested import assign, is_below, join_key, lookup, nodes
+from torchbed.utils.roles import Role
+from torchbed.utils.runs import Run, find_checkpoint, follow_renaming
+from torchbed.utils.text import printable, show
+
+log = logging.getLogger(__name__)
+
+_NEVER_TAKEN = ("_target_", "paths", "trusted_targets", "ckpt_path", "mode", "input")
+
+
+def read(path: str, prefer: str) -> tuple[Config, Path | None]:
+    """The config and its checkpoint. A run to continue may have stopped before it had one."""
+    require("ckpt_path", path)
+    run, checkpoint = Run(path, missing_ok=True), None
+    if not (prefer == "last" and not run.checkpoints and (config := run.config)):
+        from torchbed.engine import checkpoints
+
+        checkpoint = find_checkpoint(run.folder, prefer).resolve()
+        config = checkpoints.read(checkpoint)["config"]
+    groups = ("model", "data", "trainer")
+    if not isinstance(config, dict) or not all(isinstance(config.get(g), dict) for g in groups):
+        raise UsageError(
+            f"{path} has no config, as if from a script. Pass it to Trainer's methods."
+        )
+    return follow_renaming(config), checkpoint
+
+
+def adopt(stored: Config, composed: Config, typed: Sequence[str]) -> Config:
+    """The stored config with what was typed on top.
+
+    `composed` is the default config with the typed values. It also supplies the keys that are
+    never taken from a stored config, and those that are newer than it.
+    """
+    taken = {key: value for key, value in stored.items() if key not in _NEVER_TAKEN}
+    config = copy.deepcopy({**composed, **taken})
+    if not re.fullmatch(r"\w[\w .-]*", str(config["name"])):  # it becomes part of a path
+        config["name"] = composed["name"]
+    _find_data(config, lookup(stored, "paths.data_dir"), "paths.data_dir" in map(key_of, typed))
+    own_keys = apply_typed(config, composed, typed)
+    check_trust(_stored_part(config, composed, own_keys), config["trusted_targets"])
+    _drop_outputs(config, own_keys, composed["paths"]["data_dir"])
+    return config
+
+
+def refuse_change(key: str, old: object, new: object, reason: str) -> UsageError:
+    return UsageError(
+        f"{key}={show(new)} can't replace the run's {show(old)}: {reason}. "
+        "Leave it out, or start a new run with weights_path instead of ckpt_path."
+    )
+
+
+def _find_data(config: Config, stored_dir: object, is_typed: bool) -> None:
+    """Keeps the stored data folder if this machine has it, and else moves the paths below it."""
+    if isinstance(stored_dir, str) and os.path.isdir(stored_dir) and not is_typed:
+        config["paths"]["data_dir"] = stored_dir
+    elif isinstance(stored_dir, str):
+        own_dir = config["paths"]["data_dir"]
+        for _, node in nodes(config["data"]):
+            node.update({name: rebase(x, stored_dir, own_dir) for name, x in node.items()})
+
+
+def _stored_part(config: Config, composed: Config, own_keys: list[str]) -> Config:
+    """All that may reach `instantiate`, less what is known to be the user's own."""
+    part = graph_of(config)
+    for key in _NEVER_TAKEN:
+        if key in part and part[key] == composed.get(key):
+            del part[key]
+    for key in own_keys:
+        if lookup(part, key) is not None:
+            assign(part, key, None)
+    return part
+
+
+def _drop_outputs(config: Config, own_keys: list[str], own_data_dir: str) -> None:
+    """Keeps a stored config from choosing where files are written or downloaded."""
+    roles = Roles(config)
+    for parent, node in graph_nodes(config):
+        defaults = roles.defaults(node)
+        for name, value in node.items():
+            key = join_key(parent, name)
+            if not isinstance(value, str) or value == defaults.get(name) or is_below(key, own_keys):
+                continue
+            if Role.OUTPUT_PATH in (found := roles.of(parent, node, name)):
+                node[name] = defaults.get(name)
+                log.warning("%s is not taken from a stored config: type it again.", printable(key))
+            elif UNDECLARED_PATH in found:
+                log.warning(
+                    "%s comes from the stored config, and may be written to. To settle that, "
+                    "declare it as Role.INPUT_PATH or Role.OUTPUT_PATH: see docs/roles.md.",
+                    printable(f"{key}={value}"),
+                )
+        downloads = is_below(parent, ["data"]) and node.get("download", defaults.get("download"))
+        is_own_folder = (os.path.normpath(str(node.get("root"))) + os.sep).startswith(
+            own_data_dir + os.sep
+        )
+        is_typed = any(is_below(f"{parent}.{name}", own_keys) for name in ("root", "download"))
+        if downloads and not (is_own_folder or is_typed):
+            node["download"] = False

@@ -1,0 +1,80 @@
+"""A stored config names code to call, and may come from anyone."""
+
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+from torchbed.app.config.signatures import locate
+from torchbed.app.config.values import Config
+from torchbed.app.config.yaml_source import CONF, read_yaml
+from torchbed.utils.errors import UsageError
+from torchbed.utils.nested import is_below, join_key, nodes
+from torchbed.utils.text import printable, show
+
+# The default prefixes also hold helpers that write, download or unpickle files.
+_CORE = ("torchbed.app", "torchbed.utils", "torchbed.engine")
+_SAFE_IN_CORE = ("torchbed.engine.trainer.Trainer", "torchbed.engine.contracts.Data")
+_LIBRARIES = ("torch", "torchvision", "torchmetrics")
+_UNSAFE_IN_LIBRARIES = ("torch.utils.data.datapipes", "torch.utils.data.graph", "torch.nn.parallel")
+
+
+def check_trust(stored: Config, trusted: Sequence[str]) -> None:
+    """Refuses interpolations and untrusted targets, anywhere in the given part of a config."""
+    for key, node in nodes(stored):
+        for name, value in node.items():
+            if "${" in repr(value) and not isinstance(value, dict):
+                raise UsageError(
+                    f"The stored config has an interpolation in {printable(join_key(key, name))}, "
+                    "which is never evaluated. Type a value for that key."
+                )
+    targets = [(key, node) for key, node in nodes(stored) if "_target_" in node]
+    refused = [str(n["_target_"]) for key, n in targets if not _is_trusted(key, n, trusted)]
+    if refused := list(dict.fromkeys(refused)):
+        raise UsageError(
+            f"The stored config calls {printable(', '.join(refused))}, which trusted_targets "
+            "doesn't cover. If you trust this run, add:\n"
+            f"  {printable(_override([*trusted, *refused]))}"
+        )
+
+
+def trust_override(config: Config) -> str:
+    """The override with which the user's own config loads again, if it needs one."""
+    trusted = config["trusted_targets"]
+    names = [node["_target_"] for _, node in nodes(config) if "_target_" in node]
+    own = [name for name in dict.fromkeys(names) if not is_below(name, trusted)]
+    default = read_yaml(CONF / "train.yaml")[1]["trusted_targets"]
+    return _override([*trusted, *own]) if own or list(trusted) != default else ""
+
+
+def _override(trusted: Sequence[str]) -> str:
+    return shlex.quote(f"trusted_targets={show(trusted)}")
+
+
+def _is_trusted(key: str, node: Config, trusted: Sequence[str]) -> bool:
+    written = node["_target_"]
+    if not isinstance(written, str) or not is_below(written, trusted):
+        return False  # before anything is imported
+    target = locate(f"{key}._target_", written)
+    name = _defined_as(target)
+    if written in trusted or name in trusted:
+        return True
+    is_private = name.rpartition(".")[2].startswith("_")
+    if not is_below(name, trusted) or is_private:
+        return False
+    if is_below(name, _CORE):
+        return name in _SAFE_IN_CORE
+    return not is_below(name, _LIBRARIES) or _is_safe_in_library(name, target, node)
+
+
+def _is_safe_in_library(name: str, target: Any, node: Config) -> bool:
+    if name.startswith(_UNSAFE_IN_LIBRARIES):
+        return False
+    if name.startswith("torchvision.datasets.") and "_args_" in node:
+        return False  # `download` could hide among them
+    builds_model = name.startswith("torchvision.models.") and "models._" not in name
+    return isinstance(target, type) or builds_model or name.endswith(".default_collate")
+
+
+def _defined_as(target: Any) -> str:
+    """`torch.nn.functional.torch.load`, say, is defined as `torch.serialization.load`."""
+    return f"{getattr(target, '__module__', None)}.{getattr(target, '__qualname__', None)}"

@@ -1,0 +1,49 @@
+"""From Hydra's config to plain values, which is all that the rest of the app handles."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from torchbed.utils.errors import UsageError
+from torchbed.utils.nested import assign, lookup
+
+Config = dict[str, Any]
+
+GROUPS = ("model", "data", "trainer", "callbacks", "logger")
+FOLDERS = ("paths.data_dir", "paths.log_dir")
+
+
+def resolve(composed: DictConfig, hydra: DictConfig) -> Config:
+    """The resolved values, with the chosen options under `choices`."""
+    config: Config = {}
+    try:
+        for key in [key for key in composed if key != "hydra"]:
+            node = composed[key]
+            is_tree = OmegaConf.is_config(node)
+            config[str(key)] = OmegaConf.to_container(node, resolve=True) if is_tree else node
+    except OmegaConfBaseException as error:
+        raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+    for key in FOLDERS:
+        if (path := lookup(config, key)) not in (None, "", "???"):
+            assign(config, key, absolute(path, hydra.runtime.cwd))
+    chosen = hydra.runtime.choices.items()
+    config["choices"] = {g: option for g, option in chosen if option and not g.startswith("hydra")}
+    return config
+
+
+def is_evaluation(config: Mapping[Any, Any]) -> bool:
+    return bool(config.get("mode"))
+
+
+def absolute(path: object, start: str = "") -> str:
+    """Relative to `start`, by default the working directory."""
+    return os.path.abspath(os.path.join(start, os.path.expanduser(str(path))))
+
+
+def variables(composed: DictConfig) -> set[str]:
+    """The keys that interpolations read. Such a key needs no other use to be legitimate."""
+    return set(re.findall(r"\$\{([\w.]+)\}", str(OmegaConf.to_container(composed))))

@@ -1,0 +1,85 @@
+"""Reads the YAML files as people save them, for Hydra."""
+
+import copy
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra import version
+from hydra.core.config_loader import ConfigLoader
+from hydra.plugins.config_source import ConfigResult
+from omegaconf import OmegaConf
+
+from torchbed.app import hydra_compat
+from torchbed.utils.errors import UsageError
+from torchbed.utils.sources import CHECKOUT, PACKAGE
+from torchbed.utils.text import decode
+
+CONF = (CHECKOUT or PACKAGE) / "conf"
+OVERLAYS = ("experiment", "debug", "hparams_search", "local")
+
+
+def install() -> None:
+    version.setbase("1.3")
+    hydra_compat.replace_file_source(FileConfigSource)
+
+
+@contextmanager
+def private_loader() -> Iterator[ConfigLoader]:
+    """Composes from `conf/`, and leaves alone a Hydra that the caller may be running."""
+    base, source = version.getbase(), hydra_compat.replace_file_source(FileConfigSource)
+    try:
+        version.setbase("1.3")
+        yield hydra_compat.ConfigLoaderImpl(hydra_compat.create_config_search_path(str(CONF)))
+    finally:
+        hydra_compat.replace_file_source(source)
+        version.VersionBase.instance().version_base = base
+
+
+class FileConfigSource(hydra_compat.FileConfigSource):
+    """Keeps its parent's name, under which Hydra registers it again in a launcher's workers."""
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        name = hydra_compat.file_name_of(config_path)
+        path = Path(self.path, name)
+        if not path.is_file():
+            return super().load_config(config_path)
+        text, content = read_yaml(path)
+        try:
+            header = hydra_compat.read_header(text)
+        except ValueError:
+            raise UsageError(f"{path}: the header must read # @package _global_") from None
+        if name.partition("/")[0] in OVERLAYS:  # without it, Hydra would ignore their values
+            header["package"] = header["package"] or "_global_"
+        config = OmegaConf.create(content)
+        return ConfigResult(self.provider, f"file://{self.path}", config, header)
+
+
+def read_yaml(path: Path) -> tuple[str, Any]:
+    """The file's text and content. A sweep reads each file once, so its jobs agree."""
+    text, content = _read_yaml(path)
+    return text, copy.deepcopy(content)
+
+
+@cache
+def _read_yaml(path: Path) -> tuple[str, Any]:
+    try:
+        text = decode(path.read_bytes())
+        content = yaml.load(text, hydra_compat.get_yaml_loader())
+    except UnicodeError:
+        raise UsageError(f"{path} is not UTF-8. Save it in that encoding.") from None
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        problem = getattr(error, "problem", None) or re.sub(r"\s+", " ", str(error))
+        start = getattr(error, "context_mark", None)
+        began = f" (in what began at line {start.line + 1})" if start else ""
+        raise UsageError(
+            f"{path}, line {mark.line + 1 if mark else '?'}: {problem}{began}"
+        ) from None
+    if not isinstance(content, dict | list | None):
+        raise UsageError(f"{path}, line 1: expected `key: value` lines.")
+    return text, {} if content is None else content

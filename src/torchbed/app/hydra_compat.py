@@ -1,0 +1,71 @@
+"""Every use of Hydra's and OmegaConf's internals. Check this file first after an upgrade.
+
+`tests/test_hydra_compat.py` says which one broke.
+"""
+
+import logging
+import re
+from typing import Any
+
+import hydra.utils
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.core_plugins.basic_launcher import BasicLauncher
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.hydra import Hydra
+from hydra._internal.sources_registry import SourcesRegistry
+from hydra._internal.utils import create_config_search_path, get_args_parser
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.plugins import Plugins
+from hydra.errors import InstantiationException
+from hydra.plugins.config_source import ConfigSource
+from omegaconf._utils import get_yaml_loader
+
+__all__ = [
+    "BasicLauncher",
+    "BasicSweeper",
+    "ConfigLoaderImpl",
+    "FileConfigSource",
+    "Hydra",
+    "create_config_search_path",
+    "get_args_parser",
+    "get_yaml_loader",
+]
+
+
+def replace_file_source(source: type[ConfigSource]) -> type[ConfigSource]:
+    """Makes Hydra read config folders with `source`, and returns the class that it had."""
+    Plugins.instance()  # registers Hydra's own source, which must not come later
+    types = SourcesRegistry.instance().types
+    previous, types["file"] = types["file"], source
+    return previous
+
+
+def file_name_of(config_path: str) -> str:
+    return ConfigSource._normalize_file_name(config_path)
+
+
+def read_header(text: str) -> dict[str, Any]:
+    """The directives in a config file's first comments, such as `package`."""
+    return ConfigSource._get_header_dict(text)
+
+
+def group_options(loader: ConfigLoader, group: str) -> list[str]:
+    """Empty for a key that is no group. The loader's own method copies all sources each time."""
+    return loader.repository.get_group_options(group)  # type: ignore[attr-defined]
+
+
+def get_object(path: str) -> Any:
+    """Hydra's `get_object`, without the error that it logs before it raises."""
+    logger = logging.getLogger("hydra.utils")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        return hydra.utils.get_object(path)
+    finally:
+        logger.disabled = was_disabled
+
+
+def failed_key(error: InstantiationException) -> str | None:
+    """The key of the object that could not be built. Hydra gives it only in the message."""
+    keys = re.findall(r"full_key: (\S+)", str(error))
+    return keys[-1] if keys else None

@@ -1,0 +1,1 @@
+"""Processes: starting and watching ranks, or joining those that a cluster started."""

@@ -1,0 +1,56 @@
+"""`torchbed.load`: a run's task with its best weights."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from hydra.types import RunMode
+from omegaconf import DictConfig
+
+from torchbed.app.config import yaml_source
+from torchbed.app.config.build import build
+from torchbed.app.config.checks import check_targets
+from torchbed.app.config.override_errors import explaining, refuse_sweeps
+from torchbed.app.config.overrides import prepare, quote
+from torchbed.app.config.values import absolute
+from torchbed.app.run.evaluation_plan import EvaluationPlan
+from torchbed.engine import Task, UsageError, checkpoints, rng
+from torchbed.engine.trainer import set_up_task
+
+
+def load(
+    run: str | os.PathLike[str], device: str | torch.device = "cpu", overrides: Sequence[str] = ()
+) -> Task:
+    """The task of a run's folder or of a checkpoint, in eval mode. It reads no training data.
+
+    `overrides` are those of `eval.py`, such as "trusted_targets=[torchbed,torch.optim,mine]".
+    """
+    typed = [overrides] if isinstance(overrides, str) else overrides
+    if not isinstance(typed, list | tuple) or not all(isinstance(each, str) for each in typed):
+        raise UsageError('Give overrides as on the command line: ["model.net.dropout=0"]')
+    composed = _compose([f"ckpt_path={quote(absolute(os.fspath(run)))}", *typed])
+    composed.mode = "export"  # the mode that builds no data
+    plan = EvaluationPlan.make(composed, composed.hydra, Path())
+    assert plan.checkpoint
+    saved = checkpoints.read_trained(plan.checkpoint)
+
+    graph = plan.graph_to_build()
+    check_targets(graph)
+    with rng.isolated(saved["seed"]):
+        experiment = build(graph)
+    task = experiment.model
+    set_up_task(task, saved["spec"], saved["seed"])
+    if experiment.trainer.precision == 64:
+        task.double()
+    checkpoints.load_weights(task, saved["state_dict"])
+    return task.to(device).eval()
+
+
+def _compose(typed: list[str]) -> DictConfig:
+    """The config that `eval.py` would get."""
+    with yaml_source.private_loader() as loader:
+        typed = prepare(typed, loader)
+        with explaining(loader, "eval", typed):
+            refuse_sweeps(typed)
+            return loader.load_configuration("eval", typed, RunMode.RUN, from_shell=False)

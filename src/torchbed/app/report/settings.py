@@ -1,0 +1,94 @@
+"""Which of the runs' keys tell configurations apart, and which a table shows."""
+
+from collections import defaultdict
+from typing import Any
+
+from torchbed.app.config.roles import POOLED, Roles
+from torchbed.app.report.runs import RunSummary
+from torchbed.utils.nested import join_key
+from torchbed.utils.roles import Role
+from torchbed.utils.text import show
+
+Flat = dict[str, Any]  # a config by dotted keys
+
+_ABSENT = "\0"
+_SAME_FOR_A_DATA_OPTION = ("data.mean", "data.std")
+
+
+class RunKeys:
+    """The keys' roles and defaults. What one run recorded holds for older runs too."""
+
+    def __init__(self, runs: list[RunSummary]) -> None:
+        self._built_in = Roles.built_in()
+        self._roles: dict[str, set[object]] = {}
+        self._defaults: dict[tuple[str, str], Flat] = defaultdict(dict)  # by key and name of target
+        recorded: dict[str, set[object]] = defaultdict(set)
+        for run in runs:
+            for key, roles in run.roles.items():
+                recorded[key].update(roles)
+            for key, default in run.defaults.items():
+                target = join_key(key.rpartition(".")[0], "_target_")
+                self._defaults[target, str(run.settings.get(target))][key] = default
+        self._roles.update(recorded)
+
+    def has(self, key: str, *roles: Role) -> bool:
+        if key not in self._roles:
+            self._roles[key] = set(self._built_in[key])
+        return not self._roles[key].isdisjoint(roles)
+
+    def is_setting(self, key: str) -> bool:
+        return not self.has(key, *POOLED)
+
+    def with_defaults(self, config: Flat) -> Flat:
+        """Adds the keys that came with a later version, or that only other runs spelt out."""
+        filled = dict(config)
+        for (target, name), defaults in self._defaults.items():
+            if config.get(target) == name:
+                for key, default in defaults.items():
+                    if key not in config and not any(x.startswith(f"{key}.") for x in config):
+                        filled[key] = default
+        return filled
+
+    def configuration(self, config: Flat) -> str:
+        """The same text for runs that are pooled."""
+        return repr(sorted((key, _text(config, key)) for key in config if self.is_setting(key)))
+
+    def replicate(self, config: Flat) -> str:
+        """What tells pooled runs apart: the seed, and any other key with that role."""
+        return repr(sorted((k, repr(x)) for k, x in config.items() if self.has(k, Role.REPLICATE)))
+
+    def columns(self, configs: list[Flat]) -> list[str]:
+        """The keys that differ. A group's option stands for those that come and go with it."""
+        keys = dict.fromkeys(key for config in configs for key in config)
+        texts = {key: [_text(config, key) for config in configs] for key in keys}
+        differing = [key for key in keys if len(set(texts[key])) > 1]
+        groups = [key for key in differing if self._is_group_of_settings(key)]
+        prefixes = tuple(group.removeprefix("choices.").replace("/", ".") for group in groups)
+        options = [tuple(texts[group][index] for group in groups) for index in range(len(configs))]
+
+        def follows_from_options(key: str) -> bool:
+            comes_with_option = (
+                key.endswith("_")  # such as _target_
+                or _ABSENT in texts[key]
+                or key in _SAME_FOR_A_DATA_OPTION
+                or self.has(key, Role.HARDWARE)
+            )
+            has_one_value_each = len(set(zip(options, texts[key], strict=True))) == len(
+                set(options)
+            )
+            return comes_with_option and key.startswith(prefixes) and has_one_value_each
+
+        settings = [key for key in differing if self.is_setting(key)]
+        return [*groups, *(key for key in settings if not follows_from_options(key))]
+
+    def _is_group_of_settings(self, key: str) -> bool:
+        parent, _, group = key.partition(".")
+        return parent == "choices" and group != "hparams_search" and self.is_setting(group)
+
+
+def _text(config: Flat, key: str) -> str:
+    """0 and 0.0 are one setting; 1 and 1.0 are not, as limits. The data folder may move."""
+    value = config.get(key, _ABSENT)
+    if value == str(config.get("paths.data_dir")):
+        return ""
+    return "0" if value == 0 else show(value)

@@ -1,0 +1,1 @@
+"""One job: planning it, claiming its folder, executing it and recording its result."""

@@ -1,0 +1,59 @@
+"""Settings that change when a run is continued: which may, and how that is recorded."""
+
+from torchbed.app.config.compare import Differences, differences
+from torchbed.app.config.roles import KEEP_THE_RUN, Roles
+from torchbed.app.config.stored import refuse_change
+from torchbed.app.config.values import GROUPS, Config
+from torchbed.utils.errors import UsageError
+from torchbed.utils.nested import lookup
+from torchbed.utils.roles import DECIDES_SCORES, Role
+from torchbed.utils.text import show
+
+_ACT_AFTER_TRAINING = (Role.LIMIT, Role.SCORING, Role.INPUT_PATH, Role.PATH)
+
+
+def refuse_fixed(earlier: Config, config: Config) -> None:
+    roles = Roles(config)
+    for key, (old, new) in differences(earlier, config).items():
+        if key.startswith("callbacks."):
+            callback = ".".join(key.split(".")[:2])
+            is_added, is_dropped = not lookup(earlier, callback), not lookup(config, callback)
+            if is_added or (is_dropped and roles.has(key, DECIDES_SCORES)):
+                continue  # its scores come and go with it
+        if reason := roles.why_fixed(key):
+            raise refuse_change(key, old, new, reason)
+
+
+def changed_settings(earlier: Config, config: Config) -> Differences:
+    """The differences that can change a result."""
+    roles, groups = Roles(config), tuple(f"{group}." for group in GROUPS)
+    return {
+        key: values
+        for key, values in differences(earlier, config).items()
+        if key.startswith(groups) and not roles.has(key, Role.LABEL, *KEEP_THE_RUN)
+    }
+
+
+def refuse_too_late(changed: Differences, config: Config, step: int) -> None:
+    """For a run with no update left, whose results would pass for those of the new values."""
+    roles = Roles(config)
+    for key, (_, new) in changed.items():
+        if not (roles.has(key, *_ACT_AFTER_TRAINING) or key.startswith("callbacks.")):
+            raise UsageError(
+                f"{key}={show(new)} would change nothing: training has ended, at step {step}. "
+                "Raise its limit or patience, or use eval.py to evaluate."
+            )
+
+
+def record_changes(changed: Differences, config: Config, step: int) -> None:
+    """Lists the old values under `changes`, so that reports don't pool the run with others."""
+    roles = Roles(config)
+    # Only a schedule makes a run that was extended differ from one that was long from the start.
+    has_schedule = any("scheduler" in k and isinstance(x, dict) for k, x in config["model"].items())
+    before = [
+        f"{key}={show(old)}"
+        for key, (old, _) in changed.items()
+        if has_schedule or not roles.has(key, Role.LIMIT)
+    ]
+    if before:
+        config["changes"] = [*config.get("changes", ()), f"{' '.join(before)} until step {step}"]

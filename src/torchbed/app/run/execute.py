@@ -1,0 +1,86 @@
+"""Executes a plan, in this process or on ranks: each seeds itself, builds the graph and runs it."""
+
+import logging
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+from torchbed.app.config.build import build
+from torchbed.app.config.checks import check_targets
+from torchbed.app.launch import cluster, forkserver, supervisor
+from torchbed.app.launch.outcome import Outcome, outcome_of
+from torchbed.app.run.plan import Plan
+from torchbed.utils import signals
+from torchbed.utils.nested import is_below, nodes
+
+log = logging.getLogger(__name__)
+
+# Not other people's modules: one that touches CUDA on import would rule out forking.
+_SAFE_TO_PRELOAD = ("torchbed", "torchvision", "torchmetrics")
+ALWAYS_PRELOADED = ("torchbed.app.cli", "torchbed.app.launch.rank", "torchbed.app.run.record")
+
+
+def execute(plan: Plan) -> Outcome:
+    try:
+        ranks = count_ranks(plan)
+    except Exception as error:
+        return outcome_of(error)
+    if ranks > 1:
+        return execute_on_ranks(plan, ranks)
+    forkserver.preload_here(_slow_imports(plan))
+    return _work(plan, "env://")
+
+
+def execute_on_ranks(
+    plan: Plan,
+    ranks: int,
+    stop_signal: Callable[[], int] = lambda: signals.received,
+    variables: Mapping[str, str] = {},
+) -> Outcome:
+    context = forkserver.process_context(_slow_imports(plan))
+    return supervisor.run_ranks(partial(_work, plan), ranks, context, stop_signal, variables)
+
+
+def count_ranks(plan: Plan) -> int:
+    """How many processes the job needs this one to start. With 1, it may be this one itself."""
+    trainer = plan.graph()["trainer"]
+    accelerator, devices = trainer.get("accelerator", "auto"), trainer.get("devices", 1)
+    if devices == 1 or trainer.get("strategy") == "dp" or cluster.world_size() > 1:
+        return 1
+    if accelerator == "cpu" and isinstance(devices, int):
+        return max(devices, 1)
+    from torchbed.engine.runtime import find_devices
+
+    return len(find_devices(accelerator, devices))
+
+
+def _work(plan: Plan, init_method: str) -> Outcome:
+    from torchbed.app.launch.rank import run_as_rank  # loads torch, which a supervisor doesn't need
+
+    job = partial(_build_and_run, plan)
+    return run_as_rank(job, init_method, plan.folder / "train.log", plan.verbose)
+
+
+def _build_and_run(plan: Plan) -> dict[str, Any]:
+    from torchbed.engine import seed_everything
+    from torchbed.engine.runtime import Ranks
+
+    log.debug("Config: %s", plan.config)
+    graph = plan.graph_to_build()
+    check_targets(graph)
+    seed_everything(plan.config["seed"])
+    # A user's Dataset may download or write a cache while it is constructed.
+    has_datasets = any("_target_" in node for key, node in nodes(graph["data"]) if key)
+    lock_name = str(graph["data"].get("train"))
+    with Ranks().first_on_machine(lock_name) if has_datasets else nullcontext():
+        root = build(graph)
+    return root.run(plan)  # `Experiment.run` or `Evaluation.run`
+
+
+def _slow_imports(plan: Plan) -> list[str]:
+    targets = [str(node.get("_target_")) for _, node in nodes(plan.config)]
+    modules = [
+        target.rpartition(".")[0] for target in targets if is_below(target, _SAFE_TO_PRELOAD)
+    ]
+    return [*ALWAYS_PRELOADED, *modules, *plan.slow_imports]

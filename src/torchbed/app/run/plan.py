@@ -1,0 +1,98 @@
+"""What a job will do: its final config, its folder, and the checkpoint that it starts from."""
+
+import secrets
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+
+from torchbed.app.config import checks, paths
+from torchbed.app.config.build import without_pretrained
+from torchbed.app.config.graph import graph_of
+from torchbed.app.config.roles import Roles
+from torchbed.app.config.values import Config, variables
+from torchbed.app.launch.outcome import Outcome
+from torchbed.utils.files import write_json, write_text
+from torchbed.utils.runs import Run
+
+
+@dataclass
+class Plan(ABC):
+    """`TrainingPlan` and `EvaluationPlan` hold all that differs between the two programs."""
+
+    config: Config
+    folder: Path
+    checkpoint: Path | None = None
+    earlier: Config | None = None  # the config that the checkpoint was trained with
+    is_done: bool = False  # the folder holds this job's result already
+    verbose: Any = False
+    hydra_files: dict[str, str] = field(default_factory=dict)
+    start_id: str = field(default_factory=lambda: secrets.token_hex(4))
+
+    slow_imports: ClassVar[tuple[str, ...]] = ()  # beyond those that the config names
+
+    @classmethod
+    @abstractmethod
+    def make(cls, composed: DictConfig, hydra: DictConfig, folder: Path) -> Self:
+        """Plans the job without writing anything. `folder` is the one that Hydra chose."""
+
+    @abstractmethod
+    def enter_folder(self) -> None:
+        """Adapts the plan to what its folder holds, or refuses the folder. It is locked by now."""
+
+    def graph(self) -> Config:
+        """The part of the config that this kind of job needs."""
+        return graph_of(self.config)
+
+    def graph_to_build(self) -> Config:
+        """Less the pretrained weights that a checkpoint replaces, which takes imports to tell."""
+        return without_pretrained(self.graph()) if self.checkpoint else self.graph()
+
+    def next_steps(self, outcome: Outcome) -> list[str]:
+        """The lines with which the job's output ends."""
+        return []
+
+    @property
+    def run(self) -> Run:
+        return Run(self.folder, missing_ok=True)
+
+    def check(self, composed: DictConfig) -> None:
+        """Finds the mistakes that can be found without torch."""
+        stored_keys = set(self.earlier or ()) - {"paths"}  # the run's variables and records
+        checks.check_quickly(self.config, variables(composed) | stored_keys)
+        graph = self.graph_to_build()
+        paths.check_inputs(graph, only_root=True)
+        paths.check_data_root(graph["data"])
+
+    def keep_hydra_settings(self, composed: DictConfig, hydra: DictConfig) -> None:
+        """Ranks have no Hydra, so the plan carries what they need of it."""
+        verbose = hydra.verbose
+        self.verbose = list(verbose) if OmegaConf.is_list(verbose) else verbose
+        contents = {
+            "config.yaml": OmegaConf.to_container(composed, enum_to_str=True),
+            "hydra.yaml": {"hydra": OmegaConf.to_container(hydra, enum_to_str=True)},
+            "overrides.yaml": list(hydra.overrides.task),
+        }
+        dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+        self.hydra_files = {
+            name: yaml.dump(content, Dumper=dumper, sort_keys=False, allow_unicode=True)
+            for name, content in contents.items()
+        }
+
+    def write_config(self) -> None:
+        text = yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True)
+        write_text(self.folder / "config.yaml", text)
+        for name, content in self.hydra_files.items():
+            if not (path := self.folder / ".hydra" / name).exists():
+                write_text(path, content)
+
+    def write_keys(self) -> None:
+        write_json(self.folder / "keys.json", Roles(self.config).describe())
+
+    def write_result(self, status: str, **entries: Any) -> None:
+        basics = {"metrics": {}, "global_step": 0, "seed": self.config["seed"]}
+        result = {"status": status, **basics, **entries, "start_id": self.start_id}
+        write_json(self.folder / "result.json", result)

@@ -1,0 +1,67 @@
+"""The callback that keeps a run's folder current while it trains."""
+
+import logging
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from torchbed.app.run import changes
+from torchbed.app.run.commands import short_path
+from torchbed.app.run.plan import Plan
+from torchbed.engine import Callback, Context, Mode, Monitor
+from torchbed.engine.timing import has_ended
+from torchbed.utils.monitor import infer_mode
+from torchbed.utils.settings import Settings
+from torchbed.utils.text import printable
+
+log = logging.getLogger(__name__)
+
+
+class Record(Callback):
+    """Writes `config.yaml` once the set-up has succeeded, and `result.json` at every save."""
+
+    monitor: Monitor
+
+    def __init__(
+        self,
+        plan: Plan,
+        settings: Settings,
+        optimized_metric: str | None,
+        others: Iterable[Callback],
+    ) -> None:
+        self.plan, self.settings, self.others = plan, settings, list(others)
+        # The trainer resolves the name. The mode goes unused, and "min" spares asking for one.
+        mode: Mode = "auto" if optimized_metric == "auto" else "min"
+        self.monitor = Monitor(optimized_metric, mode, key="optimized_metric")
+
+    def goal(self) -> dict[str, Any]:
+        """What sweeps and reports rank by."""
+        name = self.monitor.name
+        modes = [c.monitor.mode for c in self.others if c.monitor and c.monitor.name == name]
+        mode = next((mode for mode in modes if mode != "auto"), name and infer_mode(name))
+        return {"optimized_metric": name, "optimized_mode": mode}
+
+    def on_setup(self, context: Context) -> None:
+        config, progress = self.plan.config, context.progress
+        if not (self.plan.earlier and progress.step):
+            return
+        changed = changes.changed_settings(self.plan.earlier, config)
+        if any(key.startswith("callbacks.") for key in changed):
+            progress = replace(progress, stop_requests=[])  # a new patience may withdraw them
+        if has_ended(self.settings, progress, progress.seconds):
+            changes.refuse_too_late(changed, config, progress.step)
+        changes.record_changes(changed, config, progress.step)
+
+    def on_fit_start(self, context: Context) -> None:
+        if context.is_main:
+            self.plan.write_config()
+            self.plan.write_keys()
+            self.on_save(context)
+            verb = f"Continuing at step {context.progress.step}" if context.parent else "Starting"
+            where = printable(short_path(self.plan.folder))
+            log.info("%s in %s with seed %d.", verb, where, self.plan.config["seed"])
+
+    def on_save(self, context: Context) -> None:
+        if context.is_main:
+            step, epoch = context.progress.step, max(context.progress.epoch, 0)
+            self.plan.write_result("running", global_step=step, epoch=epoch, **self.goal())

@@ -1,0 +1,117 @@
+"""The plan for `train.py`: a new run, a continued one, or a branch."""
+
+import secrets
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from hydra.types import RunMode
+from omegaconf import DictConfig
+
+from torchbed.app.config import paths, stored
+from torchbed.app.config.compare import Differences, differences
+from torchbed.app.config.overrides import for_shell, key_of
+from torchbed.app.config.roles import KEEP_THE_RUN, Roles
+from torchbed.app.config.trust import check_trust, trust_override
+from torchbed.app.config.values import Config, absolute, resolve
+from torchbed.app.launch.outcome import Outcome
+from torchbed.app.run.changes import refuse_fixed
+from torchbed.app.run.commands import program, short_path
+from torchbed.app.run.plan import Plan
+from torchbed.utils.errors import UsageError
+from torchbed.utils.roles import Role
+from torchbed.utils.runs import find_checkpoint, is_newest, run_folder_of
+from torchbed.utils.text import printable, show
+
+_LISTED_DIFFERENCES = 6
+
+
+@dataclass
+class TrainingPlan(Plan):
+    in_place: bool = False  # `ckpt_path` names this very folder
+
+    slow_imports = ("torch._dynamo",)  # the first optimizer imports it
+
+    @classmethod
+    def make(cls, composed: DictConfig, hydra: DictConfig, folder: Path) -> Self:
+        plan = cls(resolve(composed, hydra), folder.resolve())
+        if ckpt_path := plan.config.get("ckpt_path"):
+            plan.earlier, plan.checkpoint = stored.read(
+                absolute(ckpt_path, hydra.runtime.cwd), "last"
+            )
+            plan.config = stored.adopt(plan.earlier, plan.config, hydra.overrides.task)
+        paths.make_absolute(plan.config, hydra.runtime.cwd)
+        if plan.earlier:
+            refuse_fixed(plan.earlier, plan.config)
+            plan._choose_folder(composed, hydra)
+        plan.check(composed)
+        return plan
+
+    def _choose_folder(self, composed: DictConfig, hydra: DictConfig) -> None:
+        """A run goes on in its own folder from its newest checkpoint. All else is a branch."""
+        if self.checkpoint:
+            source = run_folder_of(self.checkpoint)
+        else:
+            source = Path(self.config["ckpt_path"]).resolve()
+        is_at_newest = source and (not self.checkpoint or is_newest(self.checkpoint, source))
+        typed = map(key_of, hydra.overrides.hydra)
+        is_chosen = hydra.mode == RunMode.MULTIRUN or "hydra.run.dir" in typed
+        if source and is_at_newest and (not is_chosen or source == self.folder):
+            self.folder, self.in_place = source, True
+        elif not is_chosen and self.folder.parent.name == str(composed.name):
+            # Hydra made the path from the default name, and the branch has the run's.
+            self.folder = self.folder.parents[1] / str(self.config["name"]) / self.folder.name
+
+    def enter_folder(self) -> None:
+        held = self.run.config
+        if not held and self.run.checkpoints:
+            held = stored.read(str(self.folder), "last")[0]
+        if held:
+            self._resume_if_same_run(held)
+        if self.config["seed"] is None:
+            self.config["seed"] = secrets.randbelow(2**31)
+
+    def _resume_if_same_run(self, held: Config) -> None:
+        config, status, is_saved = self.config, self.run.result.get("status"), self.run.checkpoints
+        taken = {"seed": held.get("seed")} if config["seed"] is None else {}
+        if self.in_place:
+            taken["ckpt_path"] = held.get("ckpt_path")  # where the run came from
+        check_trust(taken, config["trusted_targets"])
+        config.update(taken)
+
+        roles = Roles(config)
+        changed = {
+            key: values
+            for key, values in differences(held, config).items()
+            if key != "changes" and not roles.has(key, *KEEP_THE_RUN)
+        }
+        foreign = {key: values for key, values in changed.items() if not roles.has(key, Role.LIMIT)}
+        has_nothing_to_lose = status == "failed" and not is_saved
+        if foreign and not (self.in_place or has_nothing_to_lose):
+            raise _another_experiment(self.folder, foreign)
+        self.is_done = status == "finished" and not changed
+        if is_saved and not self.is_done:
+            self.checkpoint, self.earlier = find_checkpoint(self.folder, "last"), held
+            if "changes" in held:
+                config["changes"] = held["changes"]
+
+    def next_steps(self, outcome: Outcome) -> list[str]:
+        arguments = [for_shell("ckpt_path", short_path(self.folder)), trust_override(self.config)]
+        this_run = printable(" ".join(filter(None, arguments)))
+        if outcome.status == "interrupted":
+            return [f"Interrupted. To continue:\n  {program('train')} {this_run}"]
+        best, last = outcome.result["best_step"], outcome.result["global_step"]
+        return [
+            f"\nScores of the weights at step {best} of {last}.",
+            f"Evaluate: {program('eval')} {this_run}",
+        ]
+
+
+def _another_experiment(folder: Path, changed: Differences) -> UsageError:
+    lines = [f"{folder} holds another experiment:"]
+    for key, (old, new) in list(changed.items())[:_LISTED_DIFFERENCES]:
+        lines.append(printable(f"  {key}: {show(old)} there, {show(new)} here"))
+    if len(changed) > _LISTED_DIFFERENCES:
+        lines.append(f"  and {len(changed) - _LISTED_DIFFERENCES} more")
+    lines.append("Choose another hydra.run.dir, or change that run with ckpt_path=...")
+    return UsageError("\n".join(lines))

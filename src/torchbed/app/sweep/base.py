@@ -1,0 +1,161 @@
+"""What a grid and a search share: checking and launching jobs, stopping, and the report."""
+
+import logging
+import shutil
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.core.plugins import Plugins
+from hydra.core.utils import JobReturn, run_job
+from hydra.plugins.sweeper import Sweeper
+from hydra.types import HydraContext
+from omegaconf import DictConfig, OmegaConf
+
+from torchbed.app.config.checks import check_targets
+from torchbed.app.config.overrides import key_of
+from torchbed.app.config.values import is_evaluation
+from torchbed.app.hydra_compat import BasicLauncher
+from torchbed.app.launch.outcome import Outcome
+from torchbed.app.report import report
+from torchbed.app.run.commands import short_path
+from torchbed.app.run.job import make_plan
+from torchbed.app.sweep.folders import (
+    CONTROL,
+    ask_to_stop,
+    asked_to_stop,
+    folder_name,
+    share_a_mistake,
+)
+from torchbed.utils import signals
+from torchbed.utils.errors import UsageError
+from torchbed.utils.files import try_lock, write_text
+from torchbed.utils.runs import Run
+from torchbed.utils.text import printable
+
+log = logging.getLogger(__name__)
+
+
+class Sweep(Sweeper):
+    config: DictConfig  # as composed for the whole sweep
+
+    def setup(self, *, hydra_context: HydraContext, task_function: Any, config: DictConfig) -> None:
+        self.hydra_context, self.task_function = hydra_context, task_function
+        self.loader = hydra_context.config_loader
+        self.folder = Path(str(config.hydra.sweep.dir)).resolve()
+        self.launcher = Plugins.instance().instantiate_launcher(
+            hydra_context=hydra_context, task_function=task_function, config=config
+        )
+        self.config, self.started = config, 0
+        sweep = config.hydra.sweep
+        if OmegaConf.is_interpolation(sweep, "subdir") or sweep.subdir != "auto":
+            raise UsageError("hydra.sweep.subdir is fixed: a job's folder follows its overrides.")
+
+    def parse(self, params: Mapping[str, str], arguments: Sequence[str]) -> list[Override]:
+        typed = [*(f"{key}={value}" for key, value in params.items()), *arguments]
+        return OverridesParser.create(self.loader).parse_overrides(typed)
+
+    def check(self, jobs: Sequence[Sequence[str]]) -> None:
+        """Raises if every job has a mistake. Otherwise each is recorded when its job runs."""
+        compose = cache(lambda job: self.loader.load_sweep_config(self.config, list(job)))
+        is_group = cache(lambda key: bool(self.loader.get_group_options(key)))
+        # Whether a job composes at all depends only on the options that it chooses.
+        by_options = {tuple(o for o in job if is_group(key_of(o))): job for job in jobs[::-1]}
+        for job in by_options.values():
+            compose(tuple(job))
+        mistakes = []
+        for config in map(compose, map(tuple, jobs)):
+            try:
+                config.hydra.runtime.output_dir = str(self.folder)
+                HydraConfig.instance().set_config(config)
+                plan = make_plan(config, config.hydra, self.folder)
+                if "submitit" in type(self.launcher).__module__:
+                    check_targets(plan.graph_to_build())  # before the jobs wait in a queue
+                return
+            except UsageError as error:
+                mistakes.append(error)
+        raise mistakes[0]
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Locks the sweep's folder, and passes a stop signal on to its jobs."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        if (lock := try_lock(self.folder / ".lock")) is None:
+            raise UsageError(f"{self.folder} is in use by a live sweep.")
+        control, is_over = self.folder / CONTROL, threading.Event()
+
+        def pass_on_signals() -> None:
+            while not is_over.wait(0.05):
+                if signals.received:
+                    return ask_to_stop(self.folder, signals.received)
+
+        with lock:
+            shutil.rmtree(control, ignore_errors=True)
+            write_text(self.folder / "multirun.yaml", OmegaConf.to_yaml(self.config))
+            watcher = threading.Thread(target=pass_on_signals, daemon=True)
+            watcher.start()
+            try:
+                yield
+            finally:
+                is_over.set()
+                watcher.join()
+                shutil.rmtree(control, ignore_errors=True)
+
+    def launch(self, jobs: Sequence[Sequence[str]]) -> list[Run]:
+        names = [folder_name(each) for each in jobs]
+        named = [
+            [*each, f"hydra.sweep.subdir='{name}'"] for each, name in zip(jobs, names, strict=True)
+        ]
+        assert self.launcher
+        is_basic = isinstance(self.launcher, BasicLauncher)
+        run = self._launch_here if is_basic else self.launcher.launch
+        for returned in run(named, self.started):
+            returned.return_value  # noqa: B018  (raises what no job could record)
+        self.started += len(jobs)
+        signals.note(asked_to_stop(self.folder))
+        return [self.run_in(name) for name in names]
+
+    def run_in(self, name: str) -> Run:
+        return Run(self.folder / name, missing_ok=True)  # a stopped sweep leaves jobs out
+
+    def _launch_here(self, jobs: Sequence[list[str]], first_number: int) -> Iterator[JobReturn]:
+        """Like Hydra's basic launcher, but it stops when asked and composes a job ahead."""
+        keys = ("hydra.sweep.dir", "hydra.sweep.subdir")
+        assert self.hydra_context
+        with ThreadPoolExecutor(1) as pool:
+            compose = partial(self.loader.load_sweep_config, self.config)
+            upcoming = pool.submit(compose, jobs[0])
+            for number, following in enumerate([*jobs[1:], None], first_number):
+                config = upcoming.result()
+                config.hydra.job.id = config.hydra.job.num = number
+                upcoming = pool.submit(compose, following) if following else upcoming
+                yield run_job(self.task_function, config, *keys, self.hydra_context)
+                if signals.received or asked_to_stop(self.folder):
+                    return
+
+    def conclude(self, jobs: Sequence[Run], needs_all: bool = True) -> Outcome:
+        """Writes the report. `needs_all` makes one failed job fail the sweep."""
+        if share_a_mistake(jobs):  # the first job has reported it, and a table would bury that
+            for job in jobs:
+                shutil.rmtree(job.folder, ignore_errors=True)  # or it would clutter every report
+            return Outcome("failed", is_mistake=True)
+        results = [job.result for job in jobs]
+        finished = sum(result.get("status") == "finished" for result in results)
+        if not is_evaluation(self.config) and any(results):
+            report([self.folder], self.folder)
+        if signals.received:
+            place = printable(short_path(self.folder))
+            log.info("Interrupted. To continue, repeat the command with hydra.sweep.dir=%s", place)
+            return Outcome("interrupted", signum=signals.received)
+        # A job that its folder refused has failed, whatever that folder's result says.
+        is_whole = finished == len(jobs) and not (self.folder / CONTROL / "failed").exists()
+        if finished == len(jobs) and not is_whole:
+            log.error("Some jobs were refused, see above. The table has their earlier results.")
+        return Outcome("finished" if is_whole or (finished and not needs_all) else "failed")

@@ -1,0 +1,21 @@
+"""Checkpoints: collecting a run's state, and writing, naming and reading it."""
+
+from torchbed.engine.checkpoints.checkpointer import Checkpointer
+from torchbed.engine.checkpoints.files import Checkpoint, read, read_trained
+from torchbed.engine.checkpoints.names import add_name, find_parent, remove
+from torchbed.engine.checkpoints.weights import load_matching_weights, load_weights, overlay_weights
+from torchbed.utils.runs import checkpoint_path
+
+__all__ = [
+    "Checkpoint",
+    "Checkpointer",
+    "add_name",
+    "checkpoint_path",
+    "find_parent",
+    "load_matching_weights",
+    "load_weights",
+    "overlay_weights",
+    "read",
+    "read_trained",
+    "remove",
+]

@@ -1,0 +1,167 @@
+"""Collects a run's state from its named parts, and hands it back to them."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torchbed.engine import rng
+from torchbed.engine.checkpoints import files, names
+from torchbed.engine.checkpoints.files import Checkpoint
+from torchbed.engine.checkpoints.weights import load_weights
+from torchbed.engine.containers import on_host
+from torchbed.engine.contracts import Context, Stateful, Task
+from torchbed.engine.hooks import Hooks
+from torchbed.engine.runtime import Runtime
+from torchbed.utils.errors import Diverged
+from torchbed.utils.runs import checkpoint_path, run_folder_of
+
+
+class Best(NamedTuple):
+    weights: dict[str, Any]  # those that differ from the task's, or all
+    step: int
+    metrics: dict[str, float]  # the latest of each, at that step
+
+
+class Checkpointer:
+    """All that the loop knows of checkpoints.
+
+    A part has `state_dict` and `load_state_dict`. The `shared` parts are alike on all ranks and
+    saved once; the `per_rank` parts are saved for each.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        runtime: Runtime,
+        hooks: Hooks,
+        seed: int,
+        shared: dict[str, Any],
+        per_rank: dict[str, Any],
+    ) -> None:
+        self.context, self.runtime, self.hooks, self.seed = context, runtime, hooks, seed
+        self.shared = {"task": _TaskState(context.task), "progress": _Progress(context), **shared}
+        self.per_rank = per_rank
+        self._absent_loggers: dict[str, Any] = {}  # kept, since they may come back to their files
+
+    def save(self) -> None:
+        """Writes `last.ckpt` if the run has a folder, and tells the callbacks."""
+        if self.context.folder:
+            self.write(checkpoint_path(self.context.folder, "last"))
+            self.hooks.call("on_save")
+
+    def write(self, path: Path) -> None:
+        task, progress, runtime = self.context.task, self.context.progress, self.runtime
+        evaluation_weights = self.hooks.evaluation_weights()
+        if runtime.all_reduce_max(not _is_finite(task))[0]:
+            raise Diverged(f"The weights are no longer finite after step {progress.step}.")
+        own = on_host(_states_of(self.per_rank))
+        ranks = runtime.all_gather_object({**own, "rng": rng.get_state(runtime.device)})
+        if runtime.is_main:
+            # In one call, so that a tensor in both places is copied and written once.
+            state, evaluation_weights = on_host((_states_of(self.shared), evaluation_weights))
+            checkpoint = {
+                "format_version": files.FORMAT_VERSION,
+                "revision": files.REVISION,
+                "config": self.context.config,
+                "state_dict": {**state["task"]["weights"], **evaluation_weights},
+                "epoch": max(progress.epoch, 0),
+                "global_step": progress.step,
+                "seed": self.seed,
+                "spec": task.spec,
+                "state": state | self._absent_loggers,
+                "ranks": ranks,
+            }
+            files.write(checkpoint, path)
+        runtime.barrier()
+
+    def restore(self, saved: Checkpoint) -> None:
+        """A part that the checkpoint lacks, such as a new callback, starts afresh."""
+        for name, state in saved["state"].items():
+            if name in self.shared:
+                self.shared[name].load_state_dict(state)
+            elif name.startswith("logger/"):
+                self._absent_loggers[name] = state
+        requests = self.context.progress.stop_requests
+        requests[:] = [name for name in requests if f"callback/{name}" in self.shared]
+        own = self._own_state(saved) or saved["ranks"][0]
+        for name, part in self.per_rank.items():
+            part.load_state_dict(own[name])
+
+    def is_up_to_date(self, saved: Checkpoint) -> bool:
+        """Whether the restored checkpoint is this folder's own, with this config."""
+        context = self.context
+        source = context.parent and run_folder_of(context.parent)
+        return source == context.folder and saved["config"] == context.config
+
+    def seed_rank(self, saved: Checkpoint | None) -> None:
+        """Gives this rank randomness of its own: the saved one, on as many ranks as before."""
+        runtime = self.runtime
+        seed = rng.derive(self.seed, "model", runtime.rank, self.context.progress.step)
+        rng.seed_everything(seed, runtime.device)
+        if saved and (own := self._own_state(saved)):
+            rng.set_state(own["rng"], runtime.device)
+
+    def best(self) -> Best:
+        """The checkpoint that a callback has chosen, else the present state. On every rank."""
+        context, step = self.context, self.context.progress.step
+        best = self.runtime.from_main(self._read_best() if self.runtime.is_main else None)
+        if best is None:
+            return Best(self.hooks.evaluation_weights(), step, context.metrics)
+        # The final validation comes after the last save.
+        return best._replace(metrics=context.metrics) if best.step == step else best
+
+    def _read_best(self) -> Best | None:
+        if self.context.best_path:
+            best = files.read(self.context.best_path)
+            metrics = best["state"]["progress"]["metrics"]
+            return Best(best["state_dict"], best["global_step"], metrics)
+        if self.context.folder:  # an earlier start may have monitored something
+            names.remove(self.context.folder, "best")
+        return None
+
+    def _own_state(self, saved: Checkpoint) -> dict[str, Any] | None:
+        ranks = saved["ranks"]
+        return ranks[self.runtime.rank] if len(ranks) == self.runtime.world_size else None
+
+
+def _states_of(parts: dict[str, Any]) -> dict[str, Any]:
+    return {name: part.state_dict() for name, part in parts.items()}
+
+
+class _TaskState(Stateful):
+    def __init__(self, task: Task) -> None:
+        self.task = task
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "weights": dict(self.task.state_dict()),
+            "frozen": [name for name, p in self.task.named_parameters() if not p.requires_grad],
+            "frozen_modules": sorted(self.task.frozen_modules),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        load_weights(self.task, state["weights"])
+        for name, parameter in self.task.named_parameters():
+            parameter.requires_grad_(name not in state["frozen"])
+        self.task.frozen_modules = set(state["frozen_modules"])
+
+
+class _Progress(Stateful):
+    def __init__(self, context: Context) -> None:
+        self.context = context
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**dataclasses.asdict(self.context.progress), "metrics": self.context.metrics}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.context.metrics.update(state["metrics"])
+        for field in dataclasses.fields(self.context.progress):
+            if field.name in state:  # a field that was added since keeps its default
+                setattr(self.context.progress, field.name, state[field.name])
+
+
+def _is_finite(task: Task) -> bool:
+    # A buffer may hold infinities on purpose, as an attention mask does.
+    if any(buffer.isnan().any() for buffer in task.buffers()):
+        return False
+    return all(parameter.isfinite().all() for parameter in task.parameters())

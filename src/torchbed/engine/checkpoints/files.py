@@ -1,0 +1,105 @@
+"""Checkpoint files: written atomically, and read without running code."""
+
+import logging
+import os
+import pickle
+import zipfile
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torchbed.utils.errors import UsageError
+from torchbed.utils.files import replacing
+from torchbed.utils.nested import nodes
+from torchbed.utils.runs import find_checkpoint
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+REVISION = 1  # counts corrections within the format; `_migrate` applies them to older files
+_REQUIRED_KEYS = {"format_version", "config", "state_dict", "epoch", "global_step"}
+
+Checkpoint = dict[str, Any]
+
+
+def write(checkpoint: Checkpoint, path: Path) -> None:
+    with replacing(path) as temporary:
+        with temporary.open("wb") as file:
+            try:
+                torch.save(checkpoint, file)
+            except RuntimeError as error:
+                # torch buries a full disk under a failed attempt to close its archive.
+                raise error.__context__ or error from None
+            file.flush()
+            os.fsync(file.fileno())
+        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(temporary):
+            raise UsageError(
+                f"A state_dict holds {', '.join(unsafe)}, which a checkpoint can't load safely. "
+                "Keep only tensors and plain Python values in it."
+            )
+    log.debug("Saved step %d to %s", checkpoint["global_step"], path)
+
+
+def read(run: str | Path, prefer: str = "best") -> Checkpoint:
+    """Reads a checkpoint file, or a run folder's "best" or "last"."""
+    path = find_checkpoint(Path(run), prefer)
+    try:
+        return _load(path)
+    except UsageError as error:
+        others = sorted(path.parent.glob("*.ckpt"), key=os.path.getmtime, reverse=True)
+        intact = next((other for other in others if other != path and _is_intact(other)), None)
+        raise UsageError(f"{error} {intact} is intact." if intact else error) from None
+
+
+def read_trained(run: str | Path) -> Checkpoint:
+    """Reads a checkpoint to evaluate: a file, or a run folder's best."""
+    checkpoint = read(run)
+    if not checkpoint["global_step"] and not checkpoint["config"].get("weights_path"):
+        raise UsageError(f"{run} was saved before its first update. Continue the run first.")
+    return checkpoint
+
+
+def _load(path: Path) -> Checkpoint:
+    foreign = UsageError(f"{path} is not a torchbed checkpoint.")
+    damaged = UsageError(f"{path} is truncated or damaged.")
+    try:
+        with path.open("rb") as file:
+            if not b"PK\x03\x04".startswith(file.read(4)):
+                raise foreign
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip():  # torch.load doesn't compare the checksums
+                raise damaged
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+    except (zipfile.BadZipFile, EOFError, ValueError, NotImplementedError):
+        raise damaged from None
+    except (pickle.UnpicklingError, RuntimeError):
+        raise foreign from None
+    except OSError as error:
+        raise UsageError(f"Could not read {path}: {error.strerror}.") from None
+    version = checkpoint.get("format_version") if isinstance(checkpoint, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise UsageError(
+            f"{path} has the newer format {version}, and this torchbed reads up to "
+            f"{FORMAT_VERSION}. Update torchbed."
+        )
+    if version != FORMAT_VERSION or not checkpoint.keys() >= _REQUIRED_KEYS:
+        raise foreign
+    return _migrate(checkpoint)
+
+
+def _migrate(checkpoint: Checkpoint) -> Checkpoint:
+    if "revision" not in checkpoint:  # such a file has every Counter's values doubled
+        found = nodes([checkpoint.get("state"), checkpoint.get("ranks")])
+        for counter in [node for _, node in found if isinstance(node, Counter)]:
+            for key, count in counter.items():
+                counter[key] = count // 2 if isinstance(count, int) else count / 2
+    return checkpoint
+
+
+def _is_intact(path: Path) -> bool:
+    try:
+        return bool(_load(path))
+    except UsageError:
+        return False

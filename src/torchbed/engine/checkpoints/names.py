@@ -1,0 +1,26 @@
+"""The names of a run's checkpoints. The trainer writes "last"; callbacks give it more names."""
+
+from pathlib import Path
+
+from torchbed.utils.errors import UsageError
+from torchbed.utils.files import link
+from torchbed.utils.runs import checkpoint_path, find_checkpoint, is_newest
+
+
+def add_name(checkpoint: Path, folder: Path, name: str) -> None:
+    """Makes the checkpoint the one called `name` in a run's folder, in one atomic step."""
+    link(checkpoint, checkpoint_path(folder, name))
+
+
+def remove(folder: Path, name: str) -> None:
+    """Removes the name, if it is there. The state stays under its other names."""
+    checkpoint_path(folder, name).unlink(missing_ok=True)
+
+
+def find_parent(ckpt_path: str | Path | None, folder: Path | None) -> Path | None:
+    """The checkpoint that a fit continues. Refuses a fit that would overwrite another run."""
+    parent = find_checkpoint(Path(ckpt_path), "last").resolve() if ckpt_path else None
+    holds_run = folder and checkpoint_path(folder, "last").exists()
+    if folder and holds_run and not (parent and is_newest(parent, folder)):
+        raise UsageError(f"{folder} holds a run. Continue it with ckpt_path, or choose another.")
+    return parent

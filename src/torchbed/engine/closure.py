@@ -1,0 +1,57 @@
+"""The update for an optimizer that evaluates the loss several times per step, such as LBFGS."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from torchbed.engine import rng
+from torchbed.engine.step_output import StepResult
+from torchbed.engine.update import Updater, Window
+from torchbed.utils.errors import UsageError
+
+
+def needs_closure(optimizer: Optimizer) -> bool:
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
+
+
+class ClosureUpdater(Updater):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.scaler.is_enabled() or len(self.optimizers) > 1:
+            raise UsageError(
+                f"{type(self.optimizers[0]).__name__} with a closure works with neither "
+                "trainer.precision=16-mixed nor a second optimizer on its loss."
+            )
+        for parameter in self.parameters:  # LBFGS can't flatten channels-last weights
+            parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
+
+    def optimize(self, window: Window) -> list[StepResult]:
+        """The optimizer branches on the loss, so all ranks and all calls must see one function."""
+        randomness = rng.get_state(self.runtime.device)
+        calls: list[list[StepResult]] = []
+
+        def closure() -> Tensor:
+            rng.set_state(randomness, self.runtime.device)
+            self.zero_grad()
+            calls.append(self.forward_backward(window))
+            self.clip_gradients(call_hook=len(calls) == 1)
+            return self._mean_loss(calls[-1])
+
+        self.step(closure)
+        self.zero_grad()
+        return calls[0] if calls else []
+
+    def step(self, closure: Callable[[], Any] | None = None) -> None:
+        self.optimizers[0].step(closure)
+
+    def _mean_loss(self, results: list[StepResult]) -> Tensor:
+        own = [(float(result.loss), float(result.weight)) for result in results if result.weight]
+        pairs = [pair for of_rank in self.runtime.all_gather_object(own) for pair in of_rank]
+        total = sum(weight for _, weight in pairs)
+        mean = sum(loss * (weight / total) for loss, weight in pairs)
+        return torch.tensor(mean, dtype=torch.float64)

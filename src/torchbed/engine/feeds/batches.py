@@ -1,0 +1,48 @@
+"""What all feeds share: their options, the batches that they yield, and each rank's share."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from torchbed.engine.runtime import Runtime
+from torchbed.utils.errors import UsageError
+
+
+class MicroBatch(NamedTuple):
+    """This rank's share of one batch."""
+
+    batch: Any  # None if this rank has no sample of it
+    size: int
+    position: int  # where the feed stands after this batch
+    global_size: int | None = None  # over all ranks, where that is known and none is empty
+    kwargs: Mapping[str, Any] = {}  # further arguments for `training_step`
+
+
+class FeedOptions(NamedTuple):
+    name: str  # of the split
+    seed: int
+    limit: int | float  # a number of batches, or a share of them
+    training: bool = False
+    shuffle: bool = False
+    smallest: int = 1  # the fewest samples that a micro-batch may have
+
+
+def own_share(samples: range, runtime: Runtime, options: FeedOptions) -> tuple[range, bool]:
+    """This rank's part of a batch's samples, and whether every rank has some."""
+    smallest = 1 if runtime.settings.sync_batchnorm else options.smallest
+    active = max(1, min(runtime.world_size, len(samples) // smallest))
+    size, extra = divmod(len(samples), active)
+    start = runtime.rank * size + min(runtime.rank, extra)
+    return samples[start : start + size + (runtime.rank < extra)], active == runtime.world_size
+
+
+def apply_limit(batches: int | None, options: FeedOptions) -> int | None:
+    """How many of the batches to read. None stands for an unknown number."""
+    if isinstance(options.limit, int):
+        return options.limit if batches is None else min(batches, options.limit)
+    if batches is None and options.limit < 1:
+        raise UsageError(
+            f"data.{options.name} has no length, so a limit of {options.limit} means nothing. "
+            "Give the limit as a number of batches."
+        )
+    return batches and max(1, math.floor(batches * options.limit + 1e-9))

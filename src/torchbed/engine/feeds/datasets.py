@@ -1,0 +1,134 @@
+"""A map-style data set as this rank's batches: order, shards, limits and position."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import default_collate as collate
+
+from torchbed.engine import rng
+from torchbed.engine.contracts import BatchedDataset, Data, Stateful
+from torchbed.engine.feeds.batches import FeedOptions, MicroBatch, apply_limit, own_share
+from torchbed.engine.runtime import Runtime
+from torchbed.utils import signals
+from torchbed.utils.errors import UsageError
+
+
+def is_map_style(split: Any) -> bool:
+    indexed = hasattr(split, "__getitem__") and hasattr(split, "__len__")
+    return indexed and not isinstance(split, list | tuple | IterableDataset)
+
+
+class DatasetFeed(Stateful):
+    """A map-style data set. Its position counts samples, so it holds for any number of ranks."""
+
+    def __init__(self, dataset: Any, data: Data, runtime: Runtime, plan: FeedOptions) -> None:
+        if len(dataset) == 0:
+            raise UsageError(f"data.{plan.name} is empty. Check its path and its split sizes.")
+        self.dataset, self.data, self.runtime, self.options = dataset, data, runtime, plan
+        self.on_device = isinstance(dataset, BatchedDataset) and dataset.move_to(runtime.device)
+        self._syncs_batch_norm = plan.training and runtime.settings.sync_batchnorm
+        self.measure()
+
+    def measure(self) -> None:
+        """Sets `length`, in batches, and `end`, the position after the last."""
+        samples, batch_size = len(self.dataset), self.data.batch_size
+        batches = apply_limit(math.ceil(samples / batch_size), self.options)
+        self.end = min(samples, (batches or 0) * batch_size)
+        self.length = len(self._starts(0))
+        if self._syncs_batch_norm and min(batch_size, self.end) < self.runtime.world_size:
+            raise UsageError(
+                "trainer.sync_batchnorm needs a sample for each process. Raise data.batch_size."
+            )
+
+    def batches(self, epoch: int, position: int = 0) -> Iterator[MicroBatch]:
+        seed = rng.derive(self.options.seed, self.options.name, epoch)
+        generator = torch.Generator().manual_seed(seed)
+        size = len(self.dataset)
+        shuffle = self.options.shuffle
+        order = torch.randperm(size, generator=generator) if shuffle else torch.arange(size)
+        seeds = torch.randint(2**62, (size,), generator=generator)
+        if self.on_device:
+            order, seeds = order.to(self.runtime.device), seeds.to(self.runtime.device)
+        requests = (
+            (order[own.start : own.stop], seeds[own.start : own.stop])
+            for own, _, _ in self._shards(position)
+            if own
+        )
+        loaded = self._load(requests)
+        for own, stop, global_size in self._shards(position):
+            batch = next(loaded) if own else None
+            if isinstance(batch, UsageError):
+                raise batch
+            yield MicroBatch(batch, len(own), stop, global_size)
+
+    def first_batch(self) -> Any:
+        indices = torch.arange(min(2, len(self.dataset)))
+        indices = indices.to(self.runtime.device) if self.on_device else indices
+        if isinstance(batch := _BatchLoader(self.dataset, self.data)[indices, indices], UsageError):
+            raise batch
+        return batch
+
+    def _starts(self, position: int) -> range:
+        """The position at which each remaining batch starts."""
+        starts = range(position, self.end, self.data.batch_size)
+        fewest = max(
+            self.options.smallest, self.runtime.world_size if self._syncs_batch_norm else 1
+        )
+        # A last batch that is too small for BatchNorm joins the one before.
+        return starts[:-1] if len(starts) > 1 and self.end - starts[-1] < fewest else starts
+
+    def _shards(self, position: int) -> Iterator[tuple[range, int, int | None]]:
+        """For each batch: this rank's samples, the position after it, and its global size."""
+        starts = self._starts(position)
+        for start in starts:
+            stop = self.end if start == starts[-1] else start + self.data.batch_size
+            own, all_have_some = own_share(range(start, stop), self.runtime, self.options)
+            yield own, stop, stop - start if all_have_some else None
+
+    def _load(self, requests: Iterator[tuple[Tensor, Tensor]]) -> Iterator[Any]:
+        if self.on_device:
+            return (self.dataset.load_batch(*request) for request in requests)
+        batch_loader = _BatchLoader(self.dataset, self.data)
+        if not self.data.num_workers:
+            return map(batch_loader.__getitem__, requests)
+        loader = DataLoader(
+            batch_loader,
+            batch_size=None,
+            # Lists: a tensor would send the whole epoch's order along with each request.
+            sampler=((indices.tolist(), seeds.tolist()) for indices, seeds in requests),
+            collate_fn=_unchanged,
+            num_workers=self.data.num_workers,
+            pin_memory=self.runtime.device.type == "cuda",
+            generator=torch.Generator(),  # or it draws from the global one
+        )
+        with signals.shielded():
+            return iter(loader)
+
+
+class _BatchLoader(Dataset[Any]):
+    """Seeds every sample by itself, so that workers, ranks and resuming change nothing."""
+
+    def __init__(self, dataset: Any, data: Data) -> None:
+        self.dataset, self.collate = dataset, data.collate_fn or collate
+
+    def __getitem__(self, request: tuple[Any, Any]) -> Any:
+        indices, seeds = map(torch.as_tensor, request)
+        try:
+            if isinstance(self.dataset, BatchedDataset):
+                return self.dataset.load_batch(indices, seeds)
+            samples = []
+            with rng.isolated(0):
+                for index, seed in zip(indices.tolist(), seeds.tolist(), strict=True):
+                    rng.seed_everything(seed, rng.CPU)
+                    samples.append(self.dataset[index])
+                return self.collate(samples)
+        except UsageError as error:
+            return error  # raised in a worker, its message would turn into a traceback
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch

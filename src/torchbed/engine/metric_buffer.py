@@ -1,0 +1,97 @@
+"""Buffers metrics and sends them to the loggers."""
+
+import logging
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torchbed.engine import rng
+from torchbed.engine.contracts import Context, Logger
+from torchbed.engine.metrics import Means, scalars_of
+from torchbed.engine.runtime import Runtime
+from torchbed.engine.step_output import StepResult
+from torchbed.utils.errors import Diverged
+from torchbed.utils.runs import run_folder_of
+
+log = logging.getLogger(__name__)
+
+
+class MetricBuffer:
+    def __init__(self, context: Context, runtime: Runtime, loggers: Mapping[str, Logger]) -> None:
+        self.context, self.runtime = context, runtime
+        self.loggers = dict(loggers) if runtime.is_main else {}
+        self.epoch_means = Means()
+        self._pending: list[tuple[int, list[StepResult]]] = []  # by step, still on the device
+        self._started: list[str] = []
+        self._warned: set[str] = set()
+
+    def start_loggers(self) -> None:
+        context = self.context
+        source = context.parent and run_folder_of(context.parent)
+        for name, logger in self.loggers.items():
+            logger.start(context.folder or Path(), context.config, source)
+            self._started.append(name)
+
+    def add(self, results: list[StepResult]) -> None:
+        """Takes one update's results, without reading them."""
+        self._pending.append((self.context.progress.step, results))
+
+    def flush(self) -> list[StepResult]:
+        """Adds all ranks' pending results to the epoch's means, and returns the latest update's."""
+        if not self._pending:
+            return []
+        own = [(step, [each.on_host() for each in results]) for step, results in self._pending]
+        self._pending = []
+        results: list[StepResult] = []
+        # Step by step, so that the sums don't depend on when the buffer is flushed.
+        for entries in zip(*self.runtime.all_gather_object(own), strict=True):
+            step = entries[0][0]
+            results = [result for _, of_rank in entries for result in of_rank]
+            for result in results:
+                if result.weight and not math.isfinite(result.loss):
+                    raise Diverged(f"The loss is {result.loss} at step {step}.")
+            self.epoch_means.add(results)
+        return results
+
+    def step_values(self) -> dict[str, float]:
+        means = Means().add(self.flush()).result()
+        return {f"train/{name}_step": value for name, value in means.items()}
+
+    def epoch_values(self) -> dict[str, Any]:
+        self.flush()
+        means = self.epoch_means.result()
+        with rng.isolated(self.context.progress.step, self.runtime.device):
+            extra = self.context.task.reduce_epoch("train", dict(means), self.epoch_means.outputs)
+        return {f"train/{name}": value for name, value in {**means, **extra}.items()}
+
+    def reset_epoch(self) -> None:
+        self.epoch_means.clear()
+
+    def record(self, values: Mapping[str, Any]) -> None:
+        """Adds to the next row, and shows the scalars to the callbacks."""
+        self.context.row.update(values)
+        self.context.metrics.update(scalars_of(values))
+
+    def write_row(self) -> None:
+        row, self.context.row = self.context.row, {}
+        step, epoch = self.context.progress.step, max(self.context.progress.epoch, 0)
+        if scalars := scalars_of(row):
+            self.context.metrics.update(scalars)
+            self._call_loggers("log_scalars", scalars, step, epoch)
+        for name in sorted(row.keys() - scalars.keys()):
+            image = row[name].detach().float().cpu().clamp(0, 1)
+            self._call_loggers("log_image", name, image if image.ndim == 3 else image[None], step)
+
+    def finish(self, status: str, metrics: dict[str, float]) -> None:
+        self._call_loggers("finish", status, metrics)
+
+    def _call_loggers(self, method: str, *args: Any) -> None:
+        for name in self._started:
+            try:
+                getattr(self.loggers[name], method)(*args)
+            except Exception as error:
+                log.debug("Logger %s failed", name, exc_info=True)
+                if name not in self._warned:
+                    self._warned.add(name)
+                    log.warning("Logger %s failed, and training goes on: %s", name, error)

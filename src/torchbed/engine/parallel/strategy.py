@@ -1,0 +1,89 @@
+"""The interface of all strategies, as it is for a single device."""
+
+import logging
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchbed.engine.contracts import StepOutput, Task
+from torchbed.engine.feeds import MicroBatch
+from torchbed.engine.runtime import NO_CONTEXT, Runtime
+
+log = logging.getLogger(__name__)
+
+
+class Strategy:
+    """Places the task and calls its steps.
+
+    Each rank calls each method, also for a batch of which it got no sample, so a subclass may
+    communicate in any of them.
+    """
+
+    def __init__(self, task: Task, runtime: Runtime) -> None:
+        self.task, self.runtime, self.settings = task, runtime, runtime.settings
+
+    def setup(self) -> None:
+        """Puts the task on its devices. It may replace parameters: no optimizer has them yet."""
+        task, runtime = self.task, self.runtime
+        is_recurrent = any(isinstance(module, nn.RNNBase) for module in task.modules())
+        if (
+            is_recurrent
+            and runtime.device.type == "cuda"
+            and self.settings.precision == "bf16-mixed"
+        ):
+            log.warning(
+                "Under autocast, cuDNN may run recurrent layers in float16, where small gradients "
+                "vanish. trainer.precision=16-mixed guards against that, and bf16-mixed doesn't."
+            )
+        task.to(runtime.device)
+        if runtime.dtype:
+            task.to(runtime.dtype)
+
+    def start_update(self, objective: str | None) -> None:
+        """Called before a window's first forward pass, while there are no gradients."""
+        if isinstance(self.settings.compile, str):
+            torch.compiler.cudagraph_mark_step_begin()
+
+    def sync_gradients(self, enabled: bool) -> AbstractContextManager[Any]:
+        """Encloses one forward and backward pass. If enabled, it averages over the ranks."""
+        return NO_CONTEXT
+
+    def training_step(self, micro_batch: MicroBatch, objective: str | None) -> StepOutput:
+        if not micro_batch.size:
+            return self._loss_without_samples()
+        kwargs = micro_batch.kwargs
+        if objective is not None:
+            kwargs = {"objective": objective, **kwargs}
+        with self.runtime.autocast():
+            return self._forward(self.runtime.move(micro_batch.batch), **kwargs)
+
+    def start_evaluation(self) -> None:
+        """Called before a validation, a test or a prediction, with its weights in place."""
+
+    def evaluation_step(self, step: Callable[[Any], Any], micro_batch: MicroBatch) -> Any:
+        """Calls one of the task's evaluation steps. What an empty batch returns is ignored."""
+        if not micro_batch.size:
+            return None
+        with self.runtime.autocast():
+            return step(self.runtime.move(micro_batch.batch))
+
+    @cached_property
+    def _forward(self) -> Callable[..., StepOutput]:
+        """The task's `training_step`, inside whatever this strategy wraps around it."""
+        return self._compiled_step()
+
+    def _compiled_step(self) -> Callable[..., StepOutput]:
+        if not (mode := self.settings.compile):
+            return self.task.training_step
+        # Automatic dynamic shapes depend on what was seen so far, which a resume changes.
+        dynamic = False if self.settings.deterministic else None
+        return torch.compile(
+            self.task.training_step, mode=None if mode is True else mode, dynamic=dynamic
+        )
+
+    def _loss_without_samples(self) -> Tensor:
+        return torch.zeros((), device=self.runtime.device, requires_grad=True)
