@@ -5,9 +5,12 @@
 
 import logging
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import hydra.utils
+from hydra import version
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.core_plugins.basic_launcher import BasicLauncher
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
@@ -33,12 +36,25 @@ __all__ = [
 ]
 
 
-def replace_file_source(source: type[ConfigSource]) -> type[ConfigSource]:
-    """Makes Hydra read config folders with `source`, and returns the class that it had."""
-    Plugins.instance()  # registers Hydra's own source, which must not come later
-    types = SourcesRegistry.instance().types
-    previous, types["file"] = types["file"], source
-    return previous
+def replace_file_source(source: type[ConfigSource]) -> None:
+    """Makes Hydra read config folders with `source`."""
+    _sources()["file"] = source
+
+
+@contextmanager
+def settings_restored() -> Iterator[None]:
+    """Undoes the block's changes to Hydra's version base and its source for folders."""
+    base, source = version.getbase(), _sources()["file"]
+    try:
+        yield
+    finally:
+        version.VersionBase.instance().version_base = base
+        replace_file_source(source)
+
+
+def _sources() -> dict[str, type[ConfigSource]]:
+    Plugins.instance()  # its first call registers Hydra's own sources
+    return SourcesRegistry.instance().types
 
 
 def file_name_of(config_path: str) -> str:

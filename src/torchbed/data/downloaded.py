@@ -32,7 +32,7 @@ class Downloaded(InMemoryImages):
 
     def __init__(
         self,
-        root: Annotated[str, Role.PATH],
+        root: Annotated[str, Role.PATH, Role.SCORING],
         download: Annotated[bool, Role.NEUTRAL] = True,
         **options: ForBaseClass,
     ) -> None:

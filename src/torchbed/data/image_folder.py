@@ -30,7 +30,7 @@ CHECKED_AT_START = 20_000  # in a larger folder, a bad file shows when it is fir
 class ImageFolder(ImageData):
     def __init__(
         self,
-        root: Annotated[str | None, Role.INPUT_PATH],
+        root: Annotated[str | None, Role.INPUT_PATH, Role.SCORING],
         image_size: Positive = 64,
         test_fraction: Annotated[Fraction, Role.SPLIT] = 0.1,
         skip_unreadable: bool = False,

@@ -39,7 +39,7 @@ class Text(Data):
 
     def __init__(
         self,
-        path: Annotated[str | None, Role.INPUT_PATH] = None,
+        path: Annotated[str | None, Role.INPUT_PATH, Role.SCORING] = None,
         encoding: str | None = None,
         sequence_length: Annotated[Positive, PLACES_SAMPLES] = 128,
         val_fraction: Annotated[Fraction, Role.SPLIT] = 0.05,

@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,11 +36,8 @@ def make_schedules(task: Task, length: RunLength) -> list["Schedule"]:
 
 class Schedule(Stateful):
     def __init__(self, optimization: Optimization, length: RunLength) -> None:
-        self.optimizer, self.objective, self.length = (
-            optimization.optimizer,
-            optimization.objective,
-            length,
-        )
+        self.optimizer, self.objective = optimization.optimizer, optimization.objective
+        self.length = length
         self.scheduler: Any = None
         self.interval: str | None = None
         self.monitor: Monitor | None = None
@@ -54,9 +52,8 @@ class Schedule(Stateful):
 
     def _build_scheduler(self, factory: Any, optimization: Optimization) -> None:
         if accepts(factory, "total_steps"):
-            self.total = (
-                self.length.epochs if optimization.interval == "epoch" else self.length.steps
-            )
+            by_epoch = optimization.interval == "epoch"
+            self.total = self.length.epochs if by_epoch else self.length.steps
             if self.total is None:
                 raise UsageError(
                     "The scheduler needs the run's length, which is unknown with this data and "
@@ -152,11 +149,7 @@ class Schedule(Stateful):
 
     def _has_other_milestones(self, state: dict[str, Any]) -> bool:
         """The first release doubled MultiStepLR's counts each time that a run was continued."""
-        saved, built = (
-            [node for key, node in nodes(scheduler) if key.endswith("milestones")]
-            for scheduler in (state["scheduler"], self.scheduler.state_dict())
-        )
-        return saved != built
+        return _milestones(state["scheduler"]) != _milestones(self.scheduler.state_dict())
 
     def _replay(self) -> None:
         """Steps the new scheduler from the start to where the run stands."""
@@ -166,6 +159,12 @@ class Schedule(Stateful):
         with warnings.catch_warnings(action="ignore"):  # about stepping before the optimizer
             for _ in range(count):
                 self.advance()
+
+
+def _milestones(state: dict[str, Any]) -> list[Any]:
+    """Those of each MultiStepLR in a scheduler's state, also inside other schedulers."""
+    found = [node.get("milestones") for _, node in nodes(state)]
+    return [milestones for milestones in found if isinstance(milestones, Counter)]
 
 
 def _as_text(values: dict[str, Any]) -> dict[str, str]:

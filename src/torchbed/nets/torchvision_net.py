@@ -19,7 +19,7 @@ class TorchvisionNet(nn.Module):
         input_shape: tuple[int, int, int],
         num_classes: int,
         name: str = "resnet18",
-        weights: Annotated[str | None, "path", "pretrained", "fixed"] = None,
+        weights: Annotated[str | None, "path", "pretrained"] = None,
         image_size: int | None = None,
     ) -> None:
         super().__init__()

@@ -56,9 +56,9 @@ class Run:
         return {path.stem: path for path in sorted(self.folder.glob("checkpoints/*.ckpt"))}
 
     @property
-    def keys(self) -> dict[str, Any]:
-        """`keys.json`: the roles and defaults of the config's keys. Empty for an older run."""
-        return _read(self.folder / "keys.json", json.loads) or {}
+    def roles_and_defaults(self) -> dict[str, Any]:
+        """`keys.yaml`: the roles and defaults of the config's keys. Empty for an older run."""
+        return _read(self.folder / "keys.yaml", _parse_yaml) or {}
 
     @property
     def source_hashes(self) -> set[str]:
@@ -128,8 +128,7 @@ def is_newest(checkpoint: Path, folder: Path) -> bool:
 
 def read_config(folder: Path) -> dict[str, Any] | None:
     """No interpolation in it is evaluated."""
-    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-    config = _read(folder / "config.yaml", lambda text: yaml.load(text, loader))
+    config = _read(folder / "config.yaml", _parse_yaml)
     return config and follow_renaming(config)
 
 
@@ -145,6 +144,10 @@ def follow_renaming(config: dict[str, Any]) -> dict[str, Any]:
             if str(node.get("_target_")).startswith(f"{old}."):
                 node["_target_"] = new + node["_target_"].removeprefix(old)
     return config
+
+
+def _parse_yaml(text: str) -> Any:
+    return yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
 
 
 def _read(path: Path, parse: Callable[[str], Any]) -> dict[str, Any] | None:

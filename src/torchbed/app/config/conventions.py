@@ -16,9 +16,8 @@ from torchbed.utils.roles import (
     Role,
 )
 
-Marks = frozenset[object]  # of `Role`, `Fixed` and `UNDECLARED_PATH`
+RoleSet = frozenset[object]  # of `Role`, `Fixed` and `UNDECLARED_PATH`
 
-BUILT_A_NETWORK = Fixed("the weights were trained for it")  # for any other key below model.NAME
 UNDECLARED_PATH = "a path that may be read or written"
 
 _OTHER_CLASS = Fixed("the saved state belongs to the other class")
@@ -35,7 +34,7 @@ _CONVENTIONS: list[tuple[list[str], list[object]]] = [
     (["model.net.weights"], [Role.PATH, ACTS_AT_START]),
     (["data.split_seed", "data.*_fraction"], [Role.SPLIT]),
     (["data.sequence_length"], [PLACES_SAMPLES]),
-    (["data.root", "data.path"], [Role.PATH]),
+    (["data.root", "data.path"], [Role.PATH, Role.SCORING]),
     # Also once the callback is dropped, and so has no class to ask.
     (["callbacks.freeze.patterns"], [KEEPS_FROZEN]),
     ([f"logger.*.**{ending}" for ending in _PATH_ENDINGS], [Role.OUTPUT_PATH]),
@@ -44,7 +43,7 @@ _CONVENTIONS: list[tuple[list[str], list[object]]] = [
 
 
 @cache
-def conventional_roles(key: str) -> Marks:
+def conventional_roles(key: str) -> RoleSet:
     for patterns, roles in _CONVENTIONS:
         if any(_as_regex(pattern).fullmatch(key) for pattern in patterns):
             return frozenset(roles)

@@ -38,16 +38,16 @@ def check_inputs(graph: Config, only_root: bool = False) -> None:
                 require(join_key(key, name), value)
 
 
-def check_data_root(data: Config) -> None:
-    """`check_inputs` for the commonest typo, before torch loads.
+def check_data_root(data: Config, option: str | None) -> None:
+    """`check_inputs` for the commonest typo, before torch loads and so without roles.
 
-    An option that leaves its `root` null expects the user to name a folder that exists.
+    A data option that leaves its `root` null expects the user to name a folder that exists.
     """
-    if isinstance(root := data.get("root"), str) and not os.path.exists(root):
-        for path in CONF.glob("data/*.yaml"):
-            option = read_yaml(path)[1]
-            if option.get("_target_") == data.get("_target_") and option.get("root", "") is None:
-                require("data.root", root)
+    for path in CONF.glob("data/*.yaml"):
+        if path.stem == option and isinstance(data.get("root"), str):
+            written = read_yaml(path)[1]
+            if written.get("_target_") == data.get("_target_") and written.get("root", "") is None:
+                require("data.root", data["root"])
 
 
 def require(key: str, path: str) -> None:

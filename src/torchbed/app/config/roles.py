@@ -8,22 +8,22 @@ from inspect import Parameter
 from typing import Annotated, Any, get_args, get_origin
 
 from torchbed.app.config.conventions import (
-    BUILT_A_NETWORK,
     UNDECLARED_PATH,
-    Marks,
+    RoleSet,
     conventional_roles,
 )
 from torchbed.app.config.graph import graph_nodes
 from torchbed.app.config.signatures import TRAINER, hints_for, parameters_of, signature_owner
 from torchbed.app.config.values import Config
 from torchbed.utils.nested import join_key
-from torchbed.utils.roles import PLACES_SAMPLES, Fixed, Role
+from torchbed.utils.roles import PLACES_SAMPLES, SHAPES_WEIGHTS, Fixed, Role
 
 # With these, another value still makes the same run.
 KEEP_THE_RUN = (Role.HARDWARE, Role.NEUTRAL, Role.OUTPUT_PATH, UNDECLARED_PATH)
 # With these, runs that differ are pooled into one row of a report.
 POOLED = (Role.REPLICATE, Role.NEUTRAL, Role.LABEL, Role.OUTPUT_PATH)
 
+_PATH_ROLES = {Role.INPUT_PATH, Role.PATH, Role.PRETRAINED}  # silent on changing
 _WHY_FIXED = {
     Role.FIXED: "it is fixed for the run",
     Role.SPLIT: PLACES_SAMPLES.reason,
@@ -44,25 +44,20 @@ class Roles:
         root = "torchbed.app.experiment.Experiment"
         return cls({"_target_": root, "trainer": {"_target_": TRAINER}})
 
-    def __getitem__(self, key: str) -> Marks:
+    def __getitem__(self, key: str) -> RoleSet:
         parent, _, name = key.rpartition(".")
         return self.of(parent, self._nodes.get(parent, {}), name)
 
     def has(self, key: str, *roles: object) -> bool:
         return not self[key].isdisjoint(roles)
 
-    def of(self, parent: str, node: Config, name: str) -> Marks:
+    def of(self, parent: str, node: Config, name: str) -> RoleSet:
         """The roles of `node[name]`, where `node` is the dict under the key `parent`."""
         key = join_key(parent, name)
         roles = self._own_roles(key, node, name)
-        while not roles and parent:  # inherited from the nearest key above
-            inner, (parent, _, name) = parent, parent.rpartition(".")
-            roles = self._own_roles(inner, self._nodes.get(parent, {}), name)
-            if not roles and self._is_optimizer_or_scheduler(self._nodes.get(inner, {})):
-                roles = frozenset([Role.TUNABLE])
-        if not roles and key.startswith("model.") and key.count(".") > 1:
-            return frozenset([BUILT_A_NETWORK])
-        return roles or frozenset([Role.TUNABLE])
+        if roles - _PATH_ROLES:
+            return roles
+        return roles | (self._inherited_roles(parent) or _default_roles(key))
 
     def why_fixed(self, key: str) -> str | None:
         """None for a key that may change when the run is continued."""
@@ -82,24 +77,35 @@ class Roles:
         return defaults
 
     def describe(self) -> dict[str, Any]:
-        """For `keys.json`, from which reports learn this without importing anything."""
+        """For `keys.yaml`, from which reports learn this without importing anything."""
         roles, defaults = {}, {}
         for parent, node in self._nodes.items():
             known = self.defaults(node)
             for name in node:
                 key, found = join_key(parent, name), self.of(parent, node, name)
-                if names := sorted(r for r in found - {Role.TUNABLE} if isinstance(r, Role)):
+                if names := sorted(r.value for r in found - {Role.TUNABLE} if isinstance(r, Role)):
                     roles[key] = names
                 if name in known:
                     defaults[key] = known[name]
         return {"roles": roles, "defaults": defaults}
 
-    def _own_roles(self, key: str, node: Config, name: str) -> Marks:
+    def _own_roles(self, key: str, node: Config, name: str) -> RoleSet:
         if target := self._target(node):
             for hint in hints_for(target, name):
                 if roles := _roles_in(hint):
                     return roles
         return conventional_roles(key)
+
+    def _inherited_roles(self, key: str) -> RoleSet:
+        """What the dict under `key` hands down: its own roles, or the nearest above it."""
+        while key:
+            parent, _, name = key.rpartition(".")
+            if roles := self._own_roles(key, self._nodes.get(parent, {}), name):
+                return roles
+            if self._is_optimizer_or_scheduler(self._nodes.get(key, {})):
+                return frozenset([Role.TUNABLE])
+            key = parent
+        return frozenset()
 
     def _is_optimizer_or_scheduler(self, node: Config) -> bool:
         if not (node.get("_partial_") and (target := self._target(node))):
@@ -121,7 +127,12 @@ class Roles:
         return self._targets[path]
 
 
-def _roles_in(hint: Any) -> Marks:
+def _default_roles(key: str) -> RoleSet:
+    builds_network = key.startswith("model.") and key.count(".") > 1
+    return frozenset([SHAPES_WEIGHTS if builds_network else Role.TUNABLE])
+
+
+def _roles_in(hint: Any) -> RoleSet:
     """Also inside a union: `Annotated[str, Role.PATH] | None`."""
     if get_origin(hint) is not Annotated:
         return frozenset().union(*map(_roles_in, get_args(hint)))

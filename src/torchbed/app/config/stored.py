@@ -56,7 +56,8 @@ def adopt(stored: Config, composed: Config, typed: Sequence[str]) -> Config:
     _find_data(config, lookup(stored, "paths.data_dir"), "paths.data_dir" in map(key_of, typed))
     own_keys = apply_typed(config, composed, typed)
     check_trust(_stored_part(config, composed, own_keys), config["trusted_targets"])
-    _drop_outputs(config, own_keys, composed["paths"]["data_dir"])
+    _drop_outputs(config, own_keys)
+    _forbid_downloads(config, own_keys, composed["paths"]["data_dir"])
     return config
 
 
@@ -89,28 +90,32 @@ def _stored_part(config: Config, composed: Config, own_keys: list[str]) -> Confi
     return part
 
 
-def _drop_outputs(config: Config, own_keys: list[str], own_data_dir: str) -> None:
-    """Keeps a stored config from choosing where files are written or downloaded."""
+def _drop_outputs(config: Config, own_keys: list[str]) -> None:
+    """Keeps a stored config from choosing where anything is written."""
     roles = Roles(config)
     for parent, node in graph_nodes(config):
         defaults = roles.defaults(node)
         for name, value in node.items():
-            key = join_key(parent, name)
-            if not isinstance(value, str) or value == defaults.get(name) or is_below(key, own_keys):
+            key, default = join_key(parent, name), defaults.get(name)
+            if isinstance(value, float | int | None) or value == default or is_below(key, own_keys):
                 continue
             if Role.OUTPUT_PATH in (found := roles.of(parent, node, name)):
-                node[name] = defaults.get(name)
+                node[name] = default
                 log.warning("%s is not taken from a stored config: type it again.", printable(key))
             elif UNDECLARED_PATH in found:
                 log.warning(
-                    "%s comes from the stored config, and may be written to. To settle that, "
-                    "declare it as Role.INPUT_PATH or Role.OUTPUT_PATH: see docs/roles.md.",
-                    printable(f"{key}={value}"),
+                    "%s comes from the stored config. If that path is only read, declare it as "
+                    "Role.INPUT_PATH, and else as Role.OUTPUT_PATH: see docs/roles.md.",
+                    printable(f"{key}={show(value)}"),
                 )
-        downloads = is_below(parent, ["data"]) and node.get("download", defaults.get("download"))
-        is_own_folder = (os.path.normpath(str(node.get("root"))) + os.sep).startswith(
-            own_data_dir + os.sep
-        )
-        is_typed = any(is_below(f"{parent}.{name}", own_keys) for name in ("root", "download"))
+
+
+def _forbid_downloads(config: Config, own_keys: list[str], own_data_dir: str) -> None:
+    """Except into the user's own data folder. `root` and `download` are torchvision's names."""
+    roles = Roles(config)
+    for key, node in nodes(config["data"], "data"):
+        downloads = node.get("download", roles.defaults(node).get("download"))
+        is_own_folder = Path(os.path.normpath(str(node.get("root")))).is_relative_to(own_data_dir)
+        is_typed = is_below(f"{key}.root", own_keys) or is_below(f"{key}.download", own_keys)
         if downloads and not (is_own_folder or is_typed):
             node["download"] = False

@@ -31,13 +31,9 @@ def install() -> None:
 @contextmanager
 def private_loader() -> Iterator[ConfigLoader]:
     """Composes from `conf/`, and leaves alone a Hydra that the caller may be running."""
-    base, source = version.getbase(), hydra_compat.replace_file_source(FileConfigSource)
-    try:
-        version.setbase("1.3")
+    with hydra_compat.settings_restored():
+        install()
         yield hydra_compat.ConfigLoaderImpl(hydra_compat.create_config_search_path(str(CONF)))
-    finally:
-        hydra_compat.replace_file_source(source)
-        version.VersionBase.instance().version_base = base
 
 
 class FileConfigSource(hydra_compat.FileConfigSource):

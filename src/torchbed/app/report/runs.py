@@ -74,7 +74,7 @@ def _run_folders(top: Path) -> Iterator[Path]:
 
 def _read(folder: Path) -> RunSummary:
     run = Run(folder)
-    config, result, keys = run.config, run.result, run.keys
+    config, result, keys = run.config, run.result, run.roles_and_defaults
     if not result or (not config and result.get("status") != "failed"):
         raise UsageError(f"{folder} lacks {'config.yaml' if result else 'result.json'}.")
     try:
@@ -83,5 +83,5 @@ def _read(folder: Path) -> RunSummary:
         defaults = dict(keys.get("defaults", {}))
         status = str(result["status"])
     except (KeyError, AttributeError, TypeError, ValueError):
-        raise UsageError(f"{folder} has a result.json or keys.json that is not a run's.") from None
+        raise UsageError(f"{folder} has a result.json or keys.yaml that is not a run's.") from None
     return RunSummary(run, flatten(config), roles, defaults, status, metrics, result)

@@ -21,15 +21,14 @@ class RunKeys:
     def __init__(self, runs: list[RunSummary]) -> None:
         self._built_in = Roles.built_in()
         self._roles: dict[str, set[object]] = {}
-        self._defaults: dict[tuple[str, str], Flat] = defaultdict(dict)  # by key and name of target
-        recorded: dict[str, set[object]] = defaultdict(set)
+        # By the key and the name of the target that they belong to.
+        self._defaults: dict[tuple[str, str], Flat] = defaultdict(dict)
         for run in runs:
             for key, roles in run.roles.items():
-                recorded[key].update(roles)
+                self._roles.setdefault(key, set()).update(roles)
             for key, default in run.defaults.items():
                 target = join_key(key.rpartition(".")[0], "_target_")
                 self._defaults[target, str(run.settings.get(target))][key] = default
-        self._roles.update(recorded)
 
     def has(self, key: str, *roles: Role) -> bool:
         if key not in self._roles:

@@ -9,8 +9,6 @@ from torchbed.utils.nested import lookup
 from torchbed.utils.roles import DECIDES_SCORES, Role
 from torchbed.utils.text import show
 
-_ACT_AFTER_TRAINING = (Role.LIMIT, Role.SCORING, Role.INPUT_PATH, Role.PATH)
-
 
 def refuse_fixed(earlier: Config, config: Config) -> None:
     roles = Roles(config)
@@ -38,7 +36,7 @@ def refuse_too_late(changed: Differences, config: Config, step: int) -> None:
     """For a run with no update left, whose results would pass for those of the new values."""
     roles = Roles(config)
     for key, (_, new) in changed.items():
-        if not (roles.has(key, *_ACT_AFTER_TRAINING) or key.startswith("callbacks.")):
+        if not roles.has(key, Role.LIMIT, Role.SCORING) and not key.startswith("callbacks."):
             raise UsageError(
                 f"{key}={show(new)} would change nothing: training has ended, at step {step}. "
                 "Raise its limit or patience, or use eval.py to evaluate."

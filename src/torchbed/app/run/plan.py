@@ -65,7 +65,7 @@ class Plan(ABC):
         checks.check_quickly(self.config, variables(composed) | stored_keys)
         graph = self.graph_to_build()
         paths.check_inputs(graph, only_root=True)
-        paths.check_data_root(graph["data"])
+        paths.check_data_root(graph["data"], self.config["choices"].get("data"))
 
     def keep_hydra_settings(self, composed: DictConfig, hydra: DictConfig) -> None:
         """Ranks have no Hydra, so the plan carries what they need of it."""
@@ -76,11 +76,7 @@ class Plan(ABC):
             "hydra.yaml": {"hydra": OmegaConf.to_container(hydra, enum_to_str=True)},
             "overrides.yaml": list(hydra.overrides.task),
         }
-        dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
-        self.hydra_files = {
-            name: yaml.dump(content, Dumper=dumper, sort_keys=False, allow_unicode=True)
-            for name, content in contents.items()
-        }
+        self.hydra_files = {name: _as_yaml(content) for name, content in contents.items()}
 
     def write_config(self) -> None:
         text = yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True)
@@ -90,9 +86,14 @@ class Plan(ABC):
                 write_text(path, content)
 
     def write_keys(self) -> None:
-        write_json(self.folder / "keys.json", Roles(self.config).describe())
+        write_text(self.folder / "keys.yaml", _as_yaml(Roles(self.config).describe()))
 
     def write_result(self, status: str, **entries: Any) -> None:
         basics = {"metrics": {}, "global_step": 0, "seed": self.config["seed"]}
         result = {"status": status, **basics, **entries, "start_id": self.start_id}
         write_json(self.folder / "result.json", result)
+
+
+def _as_yaml(content: Any) -> str:
+    dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+    return yaml.dump(content, Dumper=dumper, sort_keys=False, allow_unicode=True)
