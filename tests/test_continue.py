@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import shutil
+from contextlib import suppress
 
 import pytest
 import torch
@@ -15,11 +16,13 @@ from harness import (
     contents_of,
     result_of,
 )
+from omegaconf import OmegaConf
 
+import torchbed
+from torchbed.app.config.trust import check_trust
 from torchbed.app.evaluation import Evaluation
 from torchbed.app.report.runs import find_runs
 from torchbed.app.report.table import Table
-from torchbed.app.trust import check_trust
 from torchbed.utils.errors import UsageError
 
 TOP_K = "callbacks.model_checkpoint.save_top_k=-1"
@@ -185,18 +188,27 @@ def test_a_stored_config_calls_and_evaluates_nothing(shell, run):
 OPEN = {"_target_": "builtins.open", "_args_": ["hit", "w"]}
 
 
-@pytest.mark.parametrize("key", [field.name for field in dataclasses.fields(Evaluation)])
-def test_no_root_key_of_a_stored_config_runs_code(shell, run, key):
-    """Each is refused, or is not taken from the stored config at all."""
-    (shell.folder / "probe.py").write_text("open('hit', 'w')")
-    for payload in (OPEN, [{"_target_": "probe.anything"}], "${oc.env:PROBE}"):
-        typed = tamper(run, lambda config, payload=payload: config.update({key: payload}))
-        command = shell.eval(typed, PROBE="evaluated-secret")
-        command.wait()
-        assert "Traceback" not in command.output and "evaluated-secret" not in command.output
-        assert not (shell.folder / "hit").exists()
-        if key in ("test", "weights_path", "optimized_metric", "seed"):
-            command.is_refused("interpolation" if isinstance(payload, str) else "trusted_targets")
+@pytest.mark.parametrize("key", ["test", "weights_path", "optimized_metric"])
+def test_a_root_key_of_a_stored_config_runs_no_code(shell, run, key):
+    typed = tamper(run, lambda config: config.update({key: OPEN}))
+    for program in (shell.train, shell.eval):
+        program(typed).is_refused("builtins.open", "trusted_targets=[")
+    typed = tamper(run, lambda config: config.update({key: "${oc.env:HOME}"}))
+    shell.eval(typed).is_refused("interpolation", key)
+    assert not (shell.folder / "hit").exists()
+
+
+@pytest.mark.parametrize("key", [*(field.name for field in dataclasses.fields(Evaluation)), "new"])
+def test_every_root_key_is_refused_or_not_taken(run, monkeypatch, key):
+    monkeypatch.chdir(run)
+    monkeypatch.syspath_prepend(run)
+    (run / "probe.py").write_text("open('hit', 'w')")
+    OmegaConf.register_new_resolver("probe", (run / "hit").touch, replace=True)
+    for payload in (OPEN, [{"_target_": "probe.anything"}], "${probe:}"):
+        tamper(run, lambda config, payload=payload: config.update({key: payload}))
+        with suppress(UsageError):
+            torchbed.load(run / "checkpoints/last.ckpt")
+        assert not (run / "hit").exists()
 
 
 @pytest.mark.parametrize("key", ["seed", "ckpt_path"])
@@ -236,6 +248,8 @@ def test_a_stored_config_chooses_no_output_path_and_no_trust(shell, run):
         "torch.nn.Module.load_state_dict",
         "torchbed.utils.files.write_text",
         "torchbed.engine.checkpoint.write",
+        "torchbed.engine.checkpoints.add_name",
+        "torchbed.load",
         "torchbed.engine.checkpoint.os.system",
         "torchbed.data.downloaded.pickle.loads",
         "torchvision.datasets.utils.download_url",

@@ -9,6 +9,8 @@ import shutil
 import site
 import sys
 import venv
+from collections import defaultdict
+from graphlib import TopologicalSorter
 
 import pytest
 import yaml
@@ -18,6 +20,10 @@ from torchbed.utils.nested import flatten
 from torchbed.utils.settings import Settings
 
 PACKAGE = ROOT / "src/torchbed"
+MODULES = {
+    ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in PACKAGE.rglob("*.py")
+}
 MAY_IMPORT = {
     "utils": {"utils", "yaml", "rich"},
     "nets": {"torch", "torchvision"},
@@ -39,6 +45,40 @@ def test_imports_point_down():
         assert found <= MAY_IMPORT.get(layer, found), path
         assert layer == "app" or not found & {"app", "hydra", "omegaconf"}, path
         assert "torch.distributed" not in path.read_text("utf-8") or path.name == "runtime.py"
+
+
+def own_imports(path):
+    """The package's modules that a file imports, also inside functions."""
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("torchbed."):
+            for alias in node.names:
+                inner = f"{node.module}.{alias.name}"
+                yield inner if inner in MODULES else node.module
+
+
+def test_there_is_no_import_circle_and_no_import_of_a_moved_module():
+    files = {name: set(own_imports(path)) for name, path in MODULES.items()}
+    assert set().union(*files.values()) <= set(MODULES)
+    folders = defaultdict(set)
+    for name, imported in files.items():
+        folder, *others = (".".join(each.split(".")[:3]) for each in (name, *imported))
+        folders[folder] |= set(others) - {folder}
+    for graph in (files, folders):
+        assert set(TopologicalSorter(graph).static_order()) >= set(graph)  # a circle raises
+
+
+def test_only_the_trainer_knows_the_loop():
+    for name, path in MODULES.items():
+        knows_loop = re.search(r"\bLoop\b", path.read_text(encoding="utf-8"))
+        assert not knows_loop or name in ("torchbed.engine.loop", "torchbed.engine.trainer")
+
+
+def test_the_architecture_page_names_files_that_exist():
+    page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    names = re.findall(r"`([\w/]+\.py)`", page)
+    assert "engine/update.py" in names
+    for name in names:
+        assert (ROOT / name).exists() or any(PACKAGE.rglob(name)), name
 
 
 def test_nothing_at_import_assumes_posix(shell):

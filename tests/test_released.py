@@ -90,9 +90,10 @@ def test_every_released_name_imports_and_takes_what_it_took():
             present = json.loads(json.dumps(describe(found)).replace("torchbed", "PACKAGE"))
             positional = [each for each in parameters if each[1] == "POSITIONAL_OR_KEYWORD"]
             added = [each for each in present if each not in parameters]
-            assert present[: len(positional)] == positional, path
-            assert all(each in present for each in parameters), path
-            assert all(each[2] != "required" or "VAR" in each[1] for each in added), path
+            assert present[: len(positional)] == positional, f"{path}: add new ones last"
+            assert all(each in present for each in parameters), f"{path} lost or changed one"
+            required = [each[0] for each in added if each[2] == "required" and "VAR" not in each[1]]
+            assert not required, f"{path}: give new parameters a default"
 
 
 def test_every_released_option_has_its_keys():

@@ -19,7 +19,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchbed.app.overrides import quote
+from torchbed.app.config.overrides import quote
 from torchbed.app.sweep import folder_name
 
 SWEEP = ("-m", "trainer.max_epochs=2", "hydra.sweep.dir=sweep")

@@ -1,11 +1,14 @@
 """The update path against plain PyTorch loops, on one process and under DDP."""
 
+from collections import Counter, OrderedDict, UserDict, defaultdict, namedtuple
 from dataclasses import dataclass
 from functools import partial
 
 import pytest
 import torch
 from harness import assert_identical, on_ranks
+from hypothesis import given
+from hypothesis import strategies as st
 from parts import Rows, Toy, points, small_net, trainer
 from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss, softplus
@@ -17,8 +20,8 @@ from torchbed.callbacks.ema import EMA
 from torchbed.callbacks.gradient_norm import GradientNorm
 from torchbed.callbacks.learning_rate import LearningRate
 from torchbed.engine import Data, Optimization, Task
-from torchbed.engine.containers import cut_along_time
-from torchbed.engine.data_parallel import WeighedDataParallel, divide
+from torchbed.engine.containers import cut_along_time, map_leaves
+from torchbed.engine.parallel.data_parallel import WeightedDataParallel, divide
 from torchbed.tasks.classifier import Classifier
 from torchbed.tasks.schedulers import WarmupCosine
 from torchbed.utils.errors import UsageError
@@ -231,6 +234,33 @@ class Nested:
     rest: dict
 
 
+@dataclass(frozen=True)
+class Frozen:
+    inner: object
+
+
+CONTAINERS = [
+    *(lambda x, kind=kind: kind({"a": x}) for kind in (dict, OrderedDict, Counter, UserDict)),
+    lambda x: defaultdict(list, a=x),
+    lambda x: [x],
+    lambda x: (x,),
+    namedtuple("Named", "a"),
+    Frozen,
+]
+
+
+@given(st.lists(st.sampled_from(CONTAINERS), max_size=4))
+def test_mapping_keeps_every_container_and_replaces_its_values(containers):
+    def nest(value):
+        for container in containers:
+            value = container(value)
+        return value
+
+    tree = nest(torch.tensor(1))
+    assert repr(map_leaves(lambda x: x + 2, tree)) == repr(nest(torch.tensor(3)))
+    assert repr(tree) == repr(nest(torch.tensor(1)))
+
+
 def test_containers_are_cut_along_time():
     rest = {"words": [list("abcde"), list("vwxyz")], "label": torch.tensor([0, 1])}
     chunks = cut_along_time(Nested(torch.arange(10).view(2, 5), rest), 3)
@@ -260,6 +290,13 @@ def test_precision(size, precision):
         scaler.update()
     tolerance = 0 if size == 1 else 1e-12 if precision == 64 else 1e-2  # ranks round apart
     torch.testing.assert_close(weights, dict(net.state_dict()), rtol=0, atol=tolerance)
+
+
+def test_a_fused_optimizer_trains_half_weights_in_16_mixed():
+    task = Toy(lambda net: SGD(net.parameters(), 0.1, fused=True)).half()
+    before = task.net[0].weight.clone()
+    trainer(precision="16-mixed").fit(task, Data(points(), batch_size=8))
+    assert task.net[0].weight.isfinite().all() and not torch.equal(task.net[0].weight, before)
 
 
 @pytest.mark.slow
@@ -351,7 +388,7 @@ def test_data_parallel_gives_no_device_a_lone_sample(size, sizes):
 
 def test_data_parallel_joins_outputs_by_weight():
     outputs = [{"loss": torch.tensor(1.0), "weight": 3}, {"loss": torch.tensor(5.0), "weight": 1}]
-    assert WeighedDataParallel.gather(None, outputs, "cpu") == {"loss": 2.0, "weight": 4}
+    assert WeightedDataParallel.gather(None, outputs, "cpu") == {"loss": 2.0, "weight": 4}
 
 
 @pytest.mark.parametrize(

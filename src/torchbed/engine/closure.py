@@ -27,10 +27,10 @@ class ClosureUpdater(Updater):
                 f"{type(self.optimizers[0]).__name__} with a closure works with neither "
                 "trainer.precision=16-mixed nor a second optimizer on its loss."
             )
-        for parameter in self.parameters:  # LBFGS can't flatten channels-last weights
+        for parameter in self.optimized_parameters:  # LBFGS can't flatten channels-last weights
             parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
 
-    def optimize(self, window: Window) -> list[StepResult]:
+    def update(self, window: Window) -> list[StepResult]:
         """The optimizer branches on the loss, so all ranks and all calls must see one function."""
         randomness = rng.get_state(self.runtime.device)
         calls: list[list[StepResult]] = []
@@ -39,7 +39,9 @@ class ClosureUpdater(Updater):
             rng.set_state(randomness, self.runtime.device)
             self.zero_grad()
             calls.append(self.forward_backward(window))
-            self.clip_gradients(call_hook=len(calls) == 1)
+            if len(calls) == 1:
+                self.call_on_gradients()
+            self.clip_gradients()
             return self._mean_loss(calls[-1])
 
         self.step(closure)

@@ -175,7 +175,7 @@ class Data:
 
 @dataclass
 class Progress:
-    """How far the run has come. Every field is saved in checkpoints."""
+    """How far the run has come. Checkpoints keep every field; add new ones last."""
 
     epoch: int = -1  # counted from 0
     epoch_done: bool = True
@@ -210,7 +210,7 @@ class Context:
     objective: str | None = None  # whose gradients `on_gradients` sees
     best_path: Path | None = None  # the checkpoint that the final evaluation uses
     # What the three methods below leave for the loop.
-    row: dict[str, Any] = field(default_factory=dict)
+    row: dict[str, Any] = field(default_factory=dict)  # logged, and not yet sent to the loggers
     save_requested: bool = False
     caller: str = ""  # the name of the callback whose hook is running
 

@@ -1,6 +1,6 @@
 """Calls the callbacks, and checks what they monitor."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -14,6 +14,8 @@ HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
 
 
 class Hooks(Stateful):
+    """Its state is what each monitor watches, which must stay so when the run is continued."""
+
     def __init__(
         self, callbacks: Mapping[str, Callback], schedules: list[Schedule], context: Context
     ) -> None:
@@ -43,14 +45,8 @@ class Hooks(Stateful):
             self.context.caller = name
             method(self.context)
 
-    def gradient_hook(self) -> Callable[[str | None], None] | None:
-        """Calls `on_gradients` for an objective. None if no callback has that hook."""
-
-        def on_gradients(objective: str | None) -> None:
-            self.context.objective = objective
-            self.call("on_gradients")
-
-        return on_gradients if self._listeners["on_gradients"] else None
+    def has(self, hook: str) -> bool:
+        return bool(self._listeners[hook])
 
     def evaluation_weights(self) -> dict[str, Tensor]:
         found = [callback.evaluation_weights() for callback in self.callbacks.values()]

@@ -17,7 +17,7 @@ from torchbed.engine.preflight import Preflight
 from torchbed.engine.profiler import Profiler
 from torchbed.engine.runtime import Runtime
 from torchbed.engine.schedule import Schedule
-from torchbed.engine.update import Updates, Window
+from torchbed.engine.update import UpdaterLike, Window
 from torchbed.utils import signals
 from torchbed.utils.errors import Interrupted
 from torchbed.utils.monitor import describe_drift
@@ -43,7 +43,7 @@ class Loop:
     context: Context  # what callbacks see
     runtime: Runtime  # the device and the ranks
     cursor: Cursor  # the position in the training data
-    updater: Updates  # forward, backward, clip, step
+    updater: UpdaterLike  # forward, backward, clip, step
     schedules: list[Schedule]  # the optimizers with their schedulers
     evaluator: Evaluator
     hooks: Hooks  # calls the callbacks
@@ -88,10 +88,10 @@ class Loop:
         self.checkpointer.seed_rank(saved)
         self.metrics.start_loggers()
         self.hooks.call("on_fit_start")
-        self.checkpointer.seed_rank(saved)  # again: what those drew must not shift the training
+        self.checkpointer.seed_rank(saved)  # again, since loggers and callbacks may have drawn
         if saved:
-            self.context.row.clear()  # the first start has logged it
-            self._save()  # a branch or a changed config gets a checkpoint of its own
+            self.context.row.clear()  # what `on_fit_start` logs was logged before the stop
+            self._save()  # only writes if the run has a new folder or a changed config
         elif self.settings.validate_on_start:
             self.metrics.record(self._validate())
         self.metrics.write_row()
@@ -111,13 +111,13 @@ class Loop:
         self._save()
 
     def _train_epochs(self) -> None:
-        while not self._should_stop():
+        while not self._save_and_check_stop():
             if self.progress.epoch_done:
                 self._start_epoch()
             for window in self.cursor.windows():
                 self._train_step(window)
                 self._validate_if_due()
-                if not self.cursor.exhausted and self._should_stop():
+                if not self.cursor.exhausted and self._save_and_check_stop():
                     return
             self._end_epoch()
 
@@ -125,7 +125,7 @@ class Loop:
         self.progress.epoch += 1
         self.progress.epoch_done = False
         self.progress.step_in_epoch = 0
-        if self.progress.epoch > 0:  # the cursor starts in the first
+        if self.progress.epoch > 0:  # the cursor is built at epoch 0
             self.cursor.start_epoch(self.progress.epoch)
         self.context.steps_per_epoch = self.cursor.steps_per_epoch
         self.hooks.call("on_epoch_start")
@@ -133,7 +133,8 @@ class Loop:
 
     def _train_step(self, window: Window) -> None:
         context, progress = self.context, self.progress
-        if progress.step > 0:  # not after the update, so that callbacks see the rate that it used
+        # Schedulers step for the previous update only now, so that its hooks saw its rate.
+        if progress.step > 0:
             for schedule in self.step_schedules:
                 schedule.advance()
         progress.step += 1
@@ -177,23 +178,24 @@ class Loop:
             self.metrics.write_row()
 
     def _validate(self) -> dict[str, Any]:
-        self.metrics.flush()  # raises if the loss has diverged
+        self.metrics.flush()  # raises `Diverged` if a loss wasn't finite
         return self.evaluator.run("val", self.hooks.evaluation_weights())
 
-    def _should_stop(self) -> bool:
-        """Also saves if a callback asked for that, and raises if a signal has come."""
-        seconds = self._seconds() if self.runtime.is_main else 0  # the clock that is saved
+    def _save_and_check_stop(self) -> bool:
+        """Saves if a callback asked, raises if a signal came, and says whether to stop."""
+        # Only the main rank's time counts, since that is the one in the checkpoints.
+        seconds = self._seconds() if self.runtime.is_main else 0
         has_ended = timing.has_ended(self.settings, self.progress, seconds)
         stop = has_ended or not self.settings.limit_train_batches
         # Ranks notice signals and clocks at different steps, so they have to agree.
-        signum, save, stops = self.runtime.all_reduce_max(
+        signum, save, any_rank_stops = self.runtime.all_reduce_max(
             signals.received, self.context.save_requested, stop
         )
         if signum:
             raise Interrupted(signum)
         if save:
             self._save()
-        return bool(stops)
+        return bool(any_rank_stops)
 
     def _seconds(self) -> float:
         return self.progress.seconds + time.monotonic() - self.clock

@@ -1,16 +1,19 @@
-"""Builds an updater for each of the task's losses, and lets several take turns."""
+"""Builds an updater for each of the task's losses, and combines them into one."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
 
 from torchbed.engine.closure import ClosureUpdater, needs_closure
+from torchbed.engine.contracts import Context
+from torchbed.engine.hooks import Hooks
 from torchbed.engine.parallel import Strategy
 from torchbed.engine.profiler import Profiler
 from torchbed.engine.schedule import Schedule
 from torchbed.engine.step_output import StepResult
-from torchbed.engine.update import Updater, Updates, Window
+from torchbed.engine.update import Updater, UpdaterLike, Window
 from torchbed.utils.errors import UsageError
 
 
@@ -18,43 +21,56 @@ def make_updater(
     schedules: list[Schedule],
     strategy: Strategy,
     scaler: torch.amp.GradScaler,
-    on_gradients: Callable[[str | None], None] | None,
+    hooks: Hooks,
+    context: Context,
     profiler: Profiler,
-) -> Updates:
-    if not any(parameter.requires_grad for parameter in strategy.task.parameters()):
+) -> UpdaterLike:
+    if not any(parameter.requires_grad for parameter in context.task.parameters()):
         raise UsageError("Every parameter is frozen: there is nothing to train.")
     updaters = []
     for objective in dict.fromkeys(schedule.objective for schedule in schedules):
         optimizers = [each.optimizer for each in schedules if each.objective == objective]
         kind = ClosureUpdater if any(map(needs_closure, optimizers)) else Updater
-        updater = kind(objective, optimizers, strategy, scaler, on_gradients)
+        updater = kind(objective, optimizers, strategy, scaler, hooks, context)
         profiler.time_methods(updater, forward="forward", backward="backward", step="optimizer")
         updaters.append(updater)
-    # Also for one loss on several ranks, which would wait for gradients that nothing trains on.
-    if len(updaters) > 1 or strategy.runtime.world_size > 1:
-        return TakingTurns(updaters, scaler)
-    return updaters[0]
+    # DDP needs the freezing with one loss too, or it waits for parameters that no optimizer owns.
+    takes_turns = len(updaters) > 1 or context.world_size > 1
+    combined: UpdaterLike = TakingTurns(updaters) if takes_turns else updaters[0]
+    return AdjustingLossScale(combined, scaler) if scaler.is_enabled() else combined
 
 
+@dataclass
 class TakingTurns:
-    """Each objective trains on the window in turn, with the others' parameters frozen."""
+    """Each objective trains on the window in turn, with all other parameters frozen."""
 
-    def __init__(self, updaters: list[Updater], scaler: torch.amp.GradScaler) -> None:
-        self.updaters, self.scaler = updaters, scaler
+    updaters: list[Updater]
 
     def update(self, window: Window) -> list[StepResult]:
         results = []
         for updater in self.updaters:
             with _others_frozen(updater):
-                results += updater.optimize(window)
+                results += updater.update(window)
+        return results
+
+
+@dataclass
+class AdjustingLossScale:
+    """In 16-mixed all objectives share one scale, which is adjusted once they have stepped."""
+
+    updater: UpdaterLike
+    scaler: torch.amp.GradScaler
+
+    def update(self, window: Window) -> list[StepResult]:
+        results = self.updater.update(window)
         self.scaler.update()
         return results
 
 
 @contextmanager
 def _others_frozen(updater: Updater) -> Iterator[None]:
-    own = set(updater.parameters)
-    others = [p for p in updater.all_parameters if p.requires_grad and p not in own]
+    own = set(updater.optimized_parameters)
+    others = [p for p in updater.task_parameters if p.requires_grad and p not in own]
     for parameter in others:
         parameter.requires_grad_(False)
     try:

@@ -23,12 +23,11 @@ NO_CONTEXT = nullcontext()
 def find_devices(accelerator: str, devices: int | Sequence[int]) -> list[torch.device]:
     """The devices asked for on this machine. The CPU appears once per process."""
     gpus, mps = torch.cuda.device_count(), int(torch.backends.mps.is_available())
-    kind = accelerator
-    if accelerator == "auto":
-        kind = "gpu" if gpus else "mps" if mps else "cpu"
+    available = {"gpu": gpus, "mps": mps, "cpu": 1}  # the best first
+    kind = next(filter(available.get, available)) if accelerator == "auto" else accelerator
     if accelerator == "cpu" and isinstance(devices, int) and devices > 0:
         return [torch.device("cpu")] * devices
-    present = {"gpu": gpus, "mps": mps, "cpu": 1}[kind]
+    present = available[kind]
     count = present if devices == -1 else devices
     ids = range(count) if isinstance(count, int) else count
     if not ids or max(ids) >= present or len(set(ids)) < len(ids):

@@ -119,7 +119,7 @@ def _make_loop(
     hooks = Hooks(callbacks, schedules, context)
     profiler = Profiler(runtime)
     scaler = torch.amp.GradScaler(runtime.device.type, enabled=settings.precision == "16-mixed")
-    updater = make_updater(schedules, strategy, scaler, hooks.gradient_hook(), profiler)
+    updater = make_updater(schedules, strategy, scaler, hooks, context, profiler)
     if isinstance(cursor, TimeChunkCursor):
         updater = TruncatedBPTT(updater, cursor, task)
     evaluator = Evaluator(data, strategy, seed)

@@ -5,14 +5,14 @@ import inspect
 from torchbed.engine.contracts import Task
 from torchbed.engine.feeds import TimeChunkCursor
 from torchbed.engine.step_output import StepResult
-from torchbed.engine.update import Updates, Window
+from torchbed.engine.update import UpdaterLike, Window
 from torchbed.utils.errors import UsageError
 
 
 class TruncatedBPTT:
     """The cursor holds the state, since a checkpoint between two chunks must keep it."""
 
-    def __init__(self, updater: Updates, cursor: TimeChunkCursor, task: Task) -> None:
+    def __init__(self, updater: UpdaterLike, cursor: TimeChunkCursor, task: Task) -> None:
         self.updater, self.cursor = updater, cursor
         try:
             inspect.signature(task.training_step).bind_partial(hidden=None)

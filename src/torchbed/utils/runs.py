@@ -79,7 +79,9 @@ class Run:
             rows = csv.reader(io.StringIO(text))
             header = next(rows, [])
             if header[:2] != ["step", "epoch"]:
-                raise ValueError("the header must start with step,epoch")
+                raise ValueError(
+                    "the header must start with step,epoch and have commas between names"
+                )
             last_line = text.count("\n") + 1  # unless a line end follows it
             for row in rows:
                 line = rows.line_num
@@ -95,8 +97,9 @@ class Run:
 def _parse_row(header: list[str], row: list[str]) -> dict[str, float]:
     if len(row) != len(header):
         raise ValueError(f"{len(row)} values for {len(header)} columns")
-    values = {name: float(cell) for name, cell in zip(header[2:], row[2:], strict=True) if cell}
-    return {"step": int(row[0]), "epoch": int(row[1]), **values}
+    values = {name: float(cell) for name, cell in zip(header, row, strict=True) if cell}
+    counts = {name: values[name] for name in header[:2] if name in values}
+    return values | {name: int(count) for name, count in counts.items() if count.is_integer()}
 
 
 def checkpoint_path(folder: Path, name: str) -> Path:

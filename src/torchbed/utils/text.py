@@ -79,7 +79,9 @@ def show(value: object) -> str:
     """A value as it is typed."""
     if isinstance(value, list | tuple):
         return f"[{','.join(map(show, value))}]"
-    return "null" if value is None else str(value).lower() if type(value) is bool else str(value)
+    if isinstance(value, bool):
+        return str(value).lower()
+    return "null" if value is None else str(value)
 
 
 def list_some(names: Sequence[str], most: int = 3) -> str:

@@ -36,7 +36,7 @@ class RunSummary:
         points = {}
         try:
             for row in self.run.iter_metrics():
-                if metric in row:
+                if metric in row and "step" in row:
                     points[int(row["step"])] = row[metric]
         except UsageError:
             log.warning("%s has a damaged metrics.csv: its curve is cut.", printable(self.folder))

@@ -30,7 +30,7 @@ class Record(Callback):
         others: Iterable[Callback],
     ) -> None:
         self.plan, self.settings, self.others = plan, settings, list(others)
-        # The trainer resolves the name. The mode goes unused, and "min" spares asking for one.
+        # Only the name is used, once the trainer has resolved it. "min" is a placeholder.
         mode: Mode = "auto" if optimized_metric == "auto" else "min"
         self.monitor = Monitor(optimized_metric, mode, key="optimized_metric")
 

@@ -1,0 +1,93 @@
+"""One test for each of Hydra's and OmegaConf's internals, so that an upgrade names what broke."""
+
+import ast
+import importlib
+
+import pytest
+import yaml
+from harness import ROOT
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import InstantiationException
+from hydra.types import RunMode
+from hydra.utils import instantiate
+
+PACKAGE = ROOT / "src/torchbed"
+
+
+def private_imports(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            for alias in node.names:
+                name = f"{node.module}.{alias.name}" if hasattr(node, "module") else alias.name
+                if name.startswith(("hydra.", "omegaconf.")) and "._" in name:
+                    yield name
+
+
+@pytest.fixture
+def compat():
+    """Imported late, so that a broken import leaves the first test able to name it."""
+    return importlib.import_module("torchbed.app.hydra_compat")
+
+
+@pytest.fixture
+def loader(compat):
+    from torchbed.app.config.yaml_source import private_loader
+
+    with private_loader() as loader:
+        yield loader
+
+
+@pytest.mark.parametrize("name", list(private_imports(PACKAGE / "app/hydra_compat.py")))
+def test_a_private_import(name):
+    module, _, attribute = name.rpartition(".")
+    assert hasattr(importlib.import_module(module), attribute), f"{name} has moved"
+
+
+def test_no_other_file_has_one():
+    files = {path.name for path in ROOT.glob("src/**/*.py") if list(private_imports(path))}
+    assert files == {"hydra_compat.py"}
+
+
+def test_file_name_of(compat):
+    assert compat.file_name_of("model/cnn") == "model/cnn.yaml"
+
+
+def test_read_header(compat):
+    assert compat.read_header("# @package _global_\nseed: 1")["package"] == "_global_"
+
+
+def test_get_yaml_loader(compat):
+    assert yaml.load("lr: 1e-3", compat.get_yaml_loader()) == {"lr": 0.001}
+
+
+def test_get_args_parser(compat):
+    parsed = compat.get_args_parser().parse_intermixed_args(["a=1", "-m", "b=2"])
+    assert parsed.multirun and parsed.overrides == ["a=1", "b=2"]
+
+
+def test_basic_sweeper(compat):
+    grid = OverridesParser.create().parse_overrides(["a=1,2"])
+    assert compat.BasicSweeper.split_arguments(grid, max_batch_size=None) == [[["a=1"], ["a=2"]]]
+
+
+def test_group_options(compat, loader):
+    assert "cnn" in compat.group_options(loader, "model")
+    assert compat.group_options(loader, "seed") == []
+
+
+def test_replace_file_source(loader):
+    sources = {type(each).__module__ for each in loader.get_sources() if each.provider == "main"}
+    assert sources == {"torchbed.app.config.yaml_source"}
+    assert loader.load_configuration("train", ["seed=3"], RunMode.RUN).seed == 3
+
+
+def test_get_object(compat, caplog):
+    with pytest.raises(ImportError) as caught:
+        compat.get_object("json.nothing")
+    assert caught.value.__cause__.name == "json.nothing" and not caplog.text
+
+
+def test_failed_key(compat):
+    with pytest.raises(InstantiationException) as caught:
+        instantiate({"data": {"train": {"_target_": "builtins.int", "_args_": ["x"]}}})
+    assert compat.failed_key(caught.value) == "data.train"
