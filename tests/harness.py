@@ -28,6 +28,10 @@ FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
     [
         "harness",
+        "hypothesis",
+        "sklearn.metrics",
+        "torchdata.stateful_dataloader",
+        "torchmetrics",
         "torch._dynamo",
         "torchbed.app.cli",
         "torchbed.app.launch.rank",

@@ -70,6 +70,7 @@ def test_loading_has_the_trust_of_an_evaluation(trained, tmp_path):
         (["model.net.dropuot=0"], "model.net.dropout"),
         (["model.net.hidden_sizes=[8]"], "doesn't fit"),
         (["model.net.dropout=0,1"], "several values"),
+        (["ckpt_path=other"], "for eval.py"),
         ({"model.net.dropout": 0}, "command line"),
     ],
 )

@@ -12,9 +12,11 @@ from parts import points
 from torch import nn
 from torch.nn.functional import cross_entropy
 
+from torchbed.app.config.paths import check_inputs, make_absolute
 from torchbed.app.config.roles import Roles
-from torchbed.engine import Callback, Data, Fixed, Role, Task
+from torchbed.engine import Callback, Data, Fixed, Optimization, Role, Task, UsageError
 from torchbed.tasks.classifier import Classifier
+from torchbed.tasks.schedulers import WarmupCosine
 
 TRUST = "trusted_targets=[torchbed,torch,test_roles]"
 
@@ -72,6 +74,21 @@ class Paths(Callback):
         print("paths:", stats_path, source and os.path.basename(source), into)
 
 
+class Careless(Data):
+    def __init__(
+        self,
+        bare: Annotated[int, Fixed] = 0,
+        misspelt: Annotated[int, "replicat"] = 0,
+        broken: "Annotated[int, Role.REPLICAT]" = 0,
+        files: Annotated[list[str], Role.INPUT_PATH] = (),
+    ): ...
+
+
+class OwnSchedule(Classifier):
+    def configure_optimizers(self):
+        return Optimization(torch.optim.SGD(self.parameters(), 0.1), WarmupCosine)
+
+
 class Newer(Classifier):
     def __init__(self, net, added: tuple[int, int] = (1, 2), **keywords):
         super().__init__(net, **keywords)
@@ -114,11 +131,35 @@ def test_a_copy_that_declares_nothing_keeps_the_first_releases_rules():
     assert roles.has("logger.mine.tracking_uri", Role.OUTPUT_PATH)
 
 
+def test_a_careless_declaration_is_not_silently_ignored(caplog):
+    roles = roles_with(data={"_target_": "test_roles.Careless"})
+    assert roles.why_fixed("data.bare")
+    assert roles["data.misspelt"] == roles["data.broken"] == {Role.TUNABLE}
+    assert "Did you mean 'replicate'?" in caplog.text and "role of broken is ignored" in caplog.text
+
+
+def test_a_list_of_input_paths(tmp_path):
+    (tmp_path / "a").touch()
+    data = {"_target_": "test_roles.Careless", "files": ["a", "nowhere"]}
+    config = {"_target_": "torchbed.app.experiment.Experiment", "data": data}
+    make_absolute(config, str(tmp_path))
+    assert data["files"] == [str(tmp_path / "a"), "nowhere"]
+    with pytest.raises(UsageError, match=r"data\.files=nowhere does not exist"):
+        check_inputs(config)
+
+
+def test_an_extension_is_recorded_wherever_the_scheduler_comes_from(shell):
+    shell.train("model._target_=test_roles.OwnSchedule", *NAMED, "hydra.run.dir=run").succeeds()
+    shell.train("ckpt_path=run", TRUST, "trainer.max_epochs=2").succeeds()
+    changes = checkpoint_of(shell.folder / "run")["config"]["changes"]
+    assert changes == ["trainer.max_epochs=1 until step 1"]
+
+
 def test_any_optimizers_rate_can_change(shell):
     model = {
         "_target_": "test_roles.TwoOptimizers",
         "net": {"_target_": "torch.nn.Linear", "in_features": 4, "out_features": 3},
-        "g_optimizer": {"_target_": "torch.optim.SGD", "lr": 0.1},
+        "g_optimizer": {"_target_": "torch.optim.SGD", "lr": "${model.d_optimizer.lr}"},
         "d_optimizer": {"_target_": "test_roles.make_sgd", "lr": 0.2},
     }
     for name in ("net", "g_optimizer", "d_optimizer"):
@@ -129,7 +170,11 @@ def test_any_optimizers_rate_can_change(shell):
     more = ("ckpt_path=run", TRUST, "trainer.max_epochs=2")
     shell.train(*more, "model.net.out_features=4").is_refused("were trained for it")
     shell.train(*more, "data.noise=1").is_refused("the samples were drawn with it")
-    shell.train(*more, "model.d_optimizer.lr=0.05").succeeds()
+    shell.train(*more, "model.d_optimiser.lr=1").is_refused("model.d_optimizer?")
+    output = shell.train(*more, "model.d_optimizer.lr=0.05").succeeds()
+    assert (
+        "model.g_optimizer.lr followed model.d_optimizer.lr at the start, but stays 0.2" in output
+    )
     assert column_of(shell.folder / "run", "lr/1_0") == [(1, 0.2), (2, 0.05)]
     changes = checkpoint_of(shell.folder / "run")["config"]["changes"]
     assert changes == ["model.d_optimizer.lr=0.2 until step 1"]
@@ -139,8 +184,12 @@ def test_a_name_is_no_missing_file_and_a_declared_input_is_checked(shell):
     named = (*NAMED, "data.path=imdb", "data.root=hub/name")
     shell.train(*named, "data.table=row.csv").is_refused("data.table=row.csv does not exist")
     (shell.folder / "rows.csv").touch()
-    output = shell.train(*named, "data.table=rows.csv").succeeds()
+    output = shell.train(*named, "data.table=rows.csv", "hydra.run.dir=run").succeeds()
     assert f"given: imdb hub/name {shell.folder}/rows.csv" in output
+    (shell.folder / "imdb").mkdir()  # as a download's cache would
+    assert "given: imdb " in shell.eval("ckpt_path=run", "mode=validate", TRUST).succeeds()
+    longer = ("data.table=rows.csv", "hydra.run.dir=run", "trainer.max_epochs=2")
+    assert "given: imdb " in shell.train(*named, *longer).succeeds()
 
 
 def test_keywords_that_a_class_keeps_pass_and_a_misspelt_one_is_named(shell):
@@ -156,8 +205,10 @@ def test_continuing_keeps_input_paths_and_says_which_output_it_drops(shell):
     output = shell.train("ckpt_path=run", TRUST, "trainer.max_epochs=2").succeeds()
     assert "paths: stats.pt in.pt default" in output and output.count("Warning") == 2
     assert "callbacks.x.into is not taken" in output and "stats_path=stats.pt comes from" in output
-    typed = ("trainer.max_epochs=3", "callbacks.x.into=again")
-    assert "paths: stats.pt in.pt again" in shell.train("ckpt_path=run", TRUST, *typed).succeeds()
+    typed = ("trainer.max_epochs=3", "callbacks.x.into=again", "callbacks.x.stats_path=new.pt")
+    assert "paths: new.pt in.pt again" in shell.train("ckpt_path=run", TRUST, *typed).succeeds()
+    changes = checkpoint_of(shell.folder / "run")["config"]["changes"]
+    assert changes == ["callbacks.x.stats_path=stats.pt until step 2"]
 
 
 def test_reports_pool_declared_replicates_and_ignore_neutral_keys(shell):
@@ -168,7 +219,7 @@ def test_reports_pool_declared_replicates_and_ignore_neutral_keys(shell):
     assert row["n"] == "3" and output.count("counted once") == 1
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_run_that_max_time_ended_refuses_a_new_rate(shell, ranks):
     hardware = ("trainer=ddp_sim", f"trainer.devices={ranks}")
     limits = ("trainer.max_epochs=null", "trainer.max_time=0.3", "~callbacks.early_stopping")

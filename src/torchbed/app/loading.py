@@ -1,5 +1,6 @@
 """`torchbed.load`: a run's task with its best weights."""
 
+import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,11 +13,14 @@ from torchbed.app.config import yaml_source
 from torchbed.app.config.build import build
 from torchbed.app.config.checks import check_targets
 from torchbed.app.config.override_errors import explaining, refuse_sweeps
-from torchbed.app.config.overrides import prepare, quote
+from torchbed.app.config.overrides import key_of, prepare, quote
 from torchbed.app.config.values import absolute
 from torchbed.app.run.evaluation_plan import EvaluationPlan
 from torchbed.engine import Task, UsageError, checkpoints, rng
 from torchbed.engine.trainer import set_up_task
+from torchbed.utils.nested import is_below
+
+log = logging.getLogger(__name__)
 
 
 def load(
@@ -29,6 +33,13 @@ def load(
     typed = [overrides] if isinstance(overrides, str) else overrides
     if not isinstance(typed, list | tuple) or not all(isinstance(each, str) for each in typed):
         raise UsageError('Give overrides as on the command line: ["model.net.dropout=0"]')
+    for override in typed:
+        if key_of(override) in ("ckpt_path", "mode", "input"):
+            raise UsageError(f"{override} is for eval.py. Leave it out.")
+        if is_below(key_of(override), ["data"]):
+            log.warning(
+                "%s has no effect: the task keeps the spec that it was trained on.", override
+            )
     composed = _compose([f"ckpt_path={quote(absolute(os.fspath(run)))}", *typed])
     composed.mode = "export"  # the mode that builds no data
     plan = EvaluationPlan.make(composed, composed.hydra, Path())

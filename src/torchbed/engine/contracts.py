@@ -214,6 +214,8 @@ class Context:
     save_requested: bool = False
     caller: str = ""  # the name of the callback whose hook is running
 
+    schedulers: list[Any] = field(default_factory=list)  # of those optimizers that have one
+
     def log(self, name: str, value: float | Tensor) -> None:
         """Sends the loggers a scalar, or an image as channels x height x width in [0, 1]."""
         self.row[name] = value

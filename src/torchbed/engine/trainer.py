@@ -115,6 +115,7 @@ def _make_loop(
     schedules = make_schedules(task, length)
     context.total_steps = length.steps
     context.optimizers = [schedule.optimizer for schedule in schedules]
+    context.schedulers = [schedule.scheduler for schedule in schedules if schedule.scheduler]
 
     hooks = Hooks(callbacks, schedules, context)
     profiler = Profiler(runtime)

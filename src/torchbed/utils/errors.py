@@ -1,7 +1,9 @@
 """The ways a run ends early that need a message and no traceback."""
 
 import difflib
+import logging
 from collections.abc import Iterable
+from functools import cache
 
 
 class UsageError(Exception):
@@ -55,3 +57,8 @@ def suggest_key(wrong: str, keys: Iterable[str]) -> str:
 
 def missing_extra(extra: str) -> UsageError:
     return UsageError(f"This needs the {extra} extra. In the checkout: pip install -e '.[{extra}]'")
+
+
+@cache
+def warn_once(message: str) -> None:
+    logging.getLogger(__name__).warning("%s", message)

@@ -23,7 +23,7 @@ class Run:
     """A run's folder, finished or not. Each attribute reads its file anew, without torch."""
 
     def __init__(self, folder: str | os.PathLike[str], missing_ok: bool = False) -> None:
-        self.folder = Path(folder).expanduser()
+        self.folder = Path(os.path.expanduser(folder)).absolute()
         if not missing_ok and not any((self.folder / name).exists() for name in _RUN_FILES):
             inner = next(self.folder.glob("*/result.json"), None)
             advice = f"Did you mean {inner.parent}?" if inner else "A run prints its folder."
@@ -54,6 +54,11 @@ class Run:
     def checkpoints(self) -> dict[str, Path]:
         """The checkpoints by name: "best", "last" and the like of "epoch_003-step_000120"."""
         return {path.stem: path for path in sorted(self.folder.glob("checkpoints/*.ckpt"))}
+
+    @property
+    def composed_config(self) -> dict[str, Any]:
+        """The first start's config, with its interpolations as text."""
+        return _read(self.folder / ".hydra/config.yaml", _parse_yaml) or {}
 
     @property
     def roles_and_defaults(self) -> dict[str, Any]:

@@ -41,8 +41,8 @@ def refuse_sweeps(typed: Sequence[str]) -> None:
     for override in OverridesParser.create().parse_overrides(list(typed)):
         if override.is_sweep_override():
             raise UsageError(
-                f"{override.input_line} has several values. Add -m to sweep, or write a list "
-                "as [a,b]."
+                f"{override.input_line} has several values. Write a list as [a,b], or sweep "
+                "with train.py -m."
             )
 
 

@@ -44,7 +44,7 @@ def prepare(typed: Sequence[str], loader: ConfigLoader) -> list[str]:
         is_value = not key.startswith("hydra") and not group_options(loader, key)
         if is_value and override.startswith("~"):
             override = f"++{key}=null" if is_stored else override
-        elif is_value and (is_stored or key.startswith(own_nodes)):
+        elif is_value and "=" in override and (is_stored or key.startswith(own_nodes)):
             override = "++" + override.lstrip("+")
         prepared.append(override)
     return prepared

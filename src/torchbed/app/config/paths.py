@@ -1,6 +1,7 @@
 """The paths in a config: making them absolute, and finding those that lead nowhere."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 from torchbed.app.config.graph import graph_nodes
@@ -8,34 +9,56 @@ from torchbed.app.config.roles import Roles
 from torchbed.app.config.values import Config, absolute
 from torchbed.app.config.yaml_source import CONF, read_yaml
 from torchbed.utils.errors import UsageError, nearest
-from torchbed.utils.nested import join_key
+from torchbed.utils.nested import is_below, join_key
 from torchbed.utils.roles import Role
 
 
-def make_absolute(config: Config, start: str) -> None:
-    """So that the stored config works from any folder. What doesn't exist stays as typed."""
-    roles = Roles(config)
-    for key, node in graph_nodes(config):
+def make_absolute(config: Config, start: str, only: Sequence[str] | None = None) -> Config:
+    """So that the stored config works from any folder. What doesn't exist stays as typed.
+
+    `only` limits this to some keys. Returns the values that it replaced, by their keys.
+    """
+    roles, replaced = Roles(config), {}
+    for parent, node in graph_nodes(config):
         for name, value in node.items():
-            if type(value) not in (str, int) or value in ("", "???"):
+            key = join_key(parent, name)
+            if only is not None and not is_below(key, only):
                 continue
-            path = absolute(value, start)
-            is_download_folder = (key, name) == ("data", "root") and "download" in node
-            # The disk is asked first, since asking for a role imports the target, and torch.
-            if is_download_folder or (
-                os.path.exists(path) and roles.of(key, node, name) & {Role.INPUT_PATH, Role.PATH}
-            ):
-                node[name] = path
+            if key == "data.root" and "download" in node and _is_text(value):
+                new: Any = absolute(value, start)  # the download makes the folder
+            else:
+                new = _absolute_if_there(value, start)
+                # The disk is asked first, since asking for a role imports the target, and torch.
+                if new == value or not roles.of(parent, node, name) & {Role.INPUT_PATH, Role.PATH}:
+                    continue
+            node[name], replaced[key] = new, value
+    return replaced
+
+
+def _absolute_if_there(value: Any, start: str) -> Any:
+    if isinstance(value, list):
+        return [_absolute_if_there(each, start) for each in value]
+    is_there = _is_text(value) and os.path.exists(absolute(value, start))
+    return absolute(value, start) if is_there else value
+
+
+def _is_text(value: Any) -> bool:
+    """YAML reads a folder's name like 2024 as a number."""
+    return type(value) in (str, int) and value not in ("", "???")
 
 
 def check_inputs(graph: Config, only_root: bool = False) -> None:
     """Refuses an input path that doesn't exist. The root's are known without torch."""
     roles = Roles(graph)
-    for key, node in graph_nodes(graph):
+    for parent, node in [("", graph)] if only_root else graph_nodes(graph):
         for name, value in node.items():
-            is_named = isinstance(value, str) and value and not (key and only_root)
-            if is_named and Role.INPUT_PATH in roles.of(key, node, name):
-                require(join_key(key, name), value)
+            for path in value if isinstance(value, list) else [value]:
+                if (
+                    path
+                    and isinstance(path, str)
+                    and Role.INPUT_PATH in roles.of(parent, node, name)
+                ):
+                    require(join_key(parent, name), path)
 
 
 def check_data_root(data: Config, option: str | None) -> None:

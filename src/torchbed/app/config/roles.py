@@ -3,23 +3,24 @@
 A role comes from the parameter's type hint, or else from `conventions.py`.
 """
 
+import difflib
 from contextlib import suppress
 from inspect import Parameter
 from typing import Annotated, Any, get_args, get_origin
 
 from torchbed.app.config.conventions import (
-    UNDECLARED_PATH,
     RoleSet,
     conventional_roles,
 )
 from torchbed.app.config.graph import graph_nodes
 from torchbed.app.config.signatures import TRAINER, hints_for, parameters_of, signature_owner
 from torchbed.app.config.values import Config
+from torchbed.utils.errors import warn_once
 from torchbed.utils.nested import join_key
 from torchbed.utils.roles import PLACES_SAMPLES, SHAPES_WEIGHTS, Fixed, Role
 
 # With these, another value still makes the same run.
-KEEP_THE_RUN = (Role.HARDWARE, Role.NEUTRAL, Role.OUTPUT_PATH, UNDECLARED_PATH)
+KEEP_THE_RUN = (Role.HARDWARE, Role.NEUTRAL, Role.OUTPUT_PATH)
 # With these, runs that differ are pooled into one row of a report.
 POOLED = (Role.REPLICATE, Role.NEUTRAL, Role.LABEL, Role.OUTPUT_PATH)
 
@@ -136,9 +137,24 @@ def _roles_in(hint: Any) -> RoleSet:
     """Also inside a union: `Annotated[str, Role.PATH] | None`."""
     if get_origin(hint) is not Annotated:
         return frozenset().union(*map(_roles_in, get_args(hint)))
-    extras = get_args(hint)[1:]
-    named = [Role(each) for each in extras if isinstance(each, str) and each in list(Role)]
-    return frozenset([*named, *(each for each in extras if isinstance(each, Fixed))])
+    return frozenset(filter(None, map(_as_role, get_args(hint)[1:])))
+
+
+def _as_role(extra: Any) -> Role | Fixed | None:
+    """None for an annotation that serves something else."""
+    if isinstance(extra, Fixed):
+        return extra
+    if extra is Fixed:
+        return Role.FIXED
+    if not isinstance(extra, str):
+        return None
+    if extra in list(Role):
+        return Role(extra)
+    for near in difflib.get_close_matches(
+        extra.lower(), [role.value for role in Role], n=1, cutoff=0.8
+    ):
+        warn_once(f"The annotation {extra!r} is no role. Did you mean {near!r}?")
+    return None
 
 
 def _as_plain(value: Any) -> Any:

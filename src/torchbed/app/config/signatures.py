@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any, get_type_hints
 
 from torchbed.app.hydra_compat import get_object
-from torchbed.utils.errors import UsageError, nearest
+from torchbed.utils.errors import UsageError, nearest, warn_once
 from torchbed.utils.hints import ForBaseClass
 from torchbed.utils.nested import is_below
 from torchbed.utils.settings import Settings
@@ -90,7 +90,12 @@ def hints_for(target: Any, name: str) -> Iterator[Any]:
         if written := getattr(function, "__annotations__", {}).get(name):
             # By itself, so that another parameter's hint that can't be evaluated doesn't hide it.
             scope = getattr(inspect.unwrap(function), "__globals__", {})
-            yield _hints(SimpleNamespace(__annotations__={name: written}), scope).get(name)
+            holder = SimpleNamespace(__annotations__={name: written})
+            try:
+                yield get_type_hints(holder, scope, include_extras=True)[name]
+            except Exception as error:
+                if "Annotated" in str(written):
+                    warn_once(f"{function.__qualname__}: any role of {name} is ignored: {error!r}")
 
 
 def _initialisers(target: Any) -> list[Any]:
@@ -99,8 +104,8 @@ def _initialisers(target: Any) -> list[Any]:
     return [vars(base)["__init__"] for base in target.__mro__ if "__init__" in vars(base)]
 
 
-def _hints(function: Any, scope: dict[str, Any] | None = None) -> dict[str, Any]:
+def _hints(function: Any) -> dict[str, Any]:
     try:
-        return get_type_hints(function, scope, include_extras=True)
+        return get_type_hints(function, include_extras=True)
     except Exception:  # a hint may name what is imported for type checkers only
         return {}

@@ -11,7 +11,7 @@ from torchbed.app.config.conventions import UNDECLARED_PATH
 from torchbed.app.config.graph import graph_nodes, graph_of
 from torchbed.app.config.overlay import apply_typed
 from torchbed.app.config.overrides import key_of
-from torchbed.app.config.paths import rebase, require
+from torchbed.app.config.paths import make_absolute, rebase, require
 from torchbed.app.config.roles import Roles
 from torchbed.app.config.trust import check_trust
 from torchbed.app.config.values import Config
@@ -43,7 +43,7 @@ def read(path: str, prefer: str) -> tuple[Config, Path | None]:
     return follow_renaming(config), checkpoint
 
 
-def adopt(stored: Config, composed: Config, typed: Sequence[str]) -> Config:
+def adopt(stored: Config, composed: Config, typed: Sequence[str], cwd: str) -> Config:
     """The stored config with what was typed on top.
 
     `composed` is the default config with the typed values. It also supplies the keys that are
@@ -56,6 +56,7 @@ def adopt(stored: Config, composed: Config, typed: Sequence[str]) -> Config:
     _find_data(config, lookup(stored, "paths.data_dir"), "paths.data_dir" in map(key_of, typed))
     own_keys = apply_typed(config, composed, typed)
     check_trust(_stored_part(config, composed, own_keys), config["trusted_targets"])
+    make_absolute(config, cwd, only=[*own_keys, *_NEVER_TAKEN])  # a stored name stays a name
     _drop_outputs(config, own_keys)
     _forbid_downloads(config, own_keys, composed["paths"]["data_dir"])
     return config

@@ -1,13 +1,17 @@
 """Settings that change when a run is continued: which may, and how that is recorded."""
 
+import logging
+
 from torchbed.app.config.compare import Differences, differences
 from torchbed.app.config.roles import KEEP_THE_RUN, Roles
 from torchbed.app.config.stored import refuse_change
 from torchbed.app.config.values import GROUPS, Config
 from torchbed.utils.errors import UsageError
-from torchbed.utils.nested import lookup
+from torchbed.utils.nested import flatten, lookup
 from torchbed.utils.roles import DECIDES_SCORES, Role
-from torchbed.utils.text import show
+from torchbed.utils.text import printable, show
+
+log = logging.getLogger(__name__)
 
 
 def refuse_fixed(earlier: Config, config: Config) -> None:
@@ -20,6 +24,20 @@ def refuse_fixed(earlier: Config, config: Config) -> None:
                 continue  # its scores come and go with it
         if reason := roles.why_fixed(key):
             raise refuse_change(key, old, new, reason)
+
+
+def warn_of_lost_ties(composed: Config, earlier: Config, config: Config) -> None:
+    """A stored config has no interpolations, so a key that was `${other}` doesn't follow it."""
+    changed = changed_settings(earlier, config)
+    for key, written in flatten(composed).items():
+        for source in changed:
+            if f"${{{source}}}" in str(written) and key not in changed and "." in key:
+                log.warning(
+                    "%s followed %s at the start, but stays %s. Type it too, if it should change.",
+                    printable(key),
+                    source,
+                    printable(show(lookup(config, key))),
+                )
 
 
 def changed_settings(earlier: Config, config: Config) -> Differences:
@@ -43,11 +61,10 @@ def refuse_too_late(changed: Differences, config: Config, step: int) -> None:
             )
 
 
-def record_changes(changed: Differences, config: Config, step: int) -> None:
+def record_changes(changed: Differences, config: Config, step: int, has_schedule: bool) -> None:
     """Lists the old values under `changes`, so that reports don't pool the run with others."""
     roles = Roles(config)
     # Only a schedule makes a run that was extended differ from one that was long from the start.
-    has_schedule = any("scheduler" in k and isinstance(x, dict) for k, x in config["model"].items())
     before = [
         f"{key}={show(old)}"
         for key, (old, _) in changed.items()

@@ -6,7 +6,7 @@ from typing import Self
 
 from omegaconf import DictConfig
 
-from torchbed.app.config import paths, stored
+from torchbed.app.config import stored
 from torchbed.app.config.compare import differences
 from torchbed.app.config.overrides import key_of
 from torchbed.app.config.roles import Roles
@@ -31,9 +31,9 @@ class EvaluationPlan(Plan):
                 )
         if not config.get("ckpt_path"):
             raise UsageError("Evaluation needs trained weights: ckpt_path=RUN")
-        saved, checkpoint = stored.read(absolute(config["ckpt_path"], hydra.runtime.cwd), "best")
-        config = stored.adopt(_for_evaluation(saved, config["name"]), config, typed)
-        paths.make_absolute(config, hydra.runtime.cwd)
+        cwd = hydra.runtime.cwd
+        saved, checkpoint = stored.read(absolute(config["ckpt_path"], cwd), "best")
+        config = stored.adopt(_for_evaluation(saved, config["name"]), config, typed, cwd)
         _check_changes(saved, config)
         plan = cls(config, folder.resolve(), checkpoint, saved)
         plan.check(composed)

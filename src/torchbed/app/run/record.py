@@ -50,7 +50,7 @@ class Record(Callback):
             progress = replace(progress, stop_requests=[])  # a new patience may withdraw them
         if has_ended(self.settings, progress, progress.seconds):
             changes.refuse_too_late(changed, config, progress.step)
-        changes.record_changes(changed, config, progress.step)
+        changes.record_changes(changed, config, progress.step, bool(context.schedulers))
 
     def on_fit_start(self, context: Context) -> None:
         if context.is_main:

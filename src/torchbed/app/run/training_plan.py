@@ -1,7 +1,8 @@
 """The plan for `train.py`: a new run, a continued one, or a branch."""
 
+import logging
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
@@ -9,19 +10,24 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from torchbed.app.config import paths, stored
+from torchbed.app.config.checks import check_targets
 from torchbed.app.config.compare import Differences, differences
+from torchbed.app.config.conventions import UNDECLARED_PATH
 from torchbed.app.config.overrides import for_shell, key_of
 from torchbed.app.config.roles import KEEP_THE_RUN, Roles
 from torchbed.app.config.trust import check_trust, trust_override
 from torchbed.app.config.values import Config, absolute, resolve
 from torchbed.app.launch.outcome import Outcome
-from torchbed.app.run.changes import refuse_fixed
+from torchbed.app.run.changes import refuse_fixed, warn_of_lost_ties
 from torchbed.app.run.commands import program, short_path
 from torchbed.app.run.plan import Plan
 from torchbed.utils.errors import UsageError
+from torchbed.utils.nested import assign, lookup
 from torchbed.utils.roles import Role
-from torchbed.utils.runs import find_checkpoint, is_newest, run_folder_of
+from torchbed.utils.runs import Run, find_checkpoint, is_newest, run_folder_of
 from torchbed.utils.text import printable, show
+
+log = logging.getLogger(__name__)
 
 _LISTED_DIFFERENCES = 6
 
@@ -29,30 +35,33 @@ _LISTED_DIFFERENCES = 6
 @dataclass
 class TrainingPlan(Plan):
     in_place: bool = False  # `ckpt_path` names this very folder
+    typed_paths: Config = field(default_factory=dict)  # by key, before they became absolute
 
     slow_imports = ("torch._dynamo",)  # the first optimizer imports it
 
     @classmethod
     def make(cls, composed: DictConfig, hydra: DictConfig, folder: Path) -> Self:
-        plan = cls(resolve(composed, hydra), folder.resolve())
-        if ckpt_path := plan.config.get("ckpt_path"):
-            plan.earlier, plan.checkpoint = stored.read(
-                absolute(ckpt_path, hydra.runtime.cwd), "last"
-            )
-            plan.config = stored.adopt(plan.earlier, plan.config, hydra.overrides.task)
-        paths.make_absolute(plan.config, hydra.runtime.cwd)
-        if plan.earlier:
-            refuse_fixed(plan.earlier, plan.config)
-            plan._choose_folder(composed, hydra)
+        plan, cwd = cls(resolve(composed, hydra), folder.resolve()), hydra.runtime.cwd
+        if not (ckpt_path := plan.config.get("ckpt_path")):
+            plan.typed_paths = paths.make_absolute(plan.config, cwd)
+            plan.check(composed)
+            return plan
+        plan.earlier, plan.checkpoint = stored.read(absolute(ckpt_path, cwd), "last")
+        plan.config = stored.adopt(plan.earlier, plan.config, hydra.overrides.task, cwd)
         plan.check(composed)
+        check_targets(plan.graph_to_build())  # first, or a misspelt key would count as a fixed one
+        refuse_fixed(plan.earlier, plan.config)
+        source = (
+            run_folder_of(plan.checkpoint) if plan.checkpoint else Path(plan.config["ckpt_path"])
+        )
+        if source:
+            composed_then = Run(source, missing_ok=True).composed_config
+            warn_of_lost_ties(composed_then, plan.earlier, plan.config)
+        plan._choose_folder(source and source.resolve(), composed, hydra)
         return plan
 
-    def _choose_folder(self, composed: DictConfig, hydra: DictConfig) -> None:
+    def _choose_folder(self, source: Path | None, composed: DictConfig, hydra: DictConfig) -> None:
         """A run goes on in its own folder from its newest checkpoint. All else is a branch."""
-        if self.checkpoint:
-            source = run_folder_of(self.checkpoint)
-        else:
-            source = Path(self.config["ckpt_path"]).resolve()
         is_at_newest = source and (not self.checkpoint or is_newest(self.checkpoint, source))
         typed = map(key_of, hydra.overrides.hydra)
         is_chosen = hydra.mode == RunMode.MULTIRUN or "hydra.run.dir" in typed
@@ -78,6 +87,9 @@ class TrainingPlan(Plan):
             taken["ckpt_path"] = held.get("ckpt_path")  # where the run came from
         check_trust(taken, config["trusted_targets"])
         config.update(taken)
+        for key, value in self.typed_paths.items():
+            if lookup(held, key) == value:  # it was a name, although a folder has it by now
+                assign(config, key, value)
 
         roles = Roles(config)
         changed = {
@@ -85,6 +97,9 @@ class TrainingPlan(Plan):
             for key, values in differences(held, config).items()
             if key != "changes" and not roles.has(key, *KEEP_THE_RUN)
         }
+        for key in [key for key in changed if roles.has(key, UNDECLARED_PATH)]:
+            old, new = map(show, changed.pop(key))
+            log.warning("%s", printable(f"{key} was {old} in this run, and is now {new}."))
         foreign = {key: values for key, values in changed.items() if not roles.has(key, Role.LIMIT)}
         has_nothing_to_lose = status == "failed" and not is_saved
         if foreign and not (self.in_place or has_nothing_to_lose):
