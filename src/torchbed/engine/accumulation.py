@@ -21,13 +21,16 @@ def weigh_loss(
     That weight is known only after the window's last forward pass. Earlier batches use an
     estimate, and the last one corrects the gradients that they left in `parameters`.
     """
+    weight = results[-1].weight
+    if len(window) == 1 == runtime.world_size and type(weight) is int and weight > 0:
+        return loss  # the plain case: this batch is all there is
     if len(results) < len(window):
         total = _estimated_weight(results, window)
     else:
         total = _weight_per_rank(results, window, runtime)
         if len(window) > 1:
             _scale_gradients(parameters, _estimated_weight(results, window) / total)
-    share = results[-1].weight / total
+    share = weight / total
     return loss if _is_one(share) else loss * share
 
 

@@ -184,7 +184,7 @@ class Loop:
     def _save_and_check_stop(self) -> bool:
         """Saves if a callback asked, raises if a signal came, and says whether to stop."""
         # Only the main rank's time counts, since that is the one in the checkpoints.
-        seconds = self._seconds() if self.runtime.is_main else 0
+        seconds = self._seconds() if self.settings.max_time and self.runtime.is_main else 0
         has_ended = timing.has_ended(self.settings, self.progress, seconds)
         stop = has_ended or not self.settings.limit_train_batches
         # Ranks notice signals and clocks at different steps, so they have to agree.

@@ -4,6 +4,7 @@ import inspect
 import pkgutil
 import sys
 from collections.abc import Iterator
+from functools import cache
 from inspect import Parameter
 from types import SimpleNamespace
 from typing import Any, get_type_hints
@@ -56,6 +57,7 @@ def signature_owner(key: str, path: Any) -> Any:
     return Settings if path == TRAINER else locate(key, path)
 
 
+@cache
 def parameters_of(target: Any) -> tuple[dict[str, Parameter], bool]:
     """Its parameters with their hints, and whether it may take others.
 
@@ -87,15 +89,20 @@ def parameters_of(target: Any) -> tuple[dict[str, Parameter], bool]:
 def hints_for(target: Any, name: str) -> Iterator[Any]:
     """The parameter's type hint in the target, and then in each of its base classes."""
     for function in _initialisers(target):
-        if written := getattr(function, "__annotations__", {}).get(name):
-            # By itself, so that another parameter's hint that can't be evaluated doesn't hide it.
-            scope = getattr(inspect.unwrap(function), "__globals__", {})
-            holder = SimpleNamespace(__annotations__={name: written})
-            try:
-                yield get_type_hints(holder, scope, include_extras=True)[name]
-            except Exception as error:
-                if "Annotated" in str(written):
-                    warn_once(f"{function.__qualname__}: any role of {name} is ignored: {error!r}")
+        hint = getattr(function, "__annotations__", {}).get(name)
+        yield _evaluate(function, name, hint) if isinstance(hint, str) else hint
+
+
+def _evaluate(function: Any, name: str, hint: str) -> Any:
+    """One hint by itself, so that another that can't be evaluated doesn't hide its roles."""
+    holder = SimpleNamespace(__annotations__={name: hint})
+    scope = getattr(inspect.unwrap(function), "__globals__", {})
+    try:
+        return get_type_hints(holder, scope, include_extras=True)[name]
+    except Exception as error:
+        if "Annotated" in hint:
+            warn_once(f"{function.__qualname__}: any role of {name} is ignored: {error!r}")
+        return None
 
 
 def _initialisers(target: Any) -> list[Any]:

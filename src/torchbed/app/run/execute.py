@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 # Not other people's modules: one that touches CUDA on import would rule out forking.
 _SAFE_TO_PRELOAD = ("torchbed", "torchvision", "torchmetrics")
-ALWAYS_PRELOADED = ("torchbed.app.cli", "torchbed.app.launch.rank", "torchbed.app.run.record")
+_ALWAYS_PRELOADED = ("torchbed.app.cli", "torchbed.app.launch.rank", "torchbed.app.run.record")
 
 
 def execute(plan: Plan) -> Outcome:
@@ -83,4 +83,4 @@ def _slow_imports(plan: Plan) -> list[str]:
     modules = [
         target.rpartition(".")[0] for target in targets if is_below(target, _SAFE_TO_PRELOAD)
     ]
-    return [*ALWAYS_PRELOADED, *modules, *plan.slow_imports]
+    return [*_ALWAYS_PRELOADED, *modules, *plan.slow_imports]
