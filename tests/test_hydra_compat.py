@@ -3,6 +3,7 @@
 import ast
 import importlib
 
+import hydra
 import pytest
 import yaml
 from harness import ROOT
@@ -68,6 +69,12 @@ def test_get_args_parser(compat):
 def test_basic_sweeper(compat):
     grid = OverridesParser.create().parse_overrides(["a=1,2"])
     assert compat.BasicSweeper.split_arguments(grid, max_batch_size=None) == [[["a=1"], ["a=2"]]]
+
+
+def test_is_basic_launcher(compat, loader):
+    config = loader.load_configuration("train", [], RunMode.MULTIRUN)
+    assert compat.is_basic_launcher(hydra.utils.get_class(config.hydra.launcher._target_)())
+    assert not compat.is_basic_launcher(object())
 
 
 def test_group_options(compat, loader):

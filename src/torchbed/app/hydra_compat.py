@@ -25,7 +25,6 @@ from hydra.plugins.config_source import ConfigSource
 from omegaconf._utils import get_yaml_loader
 
 __all__ = [
-    "BasicLauncher",
     "BasicSweeper",
     "ConfigLoaderImpl",
     "FileConfigSource",
@@ -55,6 +54,11 @@ def settings_restored() -> Iterator[None]:
 def _sources() -> dict[str, type[ConfigSource]]:
     Plugins.instance()  # its first call registers Hydra's own sources
     return SourcesRegistry.instance().types
+
+
+def is_basic_launcher(launcher: object) -> bool:
+    """Not by `isinstance`: Hydra's search for plugins executes their modules a second time."""
+    return type(launcher).__module__ == BasicLauncher.__module__
 
 
 def file_name_of(config_path: str) -> str:

@@ -22,7 +22,7 @@ from omegaconf import DictConfig, OmegaConf
 from torchbed.app.config.checks import check_targets
 from torchbed.app.config.overrides import key_of
 from torchbed.app.config.values import is_evaluation
-from torchbed.app.hydra_compat import BasicLauncher
+from torchbed.app.hydra_compat import is_basic_launcher
 from torchbed.app.launch.outcome import Outcome
 from torchbed.app.report import report
 from torchbed.app.run.commands import short_path
@@ -114,8 +114,7 @@ class Sweep(Sweeper):
             [*each, f"hydra.sweep.subdir='{name}'"] for each, name in zip(jobs, names, strict=True)
         ]
         assert self.launcher
-        is_basic = isinstance(self.launcher, BasicLauncher)
-        run = self._launch_here if is_basic else self.launcher.launch
+        run = self._launch_here if is_basic_launcher(self.launcher) else self.launcher.launch
         for returned in run(named, self.started):
             returned.return_value  # noqa: B018  (raises what no job could record)
         self.started += len(jobs)
