@@ -2,6 +2,7 @@
 
 import os
 import re
+import stat
 import subprocess
 import sys
 from collections.abc import Iterable, Iterator
@@ -18,6 +19,7 @@ _SOURCE = re.compile(
     r".*\.(py|ya?ml|toml|cfg|sh|sbatch|c|cc|cpp|cu|h)|Makefile|(constraints|requirements).*\.txt"
 )
 _SECRET_NAME = re.compile(r"secret|credential|password|(?<![a-z])(token|key)s?\.(?!py)", re.I)
+# What follows a word like "key" in an assignment of a long value with a digit.
 _VALUE = rb"['\"]?\s*[:=]\s*['\"]?(?=[\w/+-]*\d)[\w/+-]{16,}"
 # One pattern each: with a literal start, a search is ten times as fast.
 _SECRET_TEXTS = [
@@ -36,19 +38,17 @@ def git_state() -> dict[str, Any] | None:
 def collect(targets: Iterable[str], skipped: Iterable[Any]) -> dict[str, bytes]:
     """The checkout's source, or the installed package's, with the targets' modules beside it."""
     root = CHECKOUT or PACKAGE
-    listed = (
-        _git("ls-files", "-z", "--cached", "--others", "--exclude-standard") if CHECKOUT else ""
-    )
+    listed = CHECKOUT and _git("ls-files", "-z", "--cached", "--others", "--exclude-standard")
     names = listed.split("\0") if listed else list(_walk(root))
     outside = [Path(path).resolve() for path in skipped if path]
     prefixes = tuple(f"{p.relative_to(root).as_posix()}/" for p in outside if root in p.parents)
-    has_run = cache(lambda folder: os.path.exists(root / folder / "result.json"))
+    is_run_folder = cache(lambda folder: os.path.exists(root / folder / "result.json"))
     paths = {
         name if CHECKOUT else f"{PACKAGE.name}/{name}": root / name
         for name in names
         if _SOURCE.fullmatch(os.path.basename(name))
         and not name.startswith(prefixes)
-        and not any(has_run(name[: slash.start()]) for slash in re.finditer("/", name))
+        and not any(is_run_folder(name[: slash.start()]) for slash in re.finditer("/", name))
     }
     for target in targets:
         module = sys.modules.get(str(target).rpartition(".")[0])
@@ -60,7 +60,12 @@ def collect(targets: Iterable[str], skipped: Iterable[Any]) -> dict[str, bytes]:
 
 
 def _read(path: Path) -> bytes | None:
-    if path.is_symlink() or not path.is_file() or path.stat().st_size > MAX_BYTES:
+    """None for a link, a large file, and one that seems to hold a secret."""
+    try:
+        status = path.lstat()
+    except OSError:  # git lists deleted files too
+        return None
+    if not stat.S_ISREG(status.st_mode) or status.st_size > MAX_BYTES:
         return None
     content = path.read_bytes()
     lowered = content.lower()
