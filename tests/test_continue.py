@@ -239,6 +239,14 @@ def test_a_stored_config_chooses_no_output_path_and_no_trust(shell, run):
     assert not (shell.folder / "elsewhere").exists()
 
 
+@pytest.mark.parametrize("written", [{"download": True}, {}])
+def test_a_stored_config_downloads_only_into_the_own_data_folder(shell, run, written):
+    data = {"_target_": "torchbed.data.downloaded.MNIST", "root": str(shell.folder / "elsewhere")}
+    typed = tamper(run, lambda config: config.update(data=data | written))
+    shell.eval(typed).is_refused("data.download is false")
+    assert not (shell.folder / "elsewhere").exists()
+
+
 @pytest.mark.parametrize(
     "target",
     [

@@ -8,10 +8,7 @@ from contextlib import suppress
 from inspect import Parameter
 from typing import Annotated, Any, get_args, get_origin
 
-from torchbed.app.config.conventions import (
-    RoleSet,
-    conventional_roles,
-)
+from torchbed.app.config.conventions import RoleSet, conventional_roles
 from torchbed.app.config.graph import graph_nodes
 from torchbed.app.config.signatures import TRAINER, hints_for, parameters_of, signature_owner
 from torchbed.app.config.values import Config
@@ -24,7 +21,8 @@ KEEP_THE_RUN = (Role.HARDWARE, Role.NEUTRAL, Role.OUTPUT_PATH)
 # With these, runs that differ are pooled into one row of a report.
 POOLED = (Role.REPLICATE, Role.NEUTRAL, Role.LABEL, Role.OUTPUT_PATH)
 
-_PATH_ROLES = {Role.INPUT_PATH, Role.PATH, Role.PRETRAINED}  # silent on changing
+# These don't say whether the value may change, so a key with only these inherits that.
+_PATH_ROLES = {Role.INPUT_PATH, Role.PATH, Role.PRETRAINED}
 _WHY_FIXED = {
     Role.FIXED: "it is fixed for the run",
     Role.SPLIT: PLACES_SAMPLES.reason,
@@ -148,11 +146,10 @@ def _as_role(extra: Any) -> Role | Fixed | None:
         return Role.FIXED
     if not isinstance(extra, str):
         return None
-    if extra in list(Role):
+    names = [role.value for role in Role]
+    if extra in names:
         return Role(extra)
-    for near in difflib.get_close_matches(
-        extra.lower(), [role.value for role in Role], n=1, cutoff=0.8
-    ):
+    for near in difflib.get_close_matches(extra.lower(), names, n=1, cutoff=0.8):
         warn_once(f"The annotation {extra!r} is no role. Did you mean {near!r}?")
     return None
 

@@ -115,7 +115,7 @@ def _forbid_downloads(config: Config, own_keys: list[str], own_data_dir: str) ->
     """Except into the user's own data folder. `root` and `download` are torchvision's names."""
     roles = Roles(config)
     for key, node in nodes(config["data"], "data"):
-        downloads = node.get("download", roles.defaults(node).get("download"))
+        downloads = node.get("download", "root" in node and roles.defaults(node).get("download"))
         is_own_folder = Path(os.path.normpath(str(node.get("root")))).is_relative_to(own_data_dir)
         is_typed = is_below(f"{key}.root", own_keys) or is_below(f"{key}.download", own_keys)
         if downloads and not (is_own_folder or is_typed):

@@ -37,7 +37,8 @@ class TrainingPlan(Plan):
     in_place: bool = False  # `ckpt_path` names this very folder
     typed_paths: Config = field(default_factory=dict)  # by key, before they became absolute
 
-    slow_imports = ("torch._dynamo",)  # the first optimizer imports it
+    # The first optimizer and the first save import these.
+    slow_imports = ("torch._dynamo", "torch.utils.serialization")
 
     @classmethod
     def make(cls, composed: DictConfig, hydra: DictConfig, folder: Path) -> Self:
@@ -46,18 +47,17 @@ class TrainingPlan(Plan):
             plan.typed_paths = paths.make_absolute(plan.config, cwd)
             plan.check(composed)
             return plan
-        plan.earlier, plan.checkpoint = stored.read(absolute(ckpt_path, cwd), "last")
+        path = absolute(ckpt_path, cwd)
+        plan.earlier, plan.checkpoint = stored.read(path, "last")
         plan.config = stored.adopt(plan.earlier, plan.config, hydra.overrides.task, cwd)
         plan.check(composed)
         check_targets(plan.graph_to_build())  # first, or a misspelt key would count as a fixed one
         refuse_fixed(plan.earlier, plan.config)
-        source = (
-            run_folder_of(plan.checkpoint) if plan.checkpoint else Path(plan.config["ckpt_path"])
-        )
+        source = run_folder_of(plan.checkpoint) if plan.checkpoint else Path(path).resolve()
         if source:
             composed_then = Run(source, missing_ok=True).composed_config
             warn_of_lost_ties(composed_then, plan.earlier, plan.config)
-        plan._choose_folder(source and source.resolve(), composed, hydra)
+        plan._choose_folder(source, composed, hydra)
         return plan
 
     def _choose_folder(self, source: Path | None, composed: DictConfig, hydra: DictConfig) -> None:
