@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.nn.functional import cross_entropy
 
 from benchmarks.scripts.tuned_mlp import load
-from torchbed.app.cluster import loopback_only
+from torchbed.app.launch.cluster import loopback_only
 from torchbed.nets.cnn import CNN
 
 
