@@ -61,6 +61,14 @@ def test_a_job_equals_the_run_alone_and_a_wider_grid_adds_jobs(shell):
 
 
 @pytest.mark.slow
+def test_a_script_with_its_own_task_function_can_sweep(shell):
+    (shell.folder / "mine.py").write_text(
+        f"import hydra\n@hydra.main({str(ROOT / 'conf')!r}, 'train', version_base='1.3')\n"
+        "def main(config): print('seed', config.seed)\nmain()"
+    )
+    assert "seed 3\nseed 4" in shell.python("mine.py", "-m", "seed=3,4").succeeds()
+
+
 def test_failed_jobs_are_recorded_and_retried(shell):
     grid = (
         *SWEEP,

@@ -26,6 +26,7 @@ def run_ranks(
     context: Any,
     stop_signal: Callable[[], int],
     variables: Mapping[str, str],
+    meanwhile: Callable[[], None] | None,
 ) -> Outcome:
     """Passes `stop_signal` on to the ranks once it isn't 0. The first failure ends the others."""
     ranks: dict[Connection, Any] = {}
@@ -42,6 +43,8 @@ def run_ranks(
                 with signals.shielded(), theirs:
                     process.start()
                 ranks[ours] = process
+            if meanwhile:
+                meanwhile()
             outcome = _watch(ranks, stop_signal)
             if outcome.status != "failed":
                 _join(list(ranks.values()), seconds=10)

@@ -37,9 +37,11 @@ def execute_on_ranks(
     ranks: int,
     stop_signal: Callable[[], int] = lambda: signals.received,
     variables: Mapping[str, str] = {},
+    meanwhile: Callable[[], None] | None = None,
 ) -> Outcome:
     context = forkserver.process_context(_slow_imports(plan))
-    return supervisor.run_ranks(partial(_work, plan), ranks, context, stop_signal, variables)
+    work = partial(_work, plan)
+    return supervisor.run_ranks(work, ranks, context, stop_signal, variables, meanwhile)
 
 
 def count_ranks(plan: Plan) -> int:

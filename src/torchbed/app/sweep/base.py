@@ -4,9 +4,8 @@ import logging
 import shutil
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from functools import cache, partial
+from contextlib import contextmanager, suppress
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +33,7 @@ from torchbed.app.sweep.folders import (
     folder_name,
     share_a_mistake,
 )
+from torchbed.app.sweep.job import run_in_sweep
 from torchbed.utils import signals
 from torchbed.utils.errors import UsageError
 from torchbed.utils.files import try_lock, write_text
@@ -125,19 +125,31 @@ class Sweep(Sweeper):
         return Run(self.folder / name, missing_ok=True)  # a stopped sweep leaves jobs out
 
     def _launch_here(self, jobs: Sequence[list[str]], first_number: int) -> Iterator[JobReturn]:
-        """Like Hydra's basic launcher, but it stops when asked and composes a job ahead."""
+        """Like Hydra's basic launcher, but it stops when asked.
+
+        Composing a config is slow, so that happens while the job before runs.
+        """
         keys = ("hydra.sweep.dir", "hydra.sweep.subdir")
         assert self.hydra_context
-        with ThreadPoolExecutor(1) as pool:
-            compose = partial(self.loader.load_sweep_config, self.config)
-            upcoming = pool.submit(compose, jobs[0])
-            for number, following in enumerate([*jobs[1:], None], first_number):
-                config = upcoming.result()
-                config.hydra.job.id = config.hydra.job.num = number
-                upcoming = pool.submit(compose, following) if following else upcoming
-                yield run_job(self.task_function, config, *keys, self.hydra_context)
-                if signals.received or asked_to_stop(self.folder):
-                    return
+
+        @lru_cache(maxsize=1)
+        def compose(index: int) -> DictConfig:
+            return self.loader.load_sweep_config(self.config, jobs[index])
+
+        def compose_ahead(index: int) -> None:
+            if index < len(jobs):
+                with suppress(Exception):  # it is raised again in that job's turn
+                    compose(index)
+
+        for index in range(len(jobs)):
+            config = compose(index)
+            config.hydra.job.id = config.hydra.job.num = first_number + index
+            task = self.task_function
+            if task is run_in_sweep:  # a script with its own @hydra.main has another
+                task = partial(run_in_sweep, meanwhile=partial(compose_ahead, index + 1))
+            yield run_job(task, config, *keys, self.hydra_context)
+            if signals.received or asked_to_stop(self.folder):
+                return
 
     def conclude(self, jobs: Sequence[Run], needs_all: bool = True) -> Outcome:
         """Writes the report. `needs_all` makes one failed job fail the sweep."""

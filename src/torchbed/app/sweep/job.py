@@ -4,6 +4,7 @@ import hashlib
 import os
 import signal
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack
 from itertools import count
 from multiprocessing import parent_process
@@ -24,8 +25,11 @@ from torchbed.utils.errors import UsageError
 from torchbed.utils.files import is_first, try_lock, write_json
 
 
-def run_in_sweep(composed: DictConfig) -> float:
-    """Hydra's task function in a sweep. It returns the optimized metric."""
+def run_in_sweep(composed: DictConfig, meanwhile: Callable[[], None] | None = None) -> float:
+    """Hydra's task function in a sweep. It returns the optimized metric.
+
+    `meanwhile` is called once the job's processes run, when this one would only wait.
+    """
     hydra = HydraConfig.get()
     folder = Path(hydra.runtime.output_dir)
     sweep, launcher = folder.parent, str(hydra.launcher._target_)
@@ -49,7 +53,7 @@ def run_in_sweep(composed: DictConfig) -> float:
             wants_gpu = "joblib" in launcher and plan.config["trainer"].get("devices") == 1
             variables = _reserve_gpu(sweep, plan, stack) if wants_gpu else {}
             # Always in a process of its own, so that nothing leaks from job to job.
-            return execute_on_ranks(plan, ranks, stop_signal, variables)
+            return execute_on_ranks(plan, ranks, stop_signal, variables, meanwhile)
 
     def report_once(outcome: Outcome) -> None:
         digest = hashlib.sha256(outcome.error.encode(errors="replace")).hexdigest()
