@@ -17,6 +17,11 @@ from torchbed.engine.update import Updater, UpdaterLike, Window
 from torchbed.utils.errors import UsageError
 
 
+def objectives_of(schedules: list[Schedule]) -> list[str | None]:
+    """The names of the task's losses, in the order of their turns."""
+    return list(dict.fromkeys(schedule.objective for schedule in schedules))
+
+
 def make_updater(
     schedules: list[Schedule],
     strategy: Strategy,
@@ -28,7 +33,7 @@ def make_updater(
     if not any(parameter.requires_grad for parameter in context.task.parameters()):
         raise UsageError("Every parameter is frozen: there is nothing to train.")
     updaters = []
-    for objective in dict.fromkeys(schedule.objective for schedule in schedules):
+    for objective in objectives_of(schedules):
         optimizers = [each.optimizer for each in schedules if each.objective == objective]
         kind = ClosureUpdater if any(map(needs_closure, optimizers)) else Updater
         updater = kind(objective, optimizers, strategy, scaler, hooks, context)

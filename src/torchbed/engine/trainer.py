@@ -17,7 +17,7 @@ from torchbed.engine.hooks import Hooks
 from torchbed.engine.loop import Loop, Result
 from torchbed.engine.metric_buffer import MetricBuffer
 from torchbed.engine.metrics import scalars_of
-from torchbed.engine.objectives import make_updater
+from torchbed.engine.objectives import make_updater, objectives_of
 from torchbed.engine.parallel import Strategy, make_strategy
 from torchbed.engine.preflight import Preflight
 from torchbed.engine.profiler import Profiler
@@ -138,7 +138,6 @@ def _make_loop(
     profiler.time_iteration(cursor, windows="data")
     profiler.time_methods(evaluator, run="validation")
     profiler.time_methods(checkpointer, write="saving")
-    objectives = list(dict.fromkeys(schedule.objective for schedule in schedules))
     return Loop(
         context=context,
         runtime=runtime,
@@ -149,7 +148,7 @@ def _make_loop(
         hooks=hooks,
         metrics=metrics,
         checkpointer=checkpointer,
-        preflight=Preflight(task, objectives, runtime, cursor, evaluator, hooks),
+        preflight=Preflight(task, objectives_of(schedules), runtime, cursor, evaluator, hooks),
         profiler=profiler,
         seed=seed,
     )
