@@ -70,6 +70,7 @@ class Paths(Callback):
         stats_path=None,
         source: Annotated[str | None, Role.INPUT_PATH] = None,
         into: Annotated[str, Role.OUTPUT_PATH] = "default",
+        noise: Annotated[float, Role.TUNABLE] = 0.0,
     ):
         print("paths:", stats_path, source and os.path.basename(source), into)
 
@@ -121,6 +122,15 @@ def test_a_subclass_inherits_roles_and_one_broken_hint_hides_no_other():
     roles = roles_with(data={"_target_": "test_roles.Subclass"})
     assert roles["data.fold"] == {Role.REPLICATE} and roles["data.size"] == {Role.FIXED}
     assert roles["data.other"] == {Role.TUNABLE}
+
+
+def test_the_entries_of_a_dict_of_paths_keep_the_role_of_their_place():
+    files = {"_target_": "test_roles.Careless", "files": {"a": "x"}}
+    data = {"_target_": "torchbed.engine.Data", "train": files, "val": files}
+    roles = roles_with(model={"net": files}, data=data)
+    assert roles.why_fixed("model.net.files.a")
+    assert roles["data.train.files.a"] == {Role.INPUT_PATH, Role.TUNABLE}
+    assert roles["data.val.files.a"] == {Role.INPUT_PATH, Role.SCORING}
 
 
 def test_a_copy_that_declares_nothing_keeps_the_first_releases_rules():
@@ -217,6 +227,21 @@ def test_reports_pool_declared_replicates_and_ignore_neutral_keys(shell):
     output = shell.train(*grid, "data.fold=1,2", "data.cache=true").succeeds()
     (row,) = rows_of(shell.folder / "sweep/summary.csv")
     assert row["n"] == "3" and output.count("counted once") == 1
+
+
+def test_seeds_are_pooled_although_the_first_made_the_folder_that_they_name(shell):
+    grid = ("-m", *NAMED, "hydra.sweep.dir=sweep")
+    shell.train(*grid, "data.root=cache", "seed=0").succeeds()
+    for folder in ("cache", "other/cache"):
+        (shell.folder / folder).mkdir(parents=True)
+    shell.train(*grid, "data.root=cache,other/cache", "seed=1").succeeds()
+    counts = {row["data.root"]: row["n"] for row in rows_of(shell.folder / "sweep/summary.csv")}
+    assert counts == {"cache": "2", str(shell.folder / "other/cache"): "1"}
+
+
+def test_a_callbacks_tunable_key_is_refused_once_training_has_ended(shell):
+    shell.train(*NAMED, "callbacks.x._target_=test_roles.Paths", "hydra.run.dir=run").succeeds()
+    shell.train("ckpt_path=run", TRUST, "callbacks.x.noise=1").is_refused("would change nothing")
 
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])

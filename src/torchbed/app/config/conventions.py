@@ -7,6 +7,7 @@ hint wins over them, so new code declares its roles and adds nothing here.
 import re
 from functools import cache
 
+from torchbed.app.config.values import Config
 from torchbed.utils.roles import (
     ACTS_AT_START,
     DECIDES_SCORES,
@@ -40,6 +41,11 @@ _CONVENTIONS: list[tuple[list[str], list[object]]] = [
     ([f"logger.*.**{ending}" for ending in _PATH_ENDINGS], [Role.OUTPUT_PATH]),
     ([f"callbacks.*.**{ending}" for ending in _PATH_ENDINGS], [UNDECLARED_PATH]),
 ]
+
+
+def is_download_folder(key: str, node: Config) -> bool:
+    """By torchvision's names. Such a key is a path, although the folder may not exist yet."""
+    return key == "data.root" and "download" in node
 
 
 @cache

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from torchbed.app.config.conventions import is_download_folder
 from torchbed.app.config.graph import graph_nodes
 from torchbed.app.config.roles import Roles
 from torchbed.app.config.values import Config, absolute
@@ -24,8 +25,8 @@ def make_absolute(config: Config, start: str, only: Sequence[str] | None = None)
             key = join_key(parent, name)
             if only is not None and not is_below(key, only):
                 continue
-            if key == "data.root" and "download" in node and _is_text(value):
-                new: Any = absolute(value, start)  # the download makes the folder
+            if is_download_folder(key, node) and _may_be_path(value):
+                new: Any = absolute(value, start)
             else:
                 new = _absolute_if_there(value, start)
                 # The disk is asked first, since asking for a role imports the target, and torch.
@@ -38,27 +39,34 @@ def make_absolute(config: Config, start: str, only: Sequence[str] | None = None)
 def _absolute_if_there(value: Any, start: str) -> Any:
     if isinstance(value, list):
         return [_absolute_if_there(each, start) for each in value]
-    is_there = _is_text(value) and os.path.exists(absolute(value, start))
+    is_there = _may_be_path(value) and os.path.exists(absolute(value, start))
     return absolute(value, start) if is_there else value
 
 
-def _is_text(value: Any) -> bool:
+def _may_be_path(value: Any) -> bool:
     """YAML reads a folder's name like 2024 as a number."""
     return type(value) in (str, int) and value not in ("", "???")
 
 
-def check_inputs(graph: Config, only_root: bool = False) -> None:
-    """Refuses an input path that doesn't exist. The root's are known without torch."""
+def check_inputs(graph: Config) -> None:
+    """Refuses an input path that doesn't exist."""
     roles = Roles(graph)
-    for parent, node in [("", graph)] if only_root else graph_nodes(graph):
-        for name, value in node.items():
-            for path in value if isinstance(value, list) else [value]:
-                if (
-                    path
-                    and isinstance(path, str)
-                    and Role.INPUT_PATH in roles.of(parent, node, name)
-                ):
-                    require(join_key(parent, name), path)
+    for key, node in graph_nodes(graph):
+        _check_inputs_in(key, node, roles)
+
+
+def check_root_inputs(graph: Config) -> None:
+    """The part of `check_inputs` that needs no torch."""
+    _check_inputs_in("", graph, Roles(graph))
+
+
+def _check_inputs_in(parent: str, node: Config, roles: Roles) -> None:
+    for name, value in node.items():
+        entries = value if isinstance(value, list) else [value]
+        texts = [entry for entry in entries if entry and isinstance(entry, str)]
+        if texts and Role.INPUT_PATH in roles.of(parent, node, name):
+            for path in texts:
+                require(join_key(parent, name), path)
 
 
 def check_data_root(data: Config, option: str | None) -> None:

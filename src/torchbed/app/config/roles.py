@@ -4,6 +4,7 @@ A role comes from the parameter's type hint, or else from `conventions.py`.
 """
 
 import difflib
+from collections.abc import Iterator
 from contextlib import suppress
 from inspect import Parameter
 from typing import Annotated, Any, get_args, get_origin
@@ -52,11 +53,12 @@ class Roles:
 
     def of(self, parent: str, node: Config, name: str) -> RoleSet:
         """The roles of `node[name]`, where `node` is the dict under the key `parent`."""
-        key = join_key(parent, name)
-        roles = self._own_roles(key, node, name)
-        if roles - _PATH_ROLES:
-            return roles
-        return roles | (self._inherited_roles(parent) or _default_roles(key))
+        roles: RoleSet = frozenset()
+        for more in self._nearest_first(parent, node, name):
+            roles |= more
+            if roles - _PATH_ROLES:
+                break
+        return roles
 
     def why_fixed(self, key: str) -> str | None:
         """None for a key that may change when the run is continued."""
@@ -88,23 +90,25 @@ class Roles:
                     defaults[key] = known[name]
         return {"roles": roles, "defaults": defaults}
 
+    def _nearest_first(self, parent: str, node: Config, name: str) -> Iterator[RoleSet]:
+        """The key's own roles, then those of each dict above it, then the default."""
+        key = join_key(parent, name)
+        yield self._own_roles(key, node, name)
+        while parent:
+            above, _, name = parent.rpartition(".")
+            yield self._own_roles(parent, self._nodes.get(above, {}), name)
+            if self._is_optimizer_or_scheduler(self._nodes.get(parent, {})):
+                yield frozenset([Role.TUNABLE])
+            parent = above
+        builds_network = key.startswith("model.") and key.count(".") > 1
+        yield frozenset([SHAPES_WEIGHTS if builds_network else Role.TUNABLE])
+
     def _own_roles(self, key: str, node: Config, name: str) -> RoleSet:
         if target := self._target(node):
             for hint in hints_for(target, name):
                 if roles := _roles_in(hint):
                     return roles
         return conventional_roles(key)
-
-    def _inherited_roles(self, key: str) -> RoleSet:
-        """What the dict under `key` hands down: its own roles, or the nearest above it."""
-        while key:
-            parent, _, name = key.rpartition(".")
-            if roles := self._own_roles(key, self._nodes.get(parent, {}), name):
-                return roles
-            if self._is_optimizer_or_scheduler(self._nodes.get(key, {})):
-                return frozenset([Role.TUNABLE])
-            key = parent
-        return frozenset()
 
     def _is_optimizer_or_scheduler(self, node: Config) -> bool:
         if not (node.get("_partial_") and (target := self._target(node))):
@@ -124,11 +128,6 @@ class Roles:
             with suppress(Exception):  # the job meets the same error, and reports it
                 self._targets[path] = signature_owner("_target_", path)
         return self._targets[path]
-
-
-def _default_roles(key: str) -> RoleSet:
-    builds_network = key.startswith("model.") and key.count(".") > 1
-    return frozenset([SHAPES_WEIGHTS if builds_network else Role.TUNABLE])
 
 
 def _roles_in(hint: Any) -> RoleSet:

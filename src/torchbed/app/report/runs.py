@@ -10,9 +10,10 @@ from typing import Any
 
 from torchbed.app.config.values import is_evaluation
 from torchbed.utils.errors import UsageError
-from torchbed.utils.nested import flatten
+from torchbed.utils.nested import flatten, lookup
+from torchbed.utils.roles import Role
 from torchbed.utils.runs import Run
-from torchbed.utils.text import printable
+from torchbed.utils.text import printable, show
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +31,15 @@ class RunSummary:
     @property
     def folder(self) -> Path:
         return self.run.folder
+
+    def typed(self, key: str) -> Any:
+        """The value in the run's first command. None if it may have come from elsewhere since."""
+        if self.settings.get("ckpt_path") or self.settings.get("changes"):
+            return None
+        try:
+            return lookup(self.run.composed_config, key)
+        except UsageError:
+            return None
 
     def curve(self, metric: str) -> dict[int, float]:
         """The metric by step, as far as `metrics.csv` has it."""
@@ -58,7 +68,22 @@ def find_runs(folders: Sequence[Path]) -> list[RunSummary]:
             runs.append(run)
     if not runs:
         raise UsageError(f"There are no runs in {printable(', '.join(map(str, folders)))}.")
+    _prefer_typed_paths(runs)
     return runs
+
+
+def _prefer_typed_paths(runs: list[RunSummary]) -> None:
+    """Gives runs of one command the same path, also where the first run made that folder.
+
+    A `Role.PATH` is stored as typed until it exists, and as an absolute path from then on.
+    """
+    for key in {key for run in runs for key, roles in run.roles.items() if Role.PATH in roles}:
+        with_path = [run for run in runs if run.settings.get(key)]
+        stored = {show(run.settings[key]) for run in with_path}
+        if len(stored) > 1:
+            for run in with_path:
+                if (typed := run.typed(key)) and show(typed) in stored:
+                    run.settings[key] = typed
 
 
 def _run_folders(top: Path) -> Iterator[Path]:

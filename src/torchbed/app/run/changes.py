@@ -54,7 +54,7 @@ def refuse_too_late(changed: Differences, config: Config, step: int) -> None:
     """For a run with no update left, whose results would pass for those of the new values."""
     roles = Roles(config)
     for key, (_, new) in changed.items():
-        if not roles.has(key, Role.LIMIT, Role.SCORING) and not key.startswith("callbacks."):
+        if roles.has(key, Role.TUNABLE):
             raise UsageError(
                 f"{key}={show(new)} would change nothing: training has ended, at step {step}. "
                 "Raise its limit or patience, or use eval.py to evaluate."
@@ -64,11 +64,7 @@ def refuse_too_late(changed: Differences, config: Config, step: int) -> None:
 def record_changes(changed: Differences, config: Config, step: int, has_schedule: bool) -> None:
     """Lists the old values under `changes`, so that reports don't pool the run with others."""
     roles = Roles(config)
-    # Only a schedule makes a run that was extended differ from one that was long from the start.
-    before = [
-        f"{key}={show(old)}"
-        for key, (old, _) in changed.items()
-        if has_schedule or not roles.has(key, Role.LIMIT)
-    ]
-    if before:
-        config["changes"] = [*config.get("changes", ()), f"{' '.join(before)} until step {step}"]
+    if not has_schedule:  # an extended run then equals one that was long from the start
+        changed = {key: values for key, values in changed.items() if not roles.has(key, Role.LIMIT)}
+    if before := " ".join(f"{key}={show(old)}" for key, (old, _) in changed.items()):
+        config["changes"] = [*config.get("changes", ()), f"{before} until step {step}"]

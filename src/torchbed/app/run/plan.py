@@ -64,7 +64,7 @@ class Plan(ABC):
         stored_keys = set(self.earlier or ()) - {"paths"}  # the run's variables and records
         checks.check_quickly(self.config, variables(composed) | stored_keys)
         graph = self.graph_to_build()
-        paths.check_inputs(graph, only_root=True)
+        paths.check_root_inputs(graph)
         paths.check_data_root(graph["data"], self.config["choices"].get("data"))
 
     def keep_hydra_settings(self, composed: DictConfig, hydra: DictConfig) -> None:
