@@ -41,12 +41,12 @@ class Updater:
         self.optimized_parameters = [p for group in groups for p in group["params"]]
         # torch refuses to unscale float16 weights' gradients, but a fused optimizer trains them.
         is_half = any(p.dtype == torch.float16 for p in self.optimized_parameters)
-        is_needed = self.settings.gradient_clip_val or self.hooks.has("on_gradients")
-        self._unscales = self.scaler.is_enabled() and (is_needed or not is_half)
+        reads_gradients = self.settings.gradient_clip_val or self.hooks.has("on_gradients")
+        self._unscales = self.scaler.is_enabled() and (reads_gradients or not is_half)
 
     def update(self, window: Window) -> list[StepResult]:
         results = self.forward_backward(window)
-        self.unscale_gradients()  # from here on they have their true size, also in 16-mixed
+        self.unscale_gradients()  # to their true size; for float16 weights, see `reads_gradients`
         self.call_on_gradients()
         self.clip_gradients()
         self.step()
