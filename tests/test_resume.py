@@ -58,8 +58,20 @@ SCHEDULERS = {
     "plateau": partial(lr_scheduler.ReduceLROnPlateau, patience=0, threshold=0.2),
 }
 MULTI_STEP = partial(lr_scheduler.MultiStepLR, milestones=[1, 2, 2, 7], gamma=0.5)
+
+
+class HoldingAFunction(lr_scheduler.LRScheduler):
+    def __init__(self, optimizer):
+        self.decay = lambda count: 0.9**count
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        return [rate * self.decay(self.last_epoch) for rate in self.base_lrs]
+
+
 EVERY_SCHEDULER = {
     **SCHEDULERS,
+    "function": HoldingAFunction,
     "lambda": partial(lr_scheduler.LambdaLR, lr_lambda=lambda count: 1 / (1 + count)),
     "multiplicative": partial(lr_scheduler.MultiplicativeLR, lr_lambda=lambda count: 0.8),
     "multi step": MULTI_STEP,

@@ -4,6 +4,7 @@ import logging
 import warnings
 from collections import Counter
 from collections.abc import Sequence
+from inspect import isfunction
 from typing import Any
 
 import torch
@@ -43,12 +44,13 @@ class Schedule(Stateful):
         self.monitor: Monitor | None = None
         self.total: int | None = None  # the steps that the scheduler spans, if it ends
         self.count = 0  # the scheduler's steps so far
+        self._functions: dict[str, Any] = {}  # in the new scheduler's state
         if optimization.scheduler:
             self._build_scheduler(optimization.scheduler, optimization)
         self._create_momentum_buffers()
         # To tell, when the run is continued, which settings were changed.
         self._initial = [dict(group, params=None) for group in self.optimizer.param_groups]
-        self._initial_scheduler = _as_text(self.scheduler.state_dict() if self.scheduler else {})
+        self._initial_scheduler = _as_text(self._scheduler_state())
 
     def _build_scheduler(self, factory: Any, optimization: Optimization) -> None:
         if accepts(factory, "total_steps"):
@@ -60,6 +62,7 @@ class Schedule(Stateful):
                     "these limits. Set trainer.max_steps."
                 )
         self.scheduler = build("model.scheduler", factory, self.optimizer, total_steps=self.total)
+        self._functions = {k: x for k, x in self.scheduler.state_dict().items() if isfunction(x)}
         self.interval = optimization.interval
         if optimization.interval == "auto":
             spans_run = self.total is not None or hasattr(self.scheduler, "total_steps")
@@ -98,7 +101,7 @@ class Schedule(Stateful):
     def state_dict(self) -> dict[str, Any]:
         return {
             "optimizer": self.optimizer.state_dict(),
-            "scheduler": self.scheduler.state_dict() if self.scheduler else {},
+            "scheduler": self._scheduler_state(),
             "count": self.count,
             "steps_per_epoch": self.length.steps_per_epoch,
             "initial_groups": self._initial,
@@ -127,6 +130,12 @@ class Schedule(Stateful):
         else:
             kept = {name: x for name, x in state["scheduler"].items() if name not in changed}
             self.scheduler.load_state_dict({**self.scheduler.state_dict(), **kept})
+
+    def _scheduler_state(self) -> dict[str, Any]:
+        """Less the functions that it was built with, which a checkpoint can't load safely."""
+        state = self.scheduler.state_dict() if self.scheduler else {}
+        unchanged = [name for name, value in self._functions.items() if state.get(name) is value]
+        return {name: value for name, value in state.items() if name not in unchanged}
 
     def _apply_new_options(self, initial_then: list[dict[str, Any]]) -> set[str]:
         """Sets the optimizer's options that differ from the saved run's, and names them."""
