@@ -118,6 +118,7 @@ def test_the_trainers_yaml_and_signature_agree():
     written = yaml.safe_load((ROOT / "conf/trainer/default.yaml").read_text())
     del written["_target_"]
     assert written == {name: field.default for name, field in Settings.__dataclass_fields__.items()}
+    assert all(type(value) is type(getattr(Settings, name)) for name, value in written.items())
 
 
 def test_links_in_the_docs_lead_somewhere():

@@ -12,11 +12,13 @@ from parts import points
 from torch import nn
 from torch.nn.functional import cross_entropy
 
+from torchbed.app.config.compare import differences
 from torchbed.app.config.paths import check_inputs, make_absolute
 from torchbed.app.config.roles import Roles
 from torchbed.engine import Callback, Data, Fixed, Optimization, Role, Task, UsageError
 from torchbed.tasks.classifier import Classifier
 from torchbed.tasks.schedulers import WarmupCosine
+from torchbed.utils.nested import assign
 
 TRUST = "trusted_targets=[torchbed,torch,test_roles]"
 
@@ -239,6 +241,43 @@ def test_seeds_are_pooled_although_the_first_made_the_folder_that_they_name(shel
     assert counts == {"cache": "2", str(shell.folder / "other/cache"): "1"}
 
 
+@pytest.mark.parametrize(
+    ("key", "old", "new", "is_same"),
+    [
+        ("trainer.limit_train_batches", 1.0, 1, False),
+        ("trainer.val_check_interval", 1, 1.0, False),
+        ("trainer.overfit_batches", 0, 0.0, True),
+        ("trainer.gradient_clip_val", 1.0, 1, True),
+        ("model.optimizer.lr", 1.0, 1, True),
+        ("data.std", [1.0], [1], True),
+        ("model.unhinted", [{"share": 1.0}], [{"share": 1}], False),
+        ("model.unhinted", [{"a": 1, "b": 2}], [{"b": 2, "a": 1}], True),
+        ("model.unhinted", "1", 1, False),
+    ],
+)
+def test_1_is_1_point_0_only_where_the_hint_says_float(key, old, new, is_same):
+    def config(value):
+        made = {"_target_": "torchbed.app.experiment.Experiment"}
+        assign(made, "trainer._target_", "torchbed.engine.Trainer")
+        assign(made, "data._target_", "torchbed.data.digits.Digits")
+        assign(made, "model.optimizer._target_", "torch.optim.SGD")
+        assign(made, key, value)
+        return made
+
+    assert list(differences(config(old), config(new))) == ([] if is_same else [key])
+
+
+def test_one_batch_is_another_experiment_than_all_but_a_float_has_two_spellings(shell):
+    first = (*NAMED, "data.batch_size=4", "trainer.gradient_clip_val=1")
+    shell.train(*first, "seed=0", "hydra.run.dir=sweep/0").succeeds()
+    one_batch = (*first, "seed=0", "hydra.run.dir=sweep/0", "trainer.limit_train_batches=1")
+    shell.train(*one_batch).is_refused("1.0 there, 1 here")
+    grid = ("trainer.gradient_clip_val=1.0", "trainer.limit_train_batches=1,1.0", "seed=1")
+    shell.train("-m", *first[:-1], *grid, "hydra.sweep.dir=sweep").succeeds()
+    rows = rows_of(shell.folder / "sweep/summary.csv")
+    assert {row["trainer.limit_train_batches"]: row["n"] for row in rows} == {"1.0": "2", "1": "1"}
+
+
 def test_a_callbacks_tunable_key_is_refused_once_training_has_ended(shell):
     shell.train(*NAMED, "callbacks.x._target_=test_roles.Paths", "hydra.run.dir=run").succeeds()
     shell.train("ckpt_path=run", TRUST, "callbacks.x.noise=1").is_refused("would change nothing")
@@ -253,6 +292,8 @@ def test_a_run_that_max_time_ended_refuses_a_new_rate(shell, ranks):
     steps, before = result_of(run)["global_step"], contents_of(run)
     shell.train("ckpt_path=run", "model.optimizer.lr=0.1").is_refused("would change nothing")
     assert contents_of(run) == before
+    output = shell.train("ckpt_path=run", "trainer.max_epochs=9999").succeeds()
+    assert f"trainer.max_time ended training at step {steps}, so the new limit" in output
     longer = ("trainer.max_time=null", f"trainer.max_steps={steps + 1}")
     shell.train("ckpt_path=run", "model.optimizer.lr=0.1", *longer).succeeds()
     assert result_of(run)["global_step"] == steps + 1

@@ -185,7 +185,7 @@ class Loop:
         """Saves if a callback asked, raises if a signal came, and says whether to stop."""
         # Only the main rank's time counts, since that is the one in the checkpoints.
         seconds = self._seconds() if self.settings.max_time and self.runtime.is_main else 0
-        has_ended = timing.has_ended(self.settings, self.progress, seconds)
+        has_ended = timing.ended_by(self.settings, self.progress, seconds) is not None
         stop = has_ended or not self.settings.limit_train_batches
         # Ranks notice signals and clocks at different steps, so they have to agree.
         signum, save, any_rank_stops = self.runtime.all_reduce_max(

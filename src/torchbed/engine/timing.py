@@ -38,13 +38,17 @@ def run_length(settings: Settings, steps_per_epoch: int | None) -> RunLength:
     return RunLength(max_steps, epochs, steps_per_epoch, ends_by_epochs=False)
 
 
-def has_ended(settings: Settings, progress: Progress, seconds: float) -> bool:
-    return bool(
-        (settings.max_steps and progress.step >= settings.max_steps)
-        or (settings.max_epochs and progress.full_epochs >= settings.max_epochs)
-        or (settings.max_seconds and seconds >= settings.max_seconds)
-        or (progress.stop_requests and progress.full_epochs >= settings.min_epochs)
-    )
+def ended_by(settings: Settings, progress: Progress, seconds: float) -> str | None:
+    """The key of the limit or the callback that has ended training. None while it goes on."""
+    if settings.max_steps and progress.step >= settings.max_steps:
+        return "trainer.max_steps"
+    if settings.max_epochs and progress.full_epochs >= settings.max_epochs:
+        return "trainer.max_epochs"
+    if settings.max_seconds and seconds >= settings.max_seconds:
+        return "trainer.max_time"
+    if progress.stop_requests and progress.full_epochs >= settings.min_epochs:
+        return f"callbacks.{progress.stop_requests[0]}"
+    return None
 
 
 def check_limits(settings: Settings, progress: Progress) -> None:

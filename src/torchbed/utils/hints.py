@@ -52,6 +52,17 @@ def check_value(key: str, value: Any, hint: Any) -> None:
     raise UsageError(f"{message} Did you mean {near}?" if near else message)
 
 
+def is_float(hint: Any) -> bool:
+    """Whether 1 means 1.0. Not for `int | float`, which may be a count or a share."""
+    leaves = _leaves(hint)
+    return float in leaves and int not in leaves
+
+
+def _leaves(hint: Any) -> list[Any]:
+    inner = get_args(hint)[:1] if get_origin(hint) is Annotated else get_args(hint)
+    return [leaf for each in inner for leaf in _leaves(each)] if inner else [hint]
+
+
 def _without_roles(hint: Any) -> Any:
     if get_origin(hint) is not Annotated:
         return hint

@@ -6,7 +6,7 @@ from typing import Any
 from torchbed.app.config.graph import graph_nodes
 from torchbed.app.config.paths import rebase
 from torchbed.app.config.roles import Roles
-from torchbed.app.config.values import Config, absolute
+from torchbed.app.config.values import Config, absolute, normalised
 from torchbed.utils.nested import flatten, lookup, nodes
 
 Differences = dict[str, tuple[Any, Any]]  # each key's old and new value
@@ -16,8 +16,12 @@ def differences(old: Config, new: Config) -> Differences:
     """Only `new` has its targets imported, so `old` need not be trusted."""
     before, after = map(flatten, with_same_keys(old, new))
     data_dirs = lookup(old, "paths.data_dir"), lookup(new, "paths.data_dir")
-    pairs = {key: (before.get(key), after.get(key)) for key in before | after}
-    return {key: pair for key, pair in pairs.items() if not _is_same(*pair, *data_dirs)}
+    roles, found = Roles(new), {}
+    for key in before | after:
+        pair = before.get(key), after.get(key)
+        if not (_is_same_value(*pair, key, roles) or _is_same_path(*pair, *data_dirs)):
+            found[key] = pair
+    return found
 
 
 def with_same_keys(old: Config, new: Config) -> tuple[Config, Config]:
@@ -37,9 +41,16 @@ def with_same_keys(old: Config, new: Config) -> tuple[Config, Config]:
     return old, new
 
 
-def _is_same(old: Any, new: Any, old_data_dir: str | None, new_data_dir: str | None) -> bool:
+def _is_same_value(old: Any, new: Any, key: str, roles: Roles) -> bool:
+    """Not by `==`: a limit of 1 is one batch, and 1.0 is all of them."""
+    # Only an unclear case asks for the hint, since that imports the target.
+    is_float = old == new and repr(old) != repr(new) and roles.is_float(key)
+    return repr(normalised(old, is_float)) == repr(normalised(new, is_float))
+
+
+def _is_same_path(old: Any, new: Any, old_data_dir: str | None, new_data_dir: str | None) -> bool:
     """A moved data folder is no difference, and nor is a path that became absolute."""
-    if old == new or rebase(old, old_data_dir, new_data_dir) == new:
-        return True
-    are_texts = isinstance(old, str) and isinstance(new, str)
-    return are_texts and (old == absolute(new) or new == absolute(old))
+    if not (isinstance(old, str) and isinstance(new, str)):
+        return False
+    is_moved = rebase(old, old_data_dir, new_data_dir) == new
+    return is_moved or old == absolute(new) or new == absolute(old)

@@ -14,6 +14,7 @@ from torchbed.app.config.graph import graph_nodes
 from torchbed.app.config.signatures import TRAINER, hints_for, parameters_of, signature_owner
 from torchbed.app.config.values import Config
 from torchbed.utils.errors import warn_once
+from torchbed.utils.hints import is_float
 from torchbed.utils.nested import join_key
 from torchbed.utils.roles import PLACES_SAMPLES, SHAPES_WEIGHTS, Fixed, Role
 
@@ -67,6 +68,12 @@ class Roles:
         reasons += [reason for role, reason in _WHY_FIXED.items() if role in roles]
         return reasons[0] if reasons else None
 
+    def is_float(self, key: str) -> bool:
+        """Whether the nearest type hint says that 1 and 1.0 are one value."""
+        parent, _, name = key.rpartition(".")
+        target = self._target(self._nodes.get(parent, {}))
+        return bool(target) and is_float(next(filter(None, hints_for(target, name)), None))
+
     def defaults(self, node: Config) -> Config:
         """What the node's target takes for arguments that are left out, where YAML can say it."""
         target = self._target(node)
@@ -79,7 +86,7 @@ class Roles:
 
     def describe(self) -> dict[str, Any]:
         """For `keys.yaml`, from which reports learn this without importing anything."""
-        roles, defaults = {}, {}
+        roles, defaults, floats = {}, {}, []
         for parent, node in self._nodes.items():
             known = self.defaults(node)
             for name in node:
@@ -88,7 +95,9 @@ class Roles:
                     roles[key] = names
                 if name in known:
                     defaults[key] = known[name]
-        return {"roles": roles, "defaults": defaults}
+                if self.is_float(key):
+                    floats.append(key)
+        return {"roles": roles, "defaults": defaults, "floats": floats}
 
     def _nearest_first(self, parent: str, node: Config, name: str) -> Iterator[RoleSet]:
         """The key's own roles, then those of each dict above it, then the default."""

@@ -35,6 +35,15 @@ def resolve(composed: DictConfig, hydra: DictConfig) -> Config:
     return config
 
 
+def normalised(value: Any, is_float: bool) -> Any:
+    """Gives values that mean the same one `repr`. 1 and 1.0 differ, unless the key `is_float`."""
+    if isinstance(value, list | tuple):
+        return [normalised(each, is_float) for each in value]
+    if isinstance(value, dict):
+        return {name: normalised(value[name], is_float) for name in sorted(value, key=str)}
+    return float(value) if type(value) is int and (is_float or value == 0) else value
+
+
 def is_evaluation(config: Mapping[Any, Any]) -> bool:
     return bool(config.get("mode"))
 

@@ -24,6 +24,7 @@ class RunSummary:
     settings: dict[str, Any]  # the flat config; empty if the job failed before it had one
     roles: dict[str, list[str]]  # by key, as the run recorded them
     defaults: dict[str, Any]
+    floats: set[str]  # the keys for which 1 means 1.0
     status: str
     metrics: dict[str, float]
     result: dict[str, Any]
@@ -106,7 +107,8 @@ def _read(folder: Path) -> RunSummary:
         metrics = {k: math.nan if x is None else float(x) for k, x in result["metrics"].items()}
         roles = {key: list(map(str, names)) for key, names in keys.get("roles", {}).items()}
         defaults = dict(keys.get("defaults", {}))
+        floats = set(keys.get("floats", ()))
         status = str(result["status"])
     except (KeyError, AttributeError, TypeError, ValueError):
         raise UsageError(f"{folder} has a result.json or keys.yaml that is not a run's.") from None
-    return RunSummary(run, flatten(config), roles, defaults, status, metrics, result)
+    return RunSummary(run, flatten(config), roles, defaults, floats, status, metrics, result)

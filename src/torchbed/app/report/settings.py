@@ -4,6 +4,7 @@ from collections import defaultdict
 from typing import Any
 
 from torchbed.app.config.roles import POOLED, Roles
+from torchbed.app.config.values import normalised
 from torchbed.app.report.runs import RunSummary
 from torchbed.utils.nested import join_key
 from torchbed.utils.roles import Role
@@ -23,6 +24,7 @@ class RunKeys:
         self._roles: dict[str, set[object]] = {}
         # By the key and the name of the target that they belong to.
         self._defaults: dict[tuple[str, str], Flat] = defaultdict(dict)
+        self._floats = {key for run in runs for key in run.floats}
         for run in runs:
             for key, roles in run.roles.items():
                 self._roles.setdefault(key, set()).update(roles)
@@ -50,7 +52,9 @@ class RunKeys:
 
     def configuration(self, config: Flat) -> str:
         """The same text for runs that are pooled."""
-        return repr(sorted((key, _text(config, key)) for key in config if self.is_setting(key)))
+        return repr(
+            sorted((key, self._text(config, key)) for key in config if self.is_setting(key))
+        )
 
     def replicate(self, config: Flat) -> str:
         """What tells pooled runs apart: the seed, and any other key with that role."""
@@ -59,7 +63,7 @@ class RunKeys:
     def columns(self, configs: list[Flat]) -> list[str]:
         """The keys that differ. A group's option stands for those that come and go with it."""
         keys = dict.fromkeys(key for config in configs for key in config)
-        texts = {key: [_text(config, key) for config in configs] for key in keys}
+        texts = {key: [self._text(config, key) for config in configs] for key in keys}
         differing = [key for key in keys if len(set(texts[key])) > 1]
         groups = [key for key in differing if self._is_group_of_settings(key)]
         prefixes = tuple(group.removeprefix("choices.").replace("/", ".") for group in groups)
@@ -84,10 +88,8 @@ class RunKeys:
         parent, _, group = key.partition(".")
         return parent == "choices" and group != "hparams_search" and self.is_setting(group)
 
-
-def _text(config: Flat, key: str) -> str:
-    """0 and 0.0 are one setting; 1 and 1.0 are not, as limits. The data folder may move."""
-    value = config.get(key, _ABSENT)
-    if value == str(config.get("paths.data_dir")):
-        return ""
-    return "0" if value == 0 else show(value)
+    def _text(self, config: Flat, key: str) -> str:
+        value = config.get(key, _ABSENT)
+        if value == str(config.get("paths.data_dir")):  # that folder may move
+            return ""
+        return show(normalised(value, key in self._floats))

@@ -50,15 +50,17 @@ def changed_settings(earlier: Config, config: Config) -> Differences:
     }
 
 
-def refuse_too_late(changed: Differences, config: Config, step: int) -> None:
+def refuse_too_late(changed: Differences, config: Config, limit: str, step: int) -> None:
     """For a run with no update left, whose results would pass for those of the new values."""
     roles = Roles(config)
     for key, (_, new) in changed.items():
         if roles.has(key, Role.TUNABLE):
             raise UsageError(
-                f"{key}={show(new)} would change nothing: training has ended, at step {step}. "
-                "Raise its limit or patience, or use eval.py to evaluate."
+                f"{key}={show(new)} would change nothing: {limit} ended training at step {step}. "
+                "Raise that limit or its patience, or use eval.py to evaluate."
             )
+    if limit not in changed and any(roles.has(key, Role.LIMIT) for key in changed):
+        log.warning("%s ended training at step %d, so the new limit adds no update.", limit, step)
 
 
 def record_changes(changed: Differences, config: Config, step: int, has_schedule: bool) -> None:

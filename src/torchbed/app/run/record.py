@@ -9,7 +9,7 @@ from torchbed.app.run import changes
 from torchbed.app.run.commands import short_path
 from torchbed.app.run.plan import Plan
 from torchbed.engine import Callback, Context, Mode, Monitor
-from torchbed.engine.timing import has_ended
+from torchbed.engine.timing import ended_by
 from torchbed.utils.monitor import infer_mode
 from torchbed.utils.settings import Settings
 from torchbed.utils.text import printable
@@ -48,8 +48,8 @@ class Record(Callback):
         changed = changes.changed_settings(self.plan.earlier, config)
         if any(key.startswith("callbacks.") for key in changed):
             progress = replace(progress, stop_requests=[])  # a new patience may withdraw them
-        if has_ended(self.settings, progress, progress.seconds):
-            changes.refuse_too_late(changed, config, progress.step)
+        if limit := ended_by(self.settings, progress, progress.seconds):
+            changes.refuse_too_late(changed, config, limit, progress.step)
         changes.record_changes(changed, config, progress.step, bool(context.schedulers))
 
     def on_fit_start(self, context: Context) -> None:
