@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from dataclasses import dataclass
 from typing import Annotated
 
 import pytest
@@ -124,6 +125,23 @@ def test_a_subclass_inherits_roles_and_one_broken_hint_hides_no_other():
     roles = roles_with(data={"_target_": "test_roles.Subclass"})
     assert roles["data.fold"] == {Role.REPLICATE} and roles["data.size"] == {Role.FIXED}
     assert roles["data.other"] == {Role.TUNABLE}
+
+
+@dataclass
+class Factory:
+    width: int
+
+    def __call__(self, input_shape, num_classes):
+        return nn.Sequential(nn.Flatten(), nn.Linear(64, self.width), nn.Linear(self.width, 10))
+
+
+narrow = Factory(7)
+
+
+def test_a_target_may_be_an_object_that_has_no_hash(shell):
+    net = ("~model.net", "+model.net={_target_:test_roles.narrow,_partial_:true}")
+    shell.train(*net, "trainer.max_epochs=1", "hydra.run.dir=run").succeeds()
+    assert checkpoint_of(shell.folder / "run")["state_dict"]["net.1.weight"].shape == (7, 64)
 
 
 def test_the_entries_of_a_dict_of_paths_keep_the_role_of_their_place():

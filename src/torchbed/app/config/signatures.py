@@ -4,7 +4,6 @@ import inspect
 import pkgutil
 import sys
 from collections.abc import Iterator
-from functools import cache
 from inspect import Parameter
 from types import SimpleNamespace
 from typing import Any, get_type_hints
@@ -57,7 +56,6 @@ def signature_owner(key: str, path: Any) -> Any:
     return Settings if path == TRAINER else locate(key, path)
 
 
-@cache
 def parameters_of(target: Any) -> tuple[dict[str, Parameter], bool]:
     """Its parameters with their hints, and whether it may take others.
 
