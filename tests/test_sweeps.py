@@ -60,7 +60,6 @@ def test_a_job_equals_the_run_alone_and_a_wider_grid_adds_jobs(shell):
     assert list(rows[0])[:3] == ["model", "model.net.dropout", "val/acc_mean"]
 
 
-@pytest.mark.slow
 def test_a_script_with_its_own_task_function_can_sweep(shell):
     (shell.folder / "mine.py").write_text(
         f"import hydra\n@hydra.main({str(ROOT / 'conf')!r}, 'train', version_base='1.3')\n"
@@ -69,6 +68,7 @@ def test_a_script_with_its_own_task_function_can_sweep(shell):
     assert "seed 3\nseed 4" in shell.python("mine.py", "-m", "seed=3,4").succeeds()
 
 
+@pytest.mark.slow
 def test_failed_jobs_are_recorded_and_retried(shell):
     grid = (
         *SWEEP,

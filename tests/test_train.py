@@ -30,7 +30,7 @@ SHORT = ("trainer.max_epochs=2", "hydra.run.dir=run")
 
 
 def test_the_default_reaches_95_percent(shell):
-    """With a seed, since about one drawn seed in a hundred ends just below."""
+    """With a seed, since a rare drawn seed ends just below."""
     shell.train("seed=0", "hydra.run.dir=run").succeeds()
     assert result_of(shell.folder / "run")["metrics"]["test/acc"] >= 0.95
 

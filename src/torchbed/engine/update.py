@@ -46,7 +46,7 @@ class Updater:
 
     def update(self, window: Window) -> list[StepResult]:
         results = self.forward_backward(window)
-        self.unscale_gradients()  # to their true size; for float16 weights, see `reads_gradients`
+        self.unscale_gradients()  # undoes the loss scaling of 16-mixed
         self.call_on_gradients()
         self.clip_gradients()
         self.step()
