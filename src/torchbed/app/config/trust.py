@@ -13,7 +13,7 @@ from torchbed.utils.text import printable, show
 
 # The default prefixes also hold helpers that write, download or unpickle files.
 _CORE = ("torchbed.app", "torchbed.utils", "torchbed.engine")
-_SAFE_IN_CORE = ("torchbed.engine.trainer.Trainer", "torchbed.engine.contracts.Data")
+_SAFE_IN_CORE = ("torchbed.engine.trainer.Trainer", "torchbed.engine.contracts.data.Data")
 _LIBRARIES = ("torch", "torchvision", "torchmetrics")
 _UNSAFE_IN_LIBRARIES = ("torch.utils.data.datapipes", "torch.utils.data.graph", "torch.nn.parallel")
 

@@ -1,0 +1,106 @@
+"""What the trainer asks of callbacks and loggers, and what it shows them."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from torchbed.engine.contracts.progress import Progress
+from torchbed.engine.contracts.task import Task
+from torchbed.utils.monitor import Monitor
+
+
+@dataclass
+class Context:
+    """What a callback sees. Callbacks run on every rank, with the same metrics."""
+
+    task: Task
+    optimizers: list[Optimizer]
+    progress: Progress
+    config: dict[str, Any]
+    folder: Path | None
+    parent: Path | None  # the checkpoint that this start continues
+    is_main: bool  # only this rank prints and writes files
+    world_size: int
+    max_epochs: int | None
+    total_steps: int | None = None
+    steps_per_epoch: int | None = None
+    metrics: dict[str, float] = field(default_factory=dict)  # the latest value of each
+    logging: bool = False  # whether this update is one of every `log_every_n_steps`
+    objective: str | None = None  # whose gradients `on_gradients` sees
+    best_path: Path | None = None  # the checkpoint that the final evaluation uses
+    # What the three methods below leave for the loop.
+    row: dict[str, Any] = field(default_factory=dict)  # logged, and not yet sent to the loggers
+    save_requested: bool = False
+    caller: str = ""  # the name of the callback whose hook is running
+
+    schedulers: list[Any] = field(default_factory=list)  # of those optimizers that have one
+
+    def log(self, name: str, value: float | Tensor) -> None:
+        """Sends the loggers a scalar, or an image as channels x height x width in [0, 1]."""
+        self.row[name] = value
+
+    def request_save(self) -> None:
+        self.save_requested = True
+
+    def request_stop(self, wanted: bool = True) -> None:
+        """Ends training once `min_epochs` are done. False withdraws this callback's request."""
+        others = [name for name in self.progress.stop_requests if name != self.caller]
+        self.progress.stop_requests = [*others, self.caller] if wanted else others
+
+
+class Stateful:
+    """A part of the checkpoint. State holds tensors and plain Python values only."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Called before the fit starts."""
+
+
+class Callback(Stateful):
+    monitor: Monitor | None = None
+
+    def on_setup(self, context: Context) -> None:
+        """The place to check the task: the state is loaded, and nothing is written yet."""
+
+    def on_fit_start(self, context: Context) -> None:
+        """At every start, also of a continued run."""
+
+    def on_epoch_start(self, context: Context) -> None: ...
+
+    def on_gradients(self, context: Context) -> None:
+        """The update's gradients are complete and not yet clipped."""
+
+    def on_step_end(self, context: Context) -> None: ...
+
+    def on_validation_end(self, context: Context) -> None: ...
+
+    def on_epoch_end(self, context: Context) -> None: ...
+
+    def on_save(self, context: Context) -> None:
+        """`last.ckpt` has just been written."""
+
+    def on_fit_end(self, context: Context) -> None:
+        """The final weights are saved and validated. State changed here isn't kept."""
+
+    def evaluation_weights(self) -> dict[str, Tensor]:
+        """Entries of the task's state dict that evaluation uses instead of the trained ones."""
+        return {}
+
+
+class Logger(Stateful):
+    """Runs on the main rank only. An exception in mid-run becomes a warning."""
+
+    def start(self, folder: Path, config: dict[str, Any], source: Path | None) -> None:
+        """`source` is the folder of the run that is continued: `folder`, unless it branches."""
+
+    def log_scalars(self, scalars: dict[str, float], step: int, epoch: int) -> None: ...
+
+    def log_image(self, name: str, image: Tensor, step: int) -> None: ...
+
+    def finish(self, status: str, metrics: dict[str, float]) -> None:
+        """`status` is "finished", "interrupted" or "failed"; only the first has metrics."""
