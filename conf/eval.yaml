@@ -7,4 +7,4 @@ _target_: torchbed.app.evaluation.Evaluation
 
 name: eval
 mode: test # test, validate, predict or export
-input: null # for mode=predict: an image or a folder of images, instead of the test split
+input: null # for mode=predict: new inputs instead of the test split, such as a folder of images

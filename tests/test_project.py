@@ -25,7 +25,7 @@ MODULES = {
     for path in PACKAGE.rglob("*.py")
 }
 MAY_IMPORT = {
-    "utils": {"utils", "yaml", "rich"},
+    "utils": {"utils", "yaml", "rich", "matplotlib"},
     "nets": {"torch", "torchvision"},
     "engine": {"engine", "utils", "torch", "numpy"},
 }

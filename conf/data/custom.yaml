@@ -7,6 +7,13 @@ num_classes: null # null reads it from the labels
 val_fraction: 0.1 # 0: no validation
 split_seed: 0 # chooses the held-out samples, whatever the run's seed
 batch_size: 64 # of all processes together
+drop_last: null # true leaves out a last training batch that is short
 num_workers: 0 # processes that load; never changes a result
 shuffle: true # the training samples, anew each epoch
 collate_fn: null # from a list of samples to a batch; give its _target_ and _partial_
+train_collate_fn: null # in its place for training, as MixUp needs
+sample_weights: null # one for each sample of train: each epoch draws by them, with replacement
+sharded: null # whether each process's streams hold its own share, or which do: [train]; null compares them
+input_keys: null # the entries of a batch that are the network's arguments; null: the main array
+label_key: null # the entry that is the label; null: label, labels, target, targets or y
+ignore_index: null # a label that doesn't count, beside -100

@@ -12,6 +12,7 @@ net:
   _partial_: true # called later, with input_shape and num_classes if it takes them
 
 label_smoothing: 0.0 # of the training loss
-scheduler_interval: auto # step or epoch; auto: step if the scheduler takes total_steps
+scheduler_interval: auto # step or epoch; auto: step if the scheduler plainly counts updates
 scheduler_monitor: null # for plateau; null: the validation loss, else the training loss
 decay_norms_and_biases: true # false keeps weight decay off them
+lr_scale: null # factors on the rate, by the names of parts: {net.body: 0.1}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from torchbed.app.experiment import Experiment
+from torchbed.app.experiment import Experiment, enabled
 from torchbed.app.run.plan import Plan
 from torchbed.utils.errors import UsageError
 from torchbed.utils.monitor import describe_drift
@@ -38,7 +38,7 @@ class Evaluation(Experiment):
 
             return result | export(self.model, plan)
         score = self.trainer.test if self.mode == "test" else self.trainer.validate
-        metrics = score(self.model, self.data, plan.checkpoint)
+        metrics = score(self.model, self.data, plan.checkpoint, enabled(self.callbacks))
         _compare_with_run(plan.checkpoint, saved["global_step"], metrics)
         return result | {"metrics": metrics}
 

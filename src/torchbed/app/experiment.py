@@ -45,13 +45,13 @@ class Experiment:
         """Returns the entries for `result.json`."""
         from torchbed.app.run.record import Record
 
-        callbacks = _enabled(self.callbacks)
+        callbacks = enabled(self.callbacks)
         record = Record(plan, self.trainer, self.optimized_metric, callbacks.values())
         result = self.trainer.fit(
             self.model,
             self.data,
             callbacks={"record": record, **callbacks},
-            loggers=_enabled(self.logger),
+            loggers=enabled(self.logger),
             folder=plan.folder,
             seed=self.seed,
             ckpt_path=plan.checkpoint,
@@ -62,5 +62,5 @@ class Experiment:
         return {**asdict(result), **record.goal()}
 
 
-def _enabled(parts: dict[str, Any] | None) -> dict[str, Any]:
+def enabled(parts: dict[str, Any] | None) -> dict[str, Any]:
     return {name: part for name, part in (parts or {}).items() if part is not None}

@@ -1,11 +1,13 @@
 """`mode=export`: a program that needs torch alone."""
 
 import json
+import logging
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from torchbed.app.data_class import data_class
 from torchbed.app.run.plan import Plan
 from torchbed.engine import Data, Task, UsageError
 from torchbed.engine.runtime import Runtime
@@ -13,29 +15,44 @@ from torchbed.engine.trainer import restore
 from torchbed.utils.files import replacing
 from torchbed.utils.settings import Settings
 
-
-class Normalised(nn.Module):
-    """Takes images in [0, 1]."""
-
-    def __init__(self, task: Task) -> None:
-        super().__init__()
-        self.task = task
-        for name in ("mean", "std"):
-            self.register_buffer(name, torch.tensor(task.spec[name]).view(-1, 1, 1))
-
-    def forward(self, images: Tensor) -> Any:
-        return self.task((images - self.get_buffer("mean")) / self.get_buffer("std"))
+log = logging.getLogger(__name__)
 
 
 def export(task: Task, plan: Plan) -> dict[str, Any]:
     restore(task, Data(), Runtime(Settings(accelerator="cpu")), plan.checkpoint)
     if (example := task.example_input()) is None:
         raise UsageError(f"To be exported, {type(task).__name__} needs an example_input method.")
-    takes_images = "mean" in task.spec and list(example.shape[1:]) == task.spec["input_shape"]
-    module = (Normalised(task) if takes_images else task).eval().requires_grad_(False)
+    module = _with_preprocessing(task, example, plan).eval().requires_grad_(False)
+    module(example)  # a lazy module completes itself at its first call
     # Unlike a named dimension, this accepts the limits that some kernels put on the batch.
     shapes = ({0: torch.export.Dim.DYNAMIC},)
     program = torch.export.export(module, (example,), dynamic_shapes=shapes)
     with replacing(plan.folder / "model.pt2") as path, path.open("wb") as file:
         torch.export.save(program, file, extra_files={"spec.json": json.dumps(task.spec)})
     return {"files": ["model.pt2"]}
+
+
+class Preprocessed(nn.Module):
+    def __init__(self, preprocess: nn.Module, task: Task) -> None:
+        super().__init__()
+        self.preprocess, self.task = preprocess, task
+
+    def forward(self, images: Tensor) -> Any:  # released exports take `images=` too
+        return self.task(self.preprocess(images))
+
+
+def _with_preprocessing(task: Task, example: Tensor, plan: Plan) -> nn.Module:
+    shape = list(example.shape[1:])
+    if list(task.spec.get("input_shape", shape)) != shape:
+        log.info("The export takes inputs shaped %s, which are not the data's samples.", shape)
+        return task
+    kind = data_class(plan.config, task.spec)
+    if (preprocess := kind.preprocessor(task.spec)) is None:
+        log.warning(
+            "The export holds none of the data's preprocessing, so give it inputs as the task got "
+            "them. To include it, give %s a preprocessor method.",
+            kind.__name__,
+        )
+        return task
+    log.info("The export starts with the data's %s.", type(preprocess).__name__)
+    return Preprocessed(preprocess, task)

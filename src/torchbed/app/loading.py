@@ -17,7 +17,8 @@ from torchbed.app.config.overrides import key_of, prepare, quote
 from torchbed.app.config.values import absolute
 from torchbed.app.run.evaluation_plan import EvaluationPlan
 from torchbed.engine import Task, UsageError, checkpoints, rng
-from torchbed.engine.trainer import set_up_task
+from torchbed.engine.precision import to_64_bits
+from torchbed.engine.set_up import set_up_task
 from torchbed.utils.nested import is_below
 
 log = logging.getLogger(__name__)
@@ -53,8 +54,8 @@ def load(
     task = experiment.model
     set_up_task(task, saved["spec"], saved["seed"])
     if experiment.trainer.precision == 64:
-        task.double()
-    checkpoints.load_weights(task, saved["state_dict"])
+        to_64_bits(task)
+    checkpoints.load_trained(task, saved)
     return task.to(device).eval()
 
 

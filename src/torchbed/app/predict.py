@@ -1,26 +1,21 @@
 """`mode=predict`: one row per sample in `predictions.csv`."""
 
-import logging
-import os
-from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+from torchbed.app.data_class import data_class
 from torchbed.app.launch import cluster
 from torchbed.app.run.plan import Plan
-from torchbed.data import image_files
-from torchbed.data.images import Preprocessing
 from torchbed.engine import Data, Spec, Task, Trainer, UsageError
 from torchbed.utils.files import write_text
 from torchbed.utils.text import format_csv
 
-log = logging.getLogger(__name__)
-
 
 def predict(trainer: Trainer, task: Task, data: Data, plan: Plan, spec: Spec) -> dict[str, Any]:
-    unreadable: dict[str, str] = {}
+    unreadable: list[str] = []
     if location := plan.config["input"]:
-        data.test, unreadable = _images(location, spec)
+        data.test = data_class(plan.config, spec).read_inputs(location, spec)
+        unreadable = getattr(data.test, "unreadable", [])
         data.num_workers = plan.config["data"].get("num_workers", 0)
         trainer.limit_test_batches = 1.0
     predicted = _as_columns(trainer.predict(task, data, plan.checkpoint))
@@ -50,18 +45,3 @@ def _as_columns(batches: list[Any]) -> dict[str, list[Any]]:
             cells = values.tolist() if hasattr(values, "tolist") else values
             columns.setdefault(name, []).extend(cells)
     return columns
-
-
-def _images(location: str, spec: Spec) -> tuple[image_files.ImageFiles, dict[str, str]]:
-    if "mean" not in spec:
-        raise UsageError("input= takes images, and this run didn't train on a built-in image set.")
-    ignored: Counter[str] = Counter()
-    paths = list(image_files.walk(location, ignored)) if os.path.isdir(location) else [location]
-    image_files.report_ignored(ignored)
-    unreadable = image_files.find_unreadable(paths, spec["input_shape"])
-    if not (good := [path for path in paths if path not in unreadable]):
-        raise UsageError(next(iter(unreadable.values()), f"input={location} holds no images."))
-    for message in unreadable.values():
-        log.warning("Skipped: %s", message)
-    images = image_files.ImageFiles(good, [0] * len(good), spec["input_shape"], Preprocessing(spec))
-    return images, unreadable

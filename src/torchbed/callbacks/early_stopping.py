@@ -1,4 +1,5 @@
 import logging
+import math
 from typing import Annotated, Any
 
 from torchbed.engine import Callback, Context, Mode, Monitor
@@ -41,7 +42,7 @@ class EarlyStopping(Callback):
             log.info("Early stopping: no better %s in %d checks.", self.monitor.name, self.waited)
 
     def _check(self, context: Context) -> None:
-        score = context.metrics[str(self.monitor.name)]
+        score = context.metrics.get(str(self.monitor.name), math.nan)
         if self.monitor.improves(score, self.best, self.min_delta):
             self.best, self.waited = score, 0
         else:

@@ -1,6 +1,7 @@
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from torchbed.engine import Callback, Context
@@ -12,25 +13,48 @@ class EMA(Callback):
 
     def __init__(self, decay: Fraction = 0.99) -> None:
         self._blend = get_ema_multi_avg_fn(decay)
-        self.average: dict[str, Tensor] = {}
+        self.average: dict[str, Tensor] = {}  # by the keys of the task's state dict
+        self._places: dict[str, tuple[nn.Module, str]] = {}
 
     def on_fit_start(self, context: Context) -> None:
-        task = context.task
-        statistics = [(n, b) for n, b in task.named_buffers() if ".running_" in f".{n}"]
-        self._live = dict([*task.named_parameters(remove_duplicate=False), *statistics])
-        self.average = {name: saved.to(self._live[name]) for name, saved in self.average.items()}
+        self._places = _averaged(context.task)
+        if saved := self.average:
+            self.average = {n: saved.get(n, x).to(x, copy=True) for n, x in self._live().items()}
 
     def on_step_end(self, context: Context) -> None:
+        if context.skipped:
+            return
+        live = self._live()
         if self.average:
-            self._blend(list(self.average.values()), list(self._live.values()), 0)
+            self._blend(list(self.average.values()), list(live.values()), 0)
         else:
-            self.average = {name: tensor.detach().clone() for name, tensor in self._live.items()}
+            self.average = {name: tensor.detach().clone() for name, tensor in live.items()}
 
     def evaluation_weights(self) -> dict[str, Tensor]:
-        return self.average
+        dtypes = {name: getattr(*place).dtype for name, place in self._places.items()}
+        return {name: x.to(dtypes.get(name, x.dtype)) for name, x in self.average.items()}
 
     def state_dict(self) -> dict[str, Any]:
         return self.average
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.average = state
+
+    def _live(self) -> dict[str, Tensor]:
+        """In 32 bits at least, since 16 would round each update of the average away."""
+        live = {name: getattr(*place) for name, place in self._places.items()}
+        return {n: x.detach().float() if x.element_size() < 4 else x for n, x in live.items()}
+
+
+def _averaged(task: nn.Module) -> dict[str, tuple[nn.Module, str]]:
+    """Each tensor once, as its module and attribute: a module may replace a buffer at any step."""
+    places = {}
+    for module in task.modules():
+        buffers = module.named_buffers(recurse=False)
+        statistics = [(name, buffer) for name, buffer in buffers if name.startswith("running_")]
+        for name, tensor in [*module.named_parameters(recurse=False), *statistics]:
+            is_continuous = tensor.is_floating_point() or tensor.is_complex()
+            if is_continuous and tensor.layout == torch.strided:
+                places[id(tensor)] = module, name
+    entries = task.state_dict(keep_vars=True).items()
+    return {key: places.pop(id(tensor)) for key, tensor in entries if id(tensor) in places}

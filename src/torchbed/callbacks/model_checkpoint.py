@@ -13,7 +13,10 @@ log = logging.getLogger(__name__)
 
 
 class ModelCheckpoint(Callback):
-    """Asks for saves, and keeps the best `save_top_k` of them. With no monitor, the newest."""
+    """Asks for saves, and keeps the best `save_top_k` of them. With no monitor, the newest.
+
+    Of several, the first that ranks gives `best.ckpt`, and the others `best-NAME.ckpt`.
+    """
 
     monitor: Monitor
 
@@ -62,10 +65,17 @@ class ModelCheckpoint(Callback):
         """Training may have ended between two checks, with the best weights so far."""
         if not (context.folder and context.is_main and self.monitor.name and self.save_top_k):
             return
-        best, score = checkpoint_path(context.folder, "best"), self._score(context)
+        name, score = self._best_name(context), self._score(context)
         if self.monitor.improves(score, self.kept[0]["score"] if self.kept else None):
-            add_name(checkpoint_path(context.folder, "last"), context.folder, "best")
-        context.best_path = best if best.exists() else None
+            add_name(checkpoint_path(context.folder, "last"), context.folder, name)
+        if name == "best":
+            best = checkpoint_path(context.folder, name)
+            context.best_path = best if best.exists() else None
+
+    def _best_name(self, context: Context) -> str:
+        keepers = _all_of_this_kind(context) or [self]
+        ranking = [each for each in keepers if each.monitor.name and each.save_top_k]
+        return "best" if self is (ranking or keepers)[0] else f"best-{Path(context.caller).name}"
 
     def _score(self, context: Context) -> float:
         return context.metrics.get(str(self.monitor.name), math.nan)
@@ -90,10 +100,11 @@ class ModelCheckpoint(Callback):
             if entry["step"] == context.progress.step:
                 add_name(current, folder, entry["name"])
         if not (self.monitor.name and self.kept):
-            remove(folder, "best")
+            remove(folder, self._best_name(context))
         elif (best := checkpoint_path(folder, self.kept[0]["name"])).exists():
-            add_name(best, folder, "best")
-        for name in self.evicted:
+            add_name(best, folder, self._best_name(context))
+        wanted = {entry["name"] for each in _all_of_this_kind(context) for entry in each.kept}
+        for name in set(self.evicted) - wanted:
             remove(folder, name)
 
     def _recover(self, context: Context, folder: Path, parent: Path) -> None:
@@ -116,3 +127,7 @@ class ModelCheckpoint(Callback):
         # The names come from a file, and must not lead out of the folder.
         self.kept = [{**entry, "name": Path(entry["name"]).name} for entry in state["kept"]]
         self.evicted = [Path(name).name for name in state["evicted"]]
+
+
+def _all_of_this_kind(context: Context) -> list[ModelCheckpoint]:
+    return [each for each in context.callbacks.values() if isinstance(each, ModelCheckpoint)]

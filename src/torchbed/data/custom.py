@@ -1,5 +1,5 @@
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Annotated, Any
 
 import torch
@@ -7,14 +7,17 @@ from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from torchbed.data.samples import UNLABELLED, inputs_and_labels
 from torchbed.data.splits import hold_out
-from torchbed.engine import Data, Role, Spec, UsageError
-from torchbed.engine.feeds import is_map_style, peek
+from torchbed.engine import Data, Fixed, Role, Spec, UsageError
+from torchbed.engine.contracts.data import Sharded
+from torchbed.engine.feeds import is_map_style, peek_at
+from torchbed.engine.feeds.order import checked_weights
 from torchbed.utils.hints import Count, Fraction, Positive
-from torchbed.utils.text import printable
+from torchbed.utils.text import printable, show
 
 log = logging.getLogger(__name__)
 
 SCANNED_SAMPLES = 10_000  # how far to look for the largest label
+DEFINES_THE_TASK = Fixed("the weights and the scores rest on it")
 
 
 class Custom(Data):
@@ -32,6 +35,13 @@ class Custom(Data):
         num_workers: Count = 0,
         shuffle: bool = True,
         collate_fn: Callable[[list[Any]], Any] | None = None,
+        train_collate_fn: Callable[[list[Any]], Any] | None = None,
+        drop_last: bool = False,
+        sample_weights: Any = None,
+        sharded: Sharded = None,
+        input_keys: Annotated[Sequence[str | int] | None, DEFINES_THE_TASK] = None,
+        label_key: Annotated[str | int | None, DEFINES_THE_TASK] = None,
+        ignore_index: Annotated[int | None, DEFINES_THE_TASK] = None,
     ) -> None:
         if train is None:
             raise UsageError(
@@ -42,16 +52,28 @@ class Custom(Data):
                 raise UsageError(
                     f"data.{stage}={split} is text. Did you mean data.{stage}._target_={split}?"
                 )
-        super().__init__(train, val, test, batch_size, num_workers, shuffle, collate_fn)
+        batching = (collate_fn, train_collate_fn, drop_last, sample_weights, sharded)
+        super().__init__(train, val, test, batch_size, num_workers, shuffle, *batching)
+        stated = {"input_keys": input_keys and list(input_keys), "label_key": label_key}
+        stated["ignore_index"] = ignore_index
+        self.stated: Spec = {name: value for name, value in stated.items() if value is not None}
         self.whole, self.num_classes = train, num_classes
         if is_map_style(train) and len(train) == 0:
             raise UsageError("data.train is empty. Check its arguments.")
         if val is None and val_fraction and is_map_style(train):
             splits = hold_out(len(train), val_fraction, split_seed, "data.val_fraction")
             self.train, self.val = (Subset(train, indices.tolist()) for indices in splits)
+            if sample_weights is not None:
+                self.sample_weights = checked_weights(sample_weights, len(train))[splits[0]]
 
     def setup(self, trained_on: Spec | None) -> Spec:
-        spec = trained_on or self._describe()
+        spec = trained_on or self._describe() | self.stated
+        for name, value in self.stated.items():
+            if spec.get(name) != value:
+                raise UsageError(
+                    f"data.{name}={show(value)}, but the checkpoint was trained with "
+                    f"{show(spec.get(name))}. Keep that, or start a new run with weights_path=..."
+                )
         if "classes" not in spec:
             return spec
         for stage in ("train", "val", "test"):
@@ -71,14 +93,15 @@ class Custom(Data):
         first = self._samples(dataset, 1)
         if not first:
             return {"num_classes": self.num_classes}
-        inputs, label = inputs_and_labels(first[0])
+        inputs, label = self._parts(first[0])
         if hasattr(inputs, "getpixel") and not self.collate_fn:
             raise UsageError(
                 "data.train gives PIL images. Add a transform that ends in tensors: "
                 "data.train.transform._target_=torchvision.transforms.ToTensor"
             )
         spec = self._describe_labels(dataset, label)
-        if self.train is not self.whole and not _is_same(inputs, self._samples(dataset, 1)[0]):
+        is_held_out = self.train is not self.whole
+        if is_held_out and not _is_same(inputs, self._parts(self.whole[0])[0]):
             log.warning("data.train is random, and so is its held-out part. Give a data.val.")
         if names := _class_names(dataset):
             spec["classes"] = names
@@ -96,20 +119,31 @@ class Custom(Data):
         others = [self.val, self.test] if self.whole is self.train else [self.test]
         splits = [each for split in others for each in _named(split) if is_map_style(each)]
         labels = torch.cat([self._labels(split) for split in (dataset, *splits)])
-        if (lowest := int(labels[labels != UNLABELLED].min())) < 0:
-            raise UsageError(f"The data has the label {lowest}. Labels must count up from 0.")
-        return {"num_classes": int(labels.max()) + 1}
+        labels = labels[
+            (labels != UNLABELLED) & (labels != self.stated.get("ignore_index", UNLABELLED))
+        ]
+        return {"num_classes": _count_classes(labels.unique().tolist())}
 
     def _labels(self, dataset: Any) -> torch.Tensor:
-        if len(getattr(dataset, "tensors", ())) > 1:
-            return dataset.tensors[1].flatten().long()
-        labels = [inputs_and_labels(x)[1] for x in self._samples(dataset, SCANNED_SAMPLES)]
-        found = [torch.as_tensor(label).flatten().long() for label in labels if label is not None]
-        return torch.cat([*found, torch.zeros(1, dtype=torch.long)])
+        if len(getattr(dataset, "tensors", ())) > 1 and not self._names_parts():
+            return dataset.tensors[1].long().unique()
+        labels = [self._parts(x)[1] for x in self._samples(dataset, SCANNED_SAMPLES)]
+        found = [torch.as_tensor(label).long().unique() for label in labels if label is not None]
+        return torch.cat([*found, torch.zeros(0, dtype=torch.long)])
+
+    def _parts(self, sample: Any) -> tuple[Any, Any]:
+        """Its inputs and label. Named keys are those of a batch, so collating may make them."""
+        has_samples = is_map_style(self.whole) or isinstance(self.whole, IterableDataset)
+        if self._names_parts() and self.collate_fn and has_samples:
+            sample = self.collate_fn([sample])
+        return inputs_and_labels(sample, self.stated, warn=False)
+
+    def _names_parts(self) -> bool:
+        return "input_keys" in self.stated or "label_key" in self.stated
 
     def _samples(self, dataset: Any, count: int) -> list[Any]:
         if not is_map_style(dataset):
-            return peek(dataset, count)
+            return peek_at(self, dataset, count)
         # From both ends and evenly between them, since data is often sorted by class.
         indices = torch.linspace(0, len(dataset) - 1, min(count, len(dataset)), dtype=torch.float64)
         return [dataset[index] for index in indices.round().long().tolist()]
@@ -126,6 +160,23 @@ def _class_names(split: Any) -> list[str]:
     return [str(name) for name in names] if isinstance(names, Iterable) else []
 
 
-def _is_same(inputs: Any, sample: Any) -> bool:
-    again = inputs_and_labels(sample)[0]
+def _is_same(inputs: Any, again: Any) -> bool:
     return not hasattr(inputs, "shape") or inputs.tolist() == again.tolist()
+
+
+def _count_classes(labels: list[int]) -> int:
+    """From the sorted labels that occur."""
+    if labels and labels[0] < 0:
+        raise UsageError(
+            f"The data has the label {labels[0]}, but classes count up from 0. If it marks what "
+            f"doesn't count, set data.ignore_index={labels[0]}."
+        )
+    *others, largest = labels or [0]
+    log.info("The labels go up to %d, so data.num_classes is taken as %d.", largest, largest + 1)
+    if others and largest > others[-1] + 1 and largest >= 2 * len(labels):
+        log.warning(
+            "The labels jump from %d to %d. If %d marks what doesn't count, set "
+            "data.ignore_index=%d, and else data.num_classes=%d.",
+            *(others[-1], largest, largest, largest, largest + 1),
+        )
+    return largest + 1

@@ -16,8 +16,9 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from torchbed.data.images import Preprocessing
+from torchbed.data.preprocessing import Preprocessing
 from torchbed.engine import BatchedDataset, UsageError
+from torchbed.utils.errors import warn_once
 from torchbed.utils.text import printable
 
 log = logging.getLogger(__name__)
@@ -46,6 +47,7 @@ class ImageFiles(BatchedDataset):
     ) -> None:
         self.paths, self.labels = paths, torch.tensor(labels, dtype=torch.long)
         self.shape, self.preprocess = shape, preprocess
+        self.unreadable: list[str] = []  # files that were asked for, and left out
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -54,6 +56,21 @@ class ImageFiles(BatchedDataset):
         pixels = np.stack([decode(self.paths[index], self.shape) for index in indices.tolist()])
         images = torch.from_numpy(pixels).permute(0, 3, 1, 2)
         return self.preprocess(images, seeds), self.labels[indices]
+
+
+def read_unlabelled(location: str, shape: Sequence[int], preprocess: Preprocessing) -> ImageFiles:
+    """An image, or a folder's images, less those that can't be read."""
+    ignored: Counter[str] = Counter()
+    paths = list(walk(location, ignored)) if os.path.isdir(location) else [location]
+    report_ignored(ignored)
+    unreadable = find_unreadable(paths, shape)
+    if not (good := [path for path in paths if path not in unreadable]):
+        raise UsageError(next(iter(unreadable.values()), f"input={location} holds no images."))
+    for message in unreadable.values():
+        log.warning("Skipped: %s", message)
+    images = ImageFiles(good, [0] * len(good), shape, preprocess)
+    images.unreadable = list(unreadable)
+    return images
 
 
 def entries(folder: str) -> list[os.DirEntry[str]]:
@@ -165,6 +182,10 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
     else:  # 32-bit formats state no range, so take the smallest usual one that fits
         ranges = [1.0] * (image.mode == "F") + [255.0, 65535.0, 2.0**31 - 1]
         white = next((limit for limit in ranges if values.max() <= limit), values.max())
+        warn_once(
+            "32-bit images state no range, so each is scaled by its own largest value. "
+            "To scale all alike, convert them to 8 or 16 bits."
+        )
     return Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
 
 

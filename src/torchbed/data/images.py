@@ -1,43 +1,14 @@
-"""What all image data shares: augmentation and normalisation by the batch."""
+"""What all image data shares."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any
 
-import torch
-from torch import Tensor
-from torch.nn import functional
+from torch import nn
 
+from torchbed.data import image_files
+from torchbed.data.preprocessing import Normalise, Preprocessing
 from torchbed.engine import Data, Role, Spec, UsageError
 from torchbed.utils.hints import Count, Fraction, Positive
-
-
-class Preprocessing:
-    """From a batch of 8-bit images to the network's input."""
-
-    def __init__(self, spec: Spec, flip: bool = False, padding: int = 0, white: int = 255) -> None:
-        mean, std = (torch.tensor(spec[name]).view(-1, 1, 1) for name in ("mean", "std"))
-        self.scale, self.shift = 1 / (white * std), -mean / std
-        self.flip, self.padding = flip, padding
-
-    def move_to(self, device: torch.device) -> None:
-        self.scale, self.shift = self.scale.to(device), self.shift.to(device)
-
-    def __call__(self, images: Tensor, seeds: Tensor) -> Tensor:
-        if self.flip:
-            images = torch.where((seeds % 2 == 1).view(-1, 1, 1, 1), images.flip(3), images)
-        if self.padding:
-            images = self._crop(images, seeds)
-        return images.float().mul_(self.scale).add_(self.shift)
-
-    def _crop(self, images: Tensor, seeds: Tensor) -> Tensor:
-        count, _, height, width = images.shape
-        device, offsets = images.device, 2 * self.padding + 1
-        top, left = (((seeds >> bits) % offsets).view(-1, 1, 1) for bits in (1, 32))
-        rows = top + torch.arange(height, device=device)[:, None]
-        columns = left + torch.arange(width, device=device)
-        samples = torch.arange(count, device=device).view(-1, 1, 1)
-        padded = functional.pad(images, [self.padding] * 4)
-        return padded[samples, :, rows, columns].permute(0, 3, 1, 2)
 
 
 class ImageData(Data):
@@ -53,8 +24,9 @@ class ImageData(Data):
         split_seed: Annotated[Count, Role.SPLIT] = 0,
         batch_size: Positive = 64,
         num_workers: Count = 0,
+        drop_last: bool = False,
     ) -> None:
-        super().__init__(batch_size=batch_size, num_workers=num_workers)
+        super().__init__(batch_size=batch_size, num_workers=num_workers, drop_last=drop_last)
         self.mean, self.std = list(mean), list(std)
         self.flip, self.crop_padding = flip, crop_padding
         self.val_fraction, self.split_seed = val_fraction, split_seed
@@ -79,3 +51,19 @@ class ImageData(Data):
 
     def preprocessing(self, spec: Spec, training: bool, white: int = 255) -> Preprocessing:
         return Preprocessing(spec, training and self.flip, training * self.crop_padding, white)
+
+    @classmethod
+    def preprocessor(cls, spec: Spec) -> nn.Module | None:
+        return Normalise(spec) if cls._is_standard(spec) else None
+
+    @classmethod
+    def read_inputs(cls, path: str, spec: Spec) -> Any:
+        """An image, or a folder of images."""
+        if not cls._is_standard(spec):
+            return super().read_inputs(path, spec)
+        return image_files.read_unlabelled(path, spec["input_shape"], Preprocessing(spec))
+
+    @classmethod
+    def _is_standard(cls, spec: Spec) -> bool:
+        """A subclass that preprocesses in its own way has to say how."""
+        return cls.preprocessing is ImageData.preprocessing and "mean" in spec

@@ -3,18 +3,55 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
+from torchbed.engine import Spec, UsageError
+from torchbed.utils.errors import suggest, warn_once
+
 UNLABELLED = -100  # a target that doesn't count, as in torch's losses
 LABEL_KEYS = ("label", "labels", "target", "targets", "y")
 
 
-def inputs_and_labels(batch: Any) -> tuple[Any, Any]:
-    """The first two entries of a tuple; of a dict or dataclass, the main array and the label."""
-    if isinstance(batch, tuple | list):
-        return batch[0], batch[1] if len(batch) > 1 else None
-    if not isinstance(batch, Mapping) and not hasattr(batch, "__dataclass_fields__"):
+def inputs_and_labels(batch: Any, spec: Spec | None = None, warn: bool = True) -> tuple[Any, Any]:
+    """Those that the spec names as `input_keys` and `label_key`. Several inputs come as a dict.
+
+    Without these, the first two entries of a tuple; of a dict or dataclass, the main array and
+    the label.
+    """
+    spec = spec or {}
+    is_tuple = isinstance(batch, tuple | list)
+    if is_tuple and len(batch) == 2 and "input_keys" not in spec and "label_key" not in spec:
+        return batch[0], batch[1]
+    if is_tuple:
+        fields: dict[Any, Any] = dict(enumerate(batch))
+    elif isinstance(batch, Mapping):
+        fields = {name: batch[name] for name in batch}
+    elif hasattr(batch, "__dataclass_fields__"):
+        fields = {name: getattr(batch, name) for name in batch.__dataclass_fields__}
+    else:
         return batch, None
-    names = batch if isinstance(batch, Mapping) else batch.__dataclass_fields__
-    fields = {n: batch[n] if isinstance(batch, Mapping) else getattr(batch, n) for n in names}
-    label = next((fields.pop(key) for key in LABEL_KEYS if key in fields), None)
-    arrays = [value for value in fields.values() if hasattr(value, "shape")]
-    return max(arrays, key=lambda array: len(array.shape), default=None), label
+
+    keys, label_key = spec.get("input_keys") or [], spec.get("label_key")
+    for key in keys:
+        if key not in fields:
+            raise UsageError(f"data.input_keys: a sample has no {key}. {suggest(key, fields)}")
+    if label_key is None:
+        usual: Any = (1,) if is_tuple else LABEL_KEYS
+        label_key = next((key for key in usual if key in fields and key not in keys), None)
+    label = fields.pop(label_key, None)
+    if len(keys) > 1:
+        return tuple(fields[key] for key in keys) if is_tuple else {
+            k: fields[k] for k in keys
+        }, label
+    if keys:
+        return fields[keys[0]], label
+
+    arrays = [key for key, value in fields.items() if hasattr(value, "shape")]
+    main = 0 if is_tuple else max(arrays, key=lambda key: len(fields[key].shape), default=None)
+    unused = [str(key) for key in arrays if key != main]
+    if unused and warn and not torch.compiler.is_compiling():
+        warn_once(
+            f"The network gets only entry {main} of each batch, and not {', '.join(unused)}. "
+            f"Name its inputs, as in data.input_keys=[{main}], or in the spec's input_keys."
+        )
+    return fields.get(main), label

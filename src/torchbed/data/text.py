@@ -46,8 +46,9 @@ class Text(Data):
         test_fraction: Annotated[Fraction, Role.SPLIT] = 0.05,
         batch_size: Positive = 32,
         num_workers: Count = 0,
+        drop_last: bool = False,
     ) -> None:
-        super().__init__(batch_size=batch_size, num_workers=num_workers)
+        super().__init__(batch_size=batch_size, num_workers=num_workers, drop_last=drop_last)
         self.path, self.encoding, self.sequence_length = path, encoding, sequence_length
         self.val_fraction, self.test_fraction = val_fraction, test_fraction
 

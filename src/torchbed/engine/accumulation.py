@@ -4,53 +4,37 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torchbed.engine.feeds import MicroBatch
-from torchbed.engine.runtime import Runtime
 from torchbed.engine.step_output import StepResult
 
 
 def weigh_loss(
     loss: Tensor,
-    results: list[StepResult],
-    window: list[MicroBatch],
+    weight: Any,
+    pooled: list[StepResult],
+    window_size: int,
     parameters: list[nn.Parameter],
-    runtime: Runtime,
+    world_size: int,
 ) -> Tensor:
-    """Scales the loss of the latest of `results` by its share of the window's weight.
+    """Scales a batch's loss by its `weight`'s share of the window's.
 
-    That weight is known only after the window's last forward pass. Earlier batches use an
-    estimate, and the last one corrects the gradients that they left in `parameters`.
+    `pooled` has the weight over all ranks of each batch so far. The window's is known only after
+    its last forward pass. Earlier batches use an estimate, and the last one corrects the gradients
+    that they left in `parameters`.
     """
-    weight = results[-1].weight
-    if len(window) == 1 == runtime.world_size and type(weight) is int and weight > 0:
+    if window_size == 1 == world_size and type(weight) is int and weight > 0:
         return loss  # the plain case: this batch is all there is
-    if len(results) < len(window):
-        total = _estimated_weight(results, window)
-    else:
-        total = _weight_per_rank(results, window, runtime)
-        if len(window) > 1:
-            _scale_gradients(parameters, _estimated_weight(results, window) / total)
-    share = weight / total
+    weights = [each.weight for each in pooled if not each.is_skipped]
+    if not weights:
+        return loss  # a zero, which DDP still needs a backward pass for
+    if weights[0] is None:  # a `Sum` is added up, but DDP averages the ranks' gradients
+        return loss * world_size
+    total = estimate = _at_least(weights[0], 1) * window_size
+    if len(pooled) == window_size:
+        total = _at_least(sum(weights[1:], weights[0]), 1e-30)
+        if window_size > 1:
+            _scale_gradients(parameters, estimate / total)
+    share = weight / (total if world_size == 1 else total / world_size)
     return loss if _is_one(share) else loss * share
-
-
-def _estimated_weight(results: list[StepResult], window: list[MicroBatch]) -> Any:
-    return _at_least(results[0].weight, 1) * len(window)
-
-
-def _weight_per_rank(results: list[StepResult], window: list[MicroBatch], runtime: Runtime) -> Any:
-    """The ranks' gradients are averaged, so each divides by an equal part of the total."""
-    total = results[0].weight
-    for result in results[1:]:
-        total = total + result.weight
-    if runtime.world_size > 1:
-        global_sizes = [micro_batch.global_size or 0 for micro_batch in window]
-        if all(global_sizes) and not results[0].has_own_weight:
-            total = sum(global_sizes)  # which saves a collective
-        else:
-            total = runtime.all_reduce_sum(total)
-        total = total / runtime.world_size
-    return _at_least(total, 1e-30)
 
 
 def _scale_gradients(parameters: list[nn.Parameter], factor: Any) -> None:

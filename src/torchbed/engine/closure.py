@@ -19,6 +19,10 @@ def needs_closure(optimizer: Optimizer) -> bool:
     return closure is not None and closure.default is closure.empty
 
 
+class _NothingLeft(Exception):
+    """Leaves the optimizer's step, which has no other way out."""
+
+
 class ClosureUpdater(Updater):
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -38,13 +42,24 @@ class ClosureUpdater(Updater):
         def closure() -> Tensor:
             rng.set_state(randomness, self.runtime.device)
             self.zero_grad()
-            calls.append(self.forward_backward(window))
+            results, has_loss = self.forward_backward(window)
+            calls.append(results)
+            if not has_loss:
+                raise _NothingLeft
             if len(calls) == 1:
                 self.call_on_gradients()
             self.clip_gradients()
             return self._mean_loss(calls[-1])
 
-        self.step(closure)
+        try:
+            self.step(closure)
+            self.context.skipped = False
+        except _NothingLeft:
+            if len(calls) > 1:
+                raise UsageError(
+                    f"training_step skipped a batch that {type(self.optimizers[0]).__name__} was "
+                    "evaluating again. Skip by what the batch holds, not by the loss."
+                ) from None
         self.zero_grad()
         return calls[0] if calls else []
 
@@ -52,8 +67,9 @@ class ClosureUpdater(Updater):
         self.optimizers[0].step(closure)
 
     def _mean_loss(self, results: list[StepResult]) -> Tensor:
-        own = [(float(result.loss), float(result.weight)) for result in results if result.weight]
+        hosted = [result.on_host() for result in results]
+        own = [(result.loss, result.weight) for result in hosted if result.weight != 0]
         pairs = [pair for of_rank in self.runtime.all_gather_object(own) for pair in of_rank]
-        total = sum(weight for _, weight in pairs)
-        mean = sum(loss * (weight / total) for loss, weight in pairs)
+        total = sum(weight or 0 for _, weight in pairs)
+        mean = sum(loss if weight is None else loss * (weight / total) for loss, weight in pairs)
         return torch.tensor(mean, dtype=torch.float64)

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from torchbed.utils.errors import UsageError
@@ -60,16 +61,15 @@ def on_host(tree: Any) -> Any:
     return map_leaves(fetch, tree)
 
 
-def batch_size(batch: Any) -> int:
-    """The length of the batch's first tensor or, failing that, list."""
-    if isinstance(batch, list | tuple) and isinstance(batch[0], Tensor) and batch[0].ndim:
-        return batch[0].shape[0]
-    found = leaves(batch)
-    arrays = [leaf for leaf in found if getattr(leaf, "ndim", 0)]
-    sized = arrays or [leaf for leaf in found if _is_plain_list(leaf)]
-    if not sized and not hasattr(batch, "__len__"):
-        raise UsageError(f"Can't tell the size of a {type(batch).__name__}: give it a __len__.")
-    return len(sized[0] if sized else batch)
+def without_numpy(tree: Any) -> Any:
+    """Turns NumPy's scalars into Python's, which a checkpoint can load safely."""
+
+    def convert(leaf: Any) -> Any:
+        if type(leaf) in (list, tuple):
+            return type(leaf)(map(convert, leaf))
+        return leaf.item() if isinstance(leaf, np.generic) else leaf
+
+    return map_leaves(convert, tree)
 
 
 def cut_along_time(batch: Any, steps: int) -> list[tuple[Any, int]]:

@@ -1,19 +1,27 @@
 """Validate, test and predict: each sample counts once, and the training is not affected."""
 
-import copy
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
-from itertools import islice
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 import torch
 
 from torchbed.engine import rng
-from torchbed.engine.checkpoints import overlay_weights
+from torchbed.engine.checkpoints import weights_swapped
 from torchbed.engine.containers import on_host
 from torchbed.engine.contracts import Data
-from torchbed.engine.feeds import Feed, FeedOptions, MicroBatch, make_feed
+from torchbed.engine.feeds import (
+    Feed,
+    FeedOptions,
+    RecordedFeed,
+    can_read_whole,
+    make_feed,
+    read_whole,
+)
+from torchbed.engine.hooks import Hooks
+from torchbed.engine.loggable import loggables_of
 from torchbed.engine.metrics import Means, MetricObjects
+from torchbed.engine.modules import modes_restored
 from torchbed.engine.parallel import Strategy
 from torchbed.engine.step_output import StepResult, read_output
 from torchbed.utils import signals
@@ -23,9 +31,13 @@ READ_EVERY = 64  # batches between two waits for the device; more would only cos
 
 
 class Evaluator:
-    def __init__(self, data: Data, strategy: Strategy, seed: int) -> None:
-        self.data, self.strategy, self.seed = data, strategy, seed
+    def __init__(
+        self, data: Data, strategy: Strategy, hooks: Hooks, training_feed: Feed | None = None
+    ) -> None:
+        self.data, self.strategy, self.hooks, self.seed = data, strategy, hooks, hooks.seed
         self.task, self.runtime = strategy.task, strategy.runtime
+        self.higher_is_better: dict[str, bool] = {}  # of the metrics whose objects say it
+        self._recorded = training_feed if isinstance(training_feed, RecordedFeed) else None
         self._feeds: dict[str, tuple[Any, Feed]] = {}  # each with the split that it reads
 
     def feeds(self, stage: str) -> dict[str, Feed]:
@@ -34,6 +46,8 @@ class Evaluator:
         splits = getattr(self.data, stage)
         options = FeedOptions(stage, self.seed, getattr(settings, f"limit_{stage}_batches"))
         if stage == "val" and settings.overfit_batches and options.limit:
+            if self._recorded:
+                return {"val/": self._recorded}
             splits, limit = self.data.train_split(0), settings.overfit_batches
             options = FeedOptions("train", self.seed, limit, shuffle=self.data.shuffle)
         if splits is None or not options.limit:
@@ -48,52 +62,93 @@ class Evaluator:
         return {prefix: self._feeds[prefix][1] for prefix in prefixed}
 
     def run(
-        self, stage: str, weights: Mapping[str, Any], max_batches: int | None = None
+        self,
+        stage: str,
+        weights: Mapping[str, Any],
+        progress: Mapping[str, Any] | None = None,
+        max_batches: int | None = None,
     ) -> dict[str, Any]:
-        """The stage's scalars and images, with `weights` in place of the task's own."""
+        """The stage's values, with `weights` and their `progress` in place of the task's own.
+
+        With `max_batches` it is a sanity check, which runs no callback.
+        """
         step = self.task.validation_step if stage == "val" else self.task.test_step
-        results = {}
-        with self._evaluating(weights):
-            for prefix, feed in self.feeds(stage).items():
-                values = self._score(stage, step, feed, max_batches)
-                results.update({prefix + name: value for name, value in values.items()})
-        return results
+        values: dict[str, Any] = {}
+        with self.evaluating(weights, progress):
+            for prefix, feed in (feeds := self.feeds(stage)).items():
+                values |= self._score(stage, prefix, step, feed, max_batches)
+            logged = self.call_callbacks(stage) if feeds and not max_batches else {}
+        for name in values.keys() & logged.keys():
+            raise UsageError(f"Both the task and a callback give {name}. Rename one.")
+        return values | logged
+
+    def call_callbacks(self, stage: str) -> dict[str, Any]:
+        with ExitStack() as stack:  # a callback may leave a loader in its middle
+            return self.hooks.evaluate(
+                stage, lambda split: stack.enter_context(closing(self._whole_split(split)))
+            )
 
     def predict(self) -> list[Any]:
         """What `predict_step` returns for the test split's batches, in order, on every rank."""
         outputs = []
-        with self._evaluating({}):
+        with self.evaluating({}):
             for feed in self.feeds("test").values():
                 batches = self._outputs(self.task.predict_step, feed)
                 outputs += self._in_order([(each.position, on_host(x)) for each, x in batches])
         return outputs
 
-    def _score(self, stage: str, step: Any, feed: Feed, max_batches: int | None) -> dict[str, Any]:
+    @contextmanager
+    def evaluating(
+        self, weights: Mapping[str, Any], progress: Mapping[str, Any] | None = None
+    ) -> Iterator[None]:
+        """Eval mode, `weights` and separate randomness, all undone afterwards."""
+        task, runtime = self.task, self.runtime
+        seed = rng.derive(self.seed, "evaluate", runtime.rank)
+        present = task.trainer_progress.state_dict()
+        try:
+            task.trainer_progress.set(**(progress or present))
+            with modes_restored(task), weights_swapped(task, weights):
+                self.strategy.start_evaluation()
+                task.eval()
+                with torch.no_grad(), rng.isolated(seed, runtime.device):
+                    yield
+        finally:
+            task.trainer_progress.set(**present)
+
+    def _score(
+        self, stage: str, prefix: str, step: Any, feed: Feed, max_batches: int | None
+    ) -> dict[str, Any]:
         objects = MetricObjects(self.task.metrics, self.runtime)
         done: list[tuple[int, StepResult]] = []
         pending: list[tuple[int, StepResult]] = []  # still on the device
-        for micro_batch, output in self._outputs(step, feed, max_batches):
-            objects.update(output)
-            pending.append((micro_batch.position, read_output(output, micro_batch)))
-            if len(pending) == READ_EVERY:
-                done += [(position, result.on_host()) for position, result in pending]
-                pending = []
+        with closing(self._outputs(step, feed)) as outputs:
+            for micro_batch, output in outputs:
+                if output is None:
+                    continue
+                objects.update(output)
+                pending.append((micro_batch.position, read_output(output, micro_batch)))
+                if len(pending) == READ_EVERY:
+                    done += [(position, result.on_host()) for position, result in pending]
+                    pending = []
+                if len(done) + len(pending) == max_batches:
+                    break
         done += [(position, result.on_host()) for position, result in pending]
-        results = self._in_order(done)
-        if not results:
+        if not (results := self._in_order(done)):
             raise UsageError(
-                f"data.{stage} gave no batch. It must not be empty, and must start anew each "
-                "time that it is iterated (a generator doesn't)."
+                f"data.{stage} gave no batch, or {step.__name__} returned None for each. The split "
+                "must not be empty, and must start anew each time that it is iterated (a "
+                "generator doesn't)."
             )
         means = Means().add(results)
         values = means.result() | objects.compute()
-        return {**values, **self.task.reduce_epoch(stage, dict(values), means.outputs)}
+        self.higher_is_better |= {prefix + n: x for n, x in objects.higher_is_better.items()}
+        extra = self.task.reduce_epoch(stage, dict(values), means.outputs)
+        return loggables_of({**values, **extra}, prefix)
 
-    def _outputs(
-        self, step: Callable[[Any], Any], feed: Any, max_batches: int | None = None
-    ) -> Iterator[tuple[MicroBatch, Any]]:
+    def _outputs(self, step: Callable[[Any], Any], feed: Any) -> Any:
+        """Each of this rank's batches, with what the step returns for it."""
         with closing(feed.batches(0)) as batches:
-            for micro_batch in islice(batches, max_batches):
+            for micro_batch in batches:
                 if signals.received:
                     return
                 output = self.strategy.evaluation_step(step, micro_batch)
@@ -102,28 +157,29 @@ class Evaluator:
 
     def _in_order(self, own: list[tuple[int, Any]]) -> list[Any]:
         """All ranks' items by position. Ranks wait for each other only here, so none can hang."""
+        self.strategy.wait_for_gathers()
         ranks = self.runtime.all_gather_object((signals.received, own))
         if signum := max(signum for signum, _ in ranks):
             raise Interrupted(signum)
         pairs = [pair for _, items in ranks for pair in items]
         return [item for _, item in sorted(pairs, key=lambda pair: pair[0])]
 
-    @contextmanager
-    def _evaluating(self, weights: Mapping[str, Any]) -> Iterator[None]:
-        """Eval mode, `weights` and separate randomness, all undone afterwards."""
-        task, runtime = self.task, self.runtime
-        modes = {module: module.training for module in task.modules()}
-        trained = copy.deepcopy(task.state_dict()) if weights else {}
-        try:
-            if weights:
-                overlay_weights(task, weights)
-            self.strategy.start_evaluation()
-            task.eval()
-            seed = rng.derive(self.seed, "evaluate", runtime.rank)
-            with torch.no_grad(), rng.isolated(seed, runtime.device):
-                yield
-        finally:
-            if weights:
-                task.load_state_dict(trained)
-            for module, training in modes.items():
-                module.training = training
+    def _whole_split(self, split: Any) -> Any:
+        """`context.batches`: in order, and with neither a limit nor the training's collating."""
+        name = split if isinstance(split, str) else "split"
+        if name == "train":
+            split = self.data.train_split(0) if self.data.train is None else self.data.train
+        elif isinstance(split, str):
+            split = getattr(self.data, name) if name in ("val", "test") else None
+        if split is None or isinstance(split, Mapping):
+            raise UsageError(
+                f"context.batches({name!r}): the data has no single split of that name. Pass "
+                '"train", "val", "test", or a split itself, such as context.data.val["NAME"].'
+            )
+        if not can_read_whole(split, self.data, self.runtime, name):
+            raise UsageError(
+                f"context.batches({name!r}) can't read a stream that is in use or may be sharded. "
+                "Pass it a Dataset, or set data.sharded=false."
+            )
+        options = FeedOptions(f"{name}, whole", self.seed, 1.0)
+        return read_whole(split, self.data, self.runtime, options)

@@ -1,78 +1,80 @@
-"""Calls the callbacks, and checks what they monitor."""
+"""Calls the callbacks, and keeps them from changing the training by accident."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
-from torchbed.engine.contracts import Callback, Context, Stateful
-from torchbed.engine.schedule import Schedule
+from torchbed.engine import rng
+from torchbed.engine.contracts import Callback, Context
+from torchbed.engine.loggable import scalars_of
+from torchbed.engine.modules import sampling_undone, with_aliases
+from torchbed.engine.runtime import Runtime
+from torchbed.engine.spectral_norm import with_spectral_vectors
 from torchbed.utils.errors import UsageError, suggest
-from torchbed.utils.monitor import Monitor
 
 HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
 
 
-class Hooks(Stateful):
-    """Its state is what each monitor watches, which must stay so when the run is continued."""
-
+class Hooks:
     def __init__(
-        self, callbacks: Mapping[str, Callback], schedules: list[Schedule], context: Context
+        self, callbacks: Mapping[str, Callback], context: Context, runtime: Runtime, seed: int
     ) -> None:
-        self.callbacks, self.context = callbacks, context
-        self._monitored_before: dict[str, str | None] = {}  # in the run that is continued
+        self.callbacks, self.context, self.runtime, self.seed = callbacks, context, runtime, seed
         for callback in callbacks.values():
             _refuse_unknown_hooks(callback)
         # Only the hooks that a callback overrides, so that the others cost nothing.
         self._listeners = {
-            hook: [
-                (name, getattr(callback, hook))
+            hook: {
+                name: getattr(callback, hook)
                 for name, callback in callbacks.items()
                 if getattr(type(callback), hook) is not getattr(Callback, hook)
-            ]
+            }
             for hook in HOOKS
         }
-        self._monitors: dict[str, Monitor] = {}  # by the key that errors and checkpoints use
-        for name, callback in callbacks.items():
-            if callback.monitor:
-                self._monitors[f"callbacks.{name}.monitor"] = callback.monitor
-        for index, schedule in enumerate(schedules):
-            if schedule.monitor:
-                self._monitors[f"scheduler/{index}"] = schedule.monitor
+
+    def listeners(self, hook: str) -> list[str]:
+        return list(self._listeners[hook])
 
     def call(self, hook: str) -> None:
-        for name, method in self._listeners[hook]:
-            self.context.caller = name
-            method(self.context)
+        """For the hooks that take part in training. They share its randomness."""
+        context = self.context
+        for context.caller, method in self._listeners[hook].items():
+            method(context)
+            if not context.task.training:  # it has sampled, and left eval mode on
+                context.task.train()
 
-    def has(self, hook: str) -> bool:
-        return bool(self._listeners[hook])
+    def observe(self, hook: str) -> None:
+        """For the hooks that look at results. How often they run must not change the training."""
+        context = self.context
+        for context.caller, method in self._listeners[hook].items():
+            seed = rng.derive(self.seed, hook, context.caller, context.progress.step)
+            with rng.isolated(seed, self.runtime.device), sampling_undone(context.task):
+                method(context)
+
+    def evaluate(self, stage: str, batches: Callable[[Any], Iterator[Any]]) -> dict[str, Any]:
+        """What `on_evaluate` logs. All ranks get the main rank's scalars."""
+        if not self._listeners["on_evaluate"]:
+            return {}
+        context = replace(self.context, row={}, stage=stage, batches=batches)
+        for context.caller, method in self._listeners["on_evaluate"].items():
+            context.task.eval()
+            # The same draws each time, so that equal weights get equal scores.
+            with rng.isolated(rng.derive(self.seed, stage, context.caller), self.runtime.device):
+                method(context)
+        self.context.save_requested |= context.save_requested
+        logged = {f"{stage}/{n.removeprefix(f'{stage}/')}": x for n, x in context.row.items()}
+        own_scalars = scalars_of(logged)
+        media = {name: value for name, value in logged.items() if name not in own_scalars}
+        return media | self.runtime.from_main(own_scalars)
 
     def evaluation_weights(self) -> dict[str, Tensor]:
-        found = [callback.evaluation_weights() for callback in self.callbacks.values()]
-        return {name: value for weights in found for name, value in weights.items()}
-
-    def monitored_names(self) -> set[str | None]:
-        return {monitor.name for monitor in self._monitors.values()}
-
-    def resolve_monitors(self, available: Collection[str]) -> None:
-        # A mode that one callback states holds for the others that watch the same metric.
-        stated = {m.name: m.mode for m in self._monitors.values() if m.mode != "auto" and not m.key}
-        for key, monitor in self._monitors.items():
-            if monitor.mode == "auto" and monitor.name != "auto":
-                monitor.mode = stated.get(monitor.name, "auto")
-            monitor.resolve(available, key)
-            if (before := self._monitored_before.get(key, monitor.name)) != monitor.name:
-                raise UsageError(
-                    f"{monitor.key or key} has watched {before or 'nothing'}, and would now watch "
-                    f"{monitor.name or 'nothing'}. Keep the validation as it was."
-                )
-
-    def state_dict(self) -> dict[str, Any]:
-        return {key: monitor.name for key, monitor in self._monitors.items()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._monitored_before = state
+        task = self.context.task
+        weights: dict[str, Tensor] = {}
+        for callback in self.callbacks.values():
+            weights |= with_aliases(task, callback.evaluation_weights())
+        return weights and with_aliases(task, with_spectral_vectors(task, weights))
 
 
 def _refuse_unknown_hooks(callback: Callback) -> None:

@@ -11,15 +11,17 @@ from torchbed.engine.contracts import Context
 from torchbed.engine.evaluate import Evaluator
 from torchbed.engine.feeds import Cursor
 from torchbed.engine.hooks import Hooks
+from torchbed.engine.loggable import scalars_of
 from torchbed.engine.metric_buffer import MetricBuffer
-from torchbed.engine.metrics import of_stage, scalars_of
+from torchbed.engine.metrics import of_stage
+from torchbed.engine.modules import warn_of_eval_parts
+from torchbed.engine.optim.schedule import Schedule
 from torchbed.engine.preflight import Preflight
 from torchbed.engine.profiler import Profiler
 from torchbed.engine.runtime import Runtime
-from torchbed.engine.schedule import Schedule
 from torchbed.engine.update import UpdaterLike, Window
 from torchbed.utils import signals
-from torchbed.utils.errors import Interrupted
+from torchbed.utils.errors import Interrupted, UsageError
 from torchbed.utils.monitor import describe_drift
 
 log = logging.getLogger(__name__)
@@ -75,12 +77,12 @@ class Loop:
 
     def _set_up(self, saved: Checkpoint | None, test: bool) -> None:
         """Loads the state and checks the task. Nothing is written yet."""
+        self._set_task_progress()
         if saved:
             self.checkpointer.restore(saved)
             self.has_unsaved_changes = not self.checkpointer.is_up_to_date(saved)
             timing.check_limits(self.settings, self.progress)
         self.context.steps_per_epoch = self.cursor.steps_per_epoch
-        self.context.task.train()
         self.hooks.call("on_setup")
         self.preflight.run(test)
 
@@ -108,12 +110,17 @@ class Loop:
         except Interrupted:
             self._save()
             raise
+        if self.progress.step == self.progress.skipped_steps and self.settings.limit_train_batches:
+            limit = timing.ended_by(self.settings, self.progress, self._seconds()) or "a limit"
+            cause = "every batch was skipped" if self.progress.step else f"{limit} came first"
+            raise UsageError(f"The fit made no update: {cause}.")
         self._save()
 
     def _train_epochs(self) -> None:
         while not self._save_and_check_stop():
             if self.progress.epoch_done:
                 self._start_epoch()
+            self._set_task_progress()
             for window in self.cursor.windows():
                 self._train_step(window)
                 self._validate_if_due()
@@ -136,14 +143,18 @@ class Loop:
         # Schedulers step for the previous update only now, so that its hooks saw its rate.
         if progress.step > 0:
             for schedule in self.step_schedules:
-                schedule.advance()
+                if progress.step % schedule.every == 0:
+                    schedule.advance()
         progress.step += 1
         progress.step_in_epoch += 1
         self.has_unsaved_changes = True
         context.logging = progress.step % self.settings.log_every_n_steps == 0
+        context.skipped = True  # until an optimizer steps
 
         results = self.updater.update(window)
 
+        progress.skipped_steps += context.skipped
+        self._set_task_progress()
         self.metrics.add(results)
         if context.logging:  # the only updates at which the host waits for the device
             self.metrics.record(self.metrics.step_values())
@@ -151,8 +162,15 @@ class Loop:
         if context.row:
             self.metrics.write_row()
 
+    def _set_task_progress(self) -> None:
+        context, progress = self.context, self.progress
+        context.task.trainer_progress.set(
+            progress.step, max(progress.epoch, 0), context.total_steps, context.max_epochs
+        )
+
     def _end_epoch(self) -> None:
         progress = self.progress
+        warn_of_eval_parts(self.context.task, self.context.task.eval_parts)
         training = self.metrics.epoch_values()
         validation = self._validate() if timing.validates_epoch(self.settings, progress) else {}
         # No signal acts from here on, so the epoch ends exactly once.
@@ -161,8 +179,8 @@ class Loop:
         progress.epoch_done = self.has_unsaved_changes = True
         if validation:
             progress.validated_step = progress.step
-            self.hooks.call("on_validation_end")
-        self.hooks.call("on_epoch_end")
+            self.hooks.observe("on_validation_end")
+        self.hooks.observe("on_epoch_end")
         was_validated = progress.validated_step > progress.step - progress.step_in_epoch
         for schedule in self.epoch_schedules:
             schedule.end_epoch(self.context.metrics, was_validated)
@@ -174,7 +192,7 @@ class Loop:
             self.metrics.record(validation)
             self.progress.validated_step = self.progress.step
             self.has_unsaved_changes = True
-            self.hooks.call("on_validation_end")
+            self.hooks.observe("on_validation_end")
             self.metrics.write_row()
 
     def _validate(self) -> dict[str, Any]:
@@ -216,20 +234,20 @@ class Loop:
         if progress.validated_step != progress.step:
             context.metrics = of_stage("train", context.metrics)
             self.metrics.record(self._validate())
-        self.hooks.call("on_fit_end")
+        self.hooks.observe("on_fit_end")
         self.metrics.write_row()
 
         best = self.checkpointer.best()
         scores = of_stage("train", best.metrics) | of_stage("val", best.metrics)
         if best.step != progress.step:
-            validation = scalars_of(self.evaluator.run("val", best.weights))
+            validation = scalars_of(self.evaluator.run("val", best.weights, best.progress))
             if context.parent and (drift := describe_drift(scores, validation)):
                 log.warning(
                     "The best checkpoint was chosen under other settings or code: %s", drift
                 )
             scores = of_stage("train", scores) | validation
         if test:
-            values = self.evaluator.run("test", best.weights)
+            values = self.evaluator.run("test", best.weights, best.progress)
             scores |= scalars_of(values)
             self.metrics.record(values)
             self.metrics.write_row()

@@ -8,7 +8,8 @@ from typing import Any
 
 from torchbed.engine import rng
 from torchbed.engine.contracts import Context, Logger
-from torchbed.engine.metrics import Means, scalars_of
+from torchbed.engine.loggable import as_loggable, loggables_of, scalars_of
+from torchbed.engine.metrics import Means
 from torchbed.engine.runtime import Runtime
 from torchbed.engine.step_output import StepResult
 from torchbed.utils.errors import Diverged
@@ -49,21 +50,23 @@ class MetricBuffer:
             step = entries[0][0]
             results = [result for _, of_rank in entries for result in of_rank]
             for result in results:
-                if result.weight and not math.isfinite(result.loss):
+                if result.weight != 0 and not math.isfinite(result.loss):
                     raise Diverged(f"The loss is {result.loss} at step {step}.")
             self.epoch_means.add(results)
         return results
 
     def step_values(self) -> dict[str, float]:
-        means = Means().add(self.flush()).result()
-        return {f"train/{name}_step": value for name, value in means.items()}
+        means = Means().add(self.flush())
+        counted = {name: x for name, x in means.result().items() if means.sums[name][1] != 0}
+        return {f"train/{name}_step": value for name, value in counted.items()}
 
     def epoch_values(self) -> dict[str, Any]:
         self.flush()
-        means = self.epoch_means.result()
+        if not (means := self.epoch_means.result()):
+            return {}  # every batch was skipped
         with rng.isolated(self.context.progress.step, self.runtime.device):
             extra = self.context.task.reduce_epoch("train", dict(means), self.epoch_means.outputs)
-        return {f"train/{name}": value for name, value in {**means, **extra}.items()}
+        return loggables_of({**means, **extra}, "train/")
 
     def reset_epoch(self) -> None:
         self.epoch_means.clear()
@@ -80,8 +83,8 @@ class MetricBuffer:
             self.context.metrics.update(scalars)
             self._call_loggers("log_scalars", scalars, step, epoch)
         for name in sorted(row.keys() - scalars.keys()):
-            image = row[name].detach().float().cpu().clamp(0, 1)
-            self._call_loggers("log_image", name, image if image.ndim == 3 else image[None], step)
+            method = "log_text" if isinstance(row[name], str) else "log_image"
+            self._call_loggers(method, name, as_loggable(name, row[name]), step)
 
     def finish(self, status: str, metrics: dict[str, float]) -> None:
         self._call_loggers("finish", status, metrics)

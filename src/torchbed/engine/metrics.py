@@ -16,17 +16,12 @@ from torchbed.engine.step_output import StepResult
 from torchbed.utils.errors import UsageError
 
 
-def scalars_of(values: Mapping[str, Any]) -> dict[str, float]:
-    """Leaves out the images."""
-    return {name: float(value) for name, value in values.items() if getattr(value, "ndim", 0) < 2}
-
-
 def of_stage(stage: str, metrics: Mapping[str, float]) -> dict[str, float]:
     """The metrics of "train" or "val", less those of single steps."""
     return {
         name: value
         for name, value in metrics.items()
-        if name.startswith(f"{stage}/") and not name.endswith("_step")
+        if name.startswith(f"{stage}/") and not (stage == "train" and name.endswith("_step"))
     }
 
 
@@ -34,21 +29,29 @@ class Means(Stateful):
     """Weighted sums in 64 bits, and the outputs that the task wants to reduce itself."""
 
     def __init__(self) -> None:
-        self.sums: dict[str, tuple[float, float]] = {}
+        self.sums: dict[str, tuple[float, float | None]] = {}  # a `Sum` has no weight
         self.outputs: list[Any] = []
 
     def add(self, results: Iterable[StepResult]) -> "Means":
         for result in results:
             if result.outputs is not None:
                 self.outputs.append(result.outputs)
-            if result.weight:
-                for name, value in result.values.items():
-                    total, weight = self.sums.get(name, (0.0, 0.0))
-                    self.sums[name] = (total + value * result.weight, weight + result.weight)
+            for name, (value, weight) in result.values.items():
+                total, so_far = self.sums.get(name, (0.0, None if weight is None else 0.0))
+                if weight is None and so_far is None:
+                    self.sums[name] = total + value, None
+                elif weight is None or so_far is None:
+                    raise UsageError(f"`{name}` is a Sum in some batches only. Choose one form.")
+                else:  # a mean of nothing may be NaN
+                    self.sums[name] = (total + value * weight if weight else total), so_far + weight
         return self
 
     def result(self) -> dict[str, float]:
-        return {name: total / weight for name, (total, weight) in self.sums.items()}
+        """A mean whose weights are all 0 is NaN."""
+        return {
+            name: total if weight is None else total / weight if weight else math.nan
+            for name, (total, weight) in self.sums.items()
+        }
 
     def clear(self) -> None:
         self.sums, self.outputs = {}, []
@@ -66,13 +69,14 @@ class MetricObjects:
     def __init__(self, metrics: Mapping[str, Any], runtime: Runtime) -> None:
         self.runtime = runtime
         self.metrics = {name: copy.deepcopy(m).to(runtime.device) for name, m in metrics.items()}
+        self.higher_is_better: dict[str, bool] = {}  # for those results whose object says it
         self._had_batch = False
 
     def update(self, output: StepOutput) -> None:
-        if self.metrics and not (isinstance(output, Mapping) and "preds" in output):
-            raise UsageError("With model.metrics, the step must return `preds` and `target`.")
         for metric in self.metrics.values():
-            metric.update(output["preds"], output["target"])  # type: ignore[index]
+            if not (isinstance(output, Mapping) and "preds" in output):
+                raise UsageError("With model.metrics, the step must return `preds` and `target`.")
+            metric.update(output["preds"], output["target"])
         self._had_batch = True
 
     def compute(self) -> dict[str, float]:
@@ -84,7 +88,14 @@ class MetricObjects:
                         self._merge_ranks(module)
             # A rank without a batch would warn of that, although it has the others' states.
             with NO_CONTEXT if self._had_batch else warnings.catch_warnings(action="ignore"):
-                results.update(_flatten(name, metric.compute()))
+                computed = _flatten(name, metric.compute())
+            results |= computed
+            # A collection's results are named after its members.
+            members = metric.items() if hasattr(metric, "items") else ()
+            for key, owner in [(name, metric), *((f"{name}_{k}", x) for k, x in members)]:
+                if (is_higher := getattr(owner, "higher_is_better", None)) is not None:
+                    own = [each for each in computed if f"{each}_".startswith(f"{key}_")]
+                    self.higher_is_better |= dict.fromkeys(own, is_higher)
         return results
 
     def _merge_ranks(self, metric: Any) -> None:

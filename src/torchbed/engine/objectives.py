@@ -9,9 +9,9 @@ import torch
 from torchbed.engine.closure import ClosureUpdater, needs_closure
 from torchbed.engine.contracts import Context
 from torchbed.engine.hooks import Hooks
+from torchbed.engine.optim.schedule import Schedule
 from torchbed.engine.parallel import Strategy
 from torchbed.engine.profiler import Profiler
-from torchbed.engine.schedule import Schedule
 from torchbed.engine.step_output import StepResult
 from torchbed.engine.update import Updater, UpdaterLike, Window
 from torchbed.utils.errors import UsageError
@@ -34,15 +34,16 @@ def make_updater(
         raise UsageError("Every parameter is frozen: there is nothing to train.")
     updaters = []
     for objective in objectives_of(schedules):
-        optimizers = [each.optimizer for each in schedules if each.objective == objective]
+        own = [schedule for schedule in schedules if schedule.objective == objective]
+        optimizers = [schedule.optimizer for schedule in own]
         kind = ClosureUpdater if any(map(needs_closure, optimizers)) else Updater
-        updater = kind(objective, optimizers, strategy, scaler, hooks, context)
+        updater = kind(objective, optimizers, strategy, scaler, hooks, context, own[0].every)
         profiler.time_methods(updater, forward="forward", backward="backward", step="optimizer")
         updaters.append(updater)
     # DDP needs the freezing with one loss too, or it waits for parameters that no optimizer owns.
-    takes_turns = len(updaters) > 1 or context.world_size > 1
+    takes_turns = len(updaters) > 1 or updaters[0].every > 1 or context.world_size > 1
     combined: UpdaterLike = TakingTurns(updaters) if takes_turns else updaters[0]
-    return AdjustingLossScale(combined, scaler) if scaler.is_enabled() else combined
+    return AdjustingLossScale(combined, scaler, context) if scaler.is_enabled() else combined
 
 
 @dataclass
@@ -54,8 +55,9 @@ class TakingTurns:
     def update(self, window: Window) -> list[StepResult]:
         results = []
         for updater in self.updaters:
-            with _others_frozen(updater):
-                results += updater.update(window)
+            if updater.context.progress.step % updater.every == 0:
+                with _others_frozen(updater):
+                    results += updater.update(window)
         return results
 
 
@@ -65,10 +67,12 @@ class AdjustingLossScale:
 
     updater: UpdaterLike
     scaler: torch.amp.GradScaler
+    context: Context
 
     def update(self, window: Window) -> list[StepResult]:
         results = self.updater.update(window)
-        self.scaler.update()
+        if not self.context.skipped:
+            self.scaler.update()
         return results
 
 

@@ -1,15 +1,19 @@
 """Device, precision and ranks. This is the only file that calls collectives."""
 
+import copy
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, TypeVar
+from functools import cached_property
+from typing import Any, Self, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from torchbed.engine.containers import map_leaves
+from torchbed.engine.modules import is_plain
+from torchbed.engine.precision import in_64_bits
 from torchbed.utils.errors import UsageError
 from torchbed.utils.files import machine_lock
 from torchbed.utils.settings import Settings
@@ -17,6 +21,8 @@ from torchbed.utils.settings import Settings
 T = TypeVar("T")
 
 _AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+_SENDABLE = {torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64, torch.complex64}
+_SENDABLE |= {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex128}
 NO_CONTEXT = nullcontext()
 
 
@@ -57,6 +63,11 @@ def leave_ranks() -> None:
         dist.destroy_process_group()
 
 
+def can_broadcast(buffer: Tensor) -> bool:
+    """Any other buffer stays each rank's own. It is nearly always a constant."""
+    return is_plain(buffer) and buffer.dtype in _SENDABLE
+
+
 class Ranks:
     """Collectives for plain values. They run over gloo, so that they never wait for a GPU."""
 
@@ -90,6 +101,13 @@ class Ranks:
         tensor = torch.tensor(numbers, dtype=torch.int64)
         dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self._host_group)
         return tensor.tolist()
+
+    def all_gather_numbers(self, *numbers: float) -> list[list[float]]:
+        """Every rank's numbers, in rank order. Several times as fast as `all_gather_object`."""
+        rows = torch.empty(self.world_size, len(numbers), dtype=torch.float64)
+        own = torch.tensor(numbers, dtype=torch.float64)
+        dist.all_gather(list(rows), own, group=self._host_group)
+        return rows.tolist()
 
     def barrier(self) -> None:
         self.all_reduce_max(0)
@@ -155,12 +173,18 @@ class Runtime(Ranks):
         if self.world_size > 1 and dist.is_nccl_available():
             self.device_group = dist.new_group(backend="nccl")
 
+    def alone(self) -> Self:
+        """This device, as if no other rank were there."""
+        alone = copy.copy(self)
+        alone.rank, alone.world_size = 0, 1
+        return alone
+
     def move(self, batch: Any) -> Any:
         return map_leaves(self._move_leaf, batch) if self._needs_moving else batch
 
     def _move_leaf(self, leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
-            dtype = self.dtype if leaf.is_floating_point() else None
+            dtype = in_64_bits(leaf.dtype) if self.dtype else None
             to_gpu = self.device.type == "cuda" and leaf.is_cpu and not leaf.is_sparse
             if to_gpu and not leaf.is_pinned():  # or the copy would wait for the device
                 leaf = torch.empty_like(leaf, pin_memory=True).copy_(leaf)  # also if expanded
@@ -178,8 +202,31 @@ class Runtime(Ranks):
         dist.all_reduce(total, group=self.device_group)
         return total
 
+    def all_gather_rows(self, own: Tensor, counts: list[int]) -> Tensor:
+        """All ranks' rows in rank order. `counts` says how many each has."""
+        padded = own.new_zeros(max(counts), *own.shape[1:])
+        padded[: len(own)] = own
+        parts = [torch.empty_like(padded) for _ in counts]
+        if padded.numel():
+            as_bytes = [part.flatten().view(torch.uint8) for part in [padded, *parts]]
+            dist.all_gather(as_bytes[1:], as_bytes[0], group=self._rows_group)
+        return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
+
+    def all_reduce_rows(self, rows: Tensor) -> Tensor:
+        total = rows.clone(memory_format=torch.contiguous_format)
+        if total.numel():
+            dist.all_reduce(total, group=self._rows_group)
+        return total
+
+    @cached_property
+    def _rows_group(self) -> Any:
+        """Not DDP's group: in a backward pass, the ranks mix the two's sums in different orders."""
+        return dist.new_group(backend=dist.get_backend(self.device_group))
+
     def broadcast_buffers(self, module: nn.Module) -> None:
         """Gives every rank the main rank's BatchNorm statistics and other buffers."""
         if self.world_size > 1:
-            for buffer in module.buffers():
-                dist.broadcast(buffer, 0, group=self.device_group)
+            for buffer in filter(can_broadcast, module.buffers()):
+                dense = buffer.detach().contiguous()
+                dist.broadcast(dense, 0, group=self.device_group)
+                buffer.detach().copy_(dense)

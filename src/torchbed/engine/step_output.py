@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from torchbed.engine.containers import detached, on_host
-from torchbed.engine.contracts import StepOutput
+from torchbed.engine.contracts import Mean, StepOutput, Sum
 from torchbed.engine.feeds import MicroBatch
-from torchbed.utils.errors import UsageError
+from torchbed.utils.errors import UsageError, warn_once
 
 _RESERVED = {"weight", "preds", "target", "outputs", "hidden"}
 
@@ -19,22 +19,29 @@ _RESERVED = {"weight", "preds", "target", "outputs", "hidden"}
 class StepResult:
     """One batch's values, detached. They stay on the device until `on_host`."""
 
-    values: dict[str, Any]
-    weight: Any
+    values: dict[str, tuple[Any, Any]]  # each with its weight, which is None for a `Sum`
     loss: Any = 0.0
-    has_own_weight: bool = False  # from the step, rather than the batch's size
+    weight: Any = 0  # the loss's
     outputs: Any = None
     hidden: Any = None
+    is_skipped: bool = False
 
     def on_host(self) -> "StepResult":
-        values = {name: float(value) for name, value in self.values.items()}
+        values = {
+            name: (float(value), None if weight is None else float(weight))
+            for name, (value, weight) in self.values.items()
+        }
+        weight = None if self.weight is None else float(self.weight)
         outputs = None if self.outputs is None else on_host(self.outputs)
-        return StepResult(values, float(self.weight), float(self.loss), outputs=outputs)
+        return StepResult(values, float(self.loss), weight, outputs, None, self.is_skipped)
 
 
 def loss_of(output: StepOutput) -> Tensor:
     """The loss to call `backward` on."""
-    loss = output if isinstance(output, Tensor) else output and output.get("loss")
+    loss: Any = output
+    if not isinstance(loss, Tensor):
+        loss = loss.get("loss") if isinstance(loss, Mapping) else loss
+        loss = loss.value if isinstance(loss, Mean | Sum) else loss
     if not isinstance(loss, Tensor) or not loss.requires_grad:
         raise UsageError(
             "training_step must return a loss with a gradient, or a dict with one as `loss`. "
@@ -48,26 +55,50 @@ def read_output(
 ) -> StepResult:
     loss_name = "loss" if objective is None else f"{objective}_loss"
     if isinstance(output, Tensor):
-        loss = _scalar("loss", output)
-        return StepResult({loss_name: loss}, micro_batch.size, loss)
+        loss, size = _scalar("loss", output), _size_of(micro_batch)
+        return StepResult({loss_name: (loss, size)}, loss, size)
+    if output is None:
+        return StepResult({}, is_skipped=True)
+    if isinstance(output, Mean | Sum):
+        output = {"loss": output}
     if not isinstance(output, Mapping):
         raise UsageError(f"A step must return a loss or a dict, not {type(output).__name__}.")
-    values = {
-        loss_name if name == "loss" else name: _scalar(name, value)
-        for name, value in output.items()
-        if name not in _RESERVED
-    }
-    result = StepResult(values, micro_batch.size, values.get(loss_name, 0.0))
-    if "weight" in output:
-        weight = _scalar("weight", output["weight"])
-        if isinstance(weight, Tensor):
-            weight = weight.to(torch.float32 if weight.is_mps else torch.float64)
-        result.weight, result.has_own_weight = weight, True
+    weight = _weight("weight", output["weight"]) if "weight" in output else None
+    values = {}
+    for name, value in output.items():
+        if name in _RESERVED:
+            continue
+        if isinstance(value, Mean):
+            entry = _scalar(name, value.value), _weight(f"{name}'s weight", value.weight)
+        elif isinstance(value, Sum):
+            entry = _scalar(name, value.value), None
+        else:
+            entry = _scalar(name, value), _size_of(micro_batch) if weight is None else weight
+        values[loss_name if name == "loss" else name] = entry
+    result = StepResult(values, *values.get(loss_name, ()))
     if "outputs" in output:
         result.outputs = detached(output["outputs"])
     if "hidden" in micro_batch.kwargs:
         result.hidden = detached(output.get("hidden"))
     return result
+
+
+def _size_of(micro_batch: MicroBatch) -> int:
+    if micro_batch.is_guessed:
+        warn_once(
+            "Can't tell for sure how many samples a batch holds, so means may be weighted wrongly. "
+            'Have the step say it: return {"loss": loss, "weight": number_of_samples}.'
+        )
+    return micro_batch.size
+
+
+def _weight(name: str, value: Any) -> Any:
+    weight = _scalar(name, value)
+    if isinstance(weight, Tensor):
+        return weight.to(torch.float32 if weight.is_mps else torch.float64)
+    if weight < 0:
+        raise UsageError(f"The step returned {weight} as `{name}`. It can't be negative.")
+    return weight
 
 
 def _scalar(name: str, value: Any) -> Any:

@@ -1,28 +1,41 @@
 """The trainer's public methods, and the wiring of a fit's parts."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
-from torchbed.engine import checkpoints, rng, timing
-from torchbed.engine.checkpoints import Checkpointer
-from torchbed.engine.contracts import Callback, Context, Data, Logger, Progress, Spec, Task
+from torchbed.engine import checkpoints, timing
+from torchbed.engine.checkpoints import Checkpoint, Checkpointer
+from torchbed.engine.checkpoints.parts import ProgressState
+from torchbed.engine.contracts import Callback, Context, Data, Logger, Progress, Task
 from torchbed.engine.evaluate import Evaluator
-from torchbed.engine.feeds import TimeChunkCursor, make_cursor
+from torchbed.engine.feeds import (
+    Cursor,
+    TimeChunkCursor,
+    make_cursor,
+    open_reader,
+    training_options,
+)
 from torchbed.engine.hooks import Hooks
+from torchbed.engine.loggable import scalars_of
 from torchbed.engine.loop import Loop, Result
 from torchbed.engine.metric_buffer import MetricBuffer
-from torchbed.engine.metrics import scalars_of
+from torchbed.engine.monitors import Monitors
 from torchbed.engine.objectives import make_updater, objectives_of
+from torchbed.engine.optim.optimizers import optimizations_of, parameters_of
+from torchbed.engine.optim.schedule import Schedule
 from torchbed.engine.parallel import Strategy, make_strategy
 from torchbed.engine.preflight import Preflight
 from torchbed.engine.profiler import Profiler
 from torchbed.engine.runtime import Runtime
-from torchbed.engine.schedule import make_schedules
+from torchbed.engine.schedule_free import EvaluationPoint, is_schedule_free
+from torchbed.engine.set_up import set_up
+from torchbed.engine.trial import Trial, build_lazy_modules
 from torchbed.engine.truncated_bptt import TruncatedBPTT
 from torchbed.utils import signals
 from torchbed.utils.errors import UsageError
@@ -30,6 +43,9 @@ from torchbed.utils.settings import Settings
 
 T = TypeVar("T")
 Location = str | Path | None
+Callbacks = Sequence[Callback] | Mapping[str, Callback]
+
+EVALUATION_POINT = "(evaluation point)"  # among the callbacks' names
 
 
 @dataclass(kw_only=True)
@@ -41,7 +57,7 @@ class Trainer(Settings):
         task: Task,
         data: Data,
         *,
-        callbacks: Sequence[Callback] | Mapping[str, Callback] = (),
+        callbacks: Callbacks = (),
         loggers: Sequence[Logger] | Mapping[str, Logger] = (),
         folder: Location = None,
         seed: int | None = None,
@@ -61,77 +77,100 @@ class Trainer(Settings):
         saved = checkpoints.read(parent) if parent else None
         seed = _choose_seed(seed, saved, runtime)
         with signals.listening():
-            _set_up(task, data, runtime, seed, saved["spec"] if saved else None)
-            strategy = make_strategy(task, runtime)
-            if weights_path and not saved:
-                checkpoints.load_matching_weights(task, weights_path)
-            context = Context(
-                task=task,
-                optimizers=[],
-                progress=Progress(),
-                config=config or {},
-                folder=folder,
-                parent=parent,
-                is_main=runtime.is_main,
-                world_size=runtime.world_size,
-                max_epochs=self.max_epochs,
-            )
-            loop = _make_loop(context, data, strategy, seed, _named(callbacks), _named(loggers))
-            return loop.fit(saved, test)
+            # A `setup` that looks at a stream then reads what training goes on with.
+            data.train_reader = open_reader(data, runtime, training_options(data, runtime, seed))
+            try:
+                set_up(task, data, runtime, seed, saved["spec"] if saved else None)
+                cursor = make_cursor(task, data, runtime, seed)
+            finally:
+                data.train_reader = None
+            with _placed(task, runtime) as strategy:
+                build_lazy_modules(strategy, cursor, seed)
+                if weights_path and not saved:
+                    checkpoints.load_matching_weights(task, weights_path)
+                context = _make_context(task, data, runtime, callbacks, config)
+                context.folder, context.parent = folder, parent
+                loop = _make_loop(context, cursor, strategy, seed, _named(loggers))
+                result = loop.fit(saved, test)
+                if point := loop.hooks.callbacks.get(EVALUATION_POINT):
+                    checkpoints.overlay_weights(task, point.evaluation_weights())
+                return result
 
-    def validate(self, task: Task, data: Data, ckpt_path: Location = None) -> dict[str, float]:
-        """Scores a checkpoint (a run folder's best), or without one the task as it is."""
-        return scalars_of(self._evaluator(task, data, ckpt_path, "val").run("val", {}))
+    def validate(
+        self, task: Task, data: Data, ckpt_path: Location = None, callbacks: Callbacks = ()
+    ) -> dict[str, float]:
+        """Scores a checkpoint (a run folder's best), or without one the task as it is.
 
-    def test(self, task: Task, data: Data, ckpt_path: Location = None) -> dict[str, float]:
-        return scalars_of(self._evaluator(task, data, ckpt_path, "test").run("test", {}))
+        Of the `callbacks`, `on_setup` and `on_evaluate` are called.
+        """
+        with self._evaluator(task, data, ckpt_path, "val", callbacks) as evaluator:
+            return scalars_of(evaluator.run("val", {}))
+
+    def test(
+        self, task: Task, data: Data, ckpt_path: Location = None, callbacks: Callbacks = ()
+    ) -> dict[str, float]:
+        with self._evaluator(task, data, ckpt_path, "test", callbacks) as evaluator:
+            return scalars_of(evaluator.run("test", {}))
 
     def predict(self, task: Task, data: Data, ckpt_path: Location = None) -> list[Any]:
         """What `predict_step` returns for each batch of the test split, in order."""
-        return self._evaluator(task, data, ckpt_path, "test").predict()
+        with self._evaluator(task, data, ckpt_path, "test", ()) as evaluator:
+            return evaluator.predict()
 
-    def _evaluator(self, task: Task, data: Data, ckpt_path: Location, stage: str) -> Evaluator:
-        strategy, seed = _set_up_evaluation(task, data, Runtime(self), ckpt_path)
-        evaluator = Evaluator(data, strategy, seed)
-        if not evaluator.feeds(stage):
-            raise UsageError(
-                f"There is nothing to evaluate: the data has no {stage} split, "
-                f"or trainer.limit_{stage}_batches is 0."
-            )
-        return evaluator
+    @contextmanager
+    def _evaluator(
+        self, task: Task, data: Data, ckpt_path: Location, stage: str, callbacks: Callbacks
+    ) -> Iterator[Evaluator]:
+        runtime = Runtime(self)
+        saved, seed = _set_up_evaluation(task, data, runtime, ckpt_path)
+        with _placed(task, runtime) as strategy:
+            context = _make_context(task, data, runtime, callbacks, saved and saved["config"])
+            if saved:
+                checkpoints.load_trained(task, saved)
+                _restore_callbacks(context, saved)
+            hooks = Hooks(context.callbacks, context, runtime, seed)
+            hooks.observe("on_setup")
+            evaluator = Evaluator(data, strategy, hooks)
+            if not evaluator.feeds(stage):
+                raise UsageError(
+                    f"There is nothing to evaluate: the data has no {stage} split, "
+                    f"or trainer.limit_{stage}_batches is 0."
+                )
+            yield evaluator
 
 
 def _make_loop(
-    context: Context,
-    data: Data,
-    strategy: Strategy,
-    seed: int,
-    callbacks: dict[str, Callback],
-    loggers: dict[str, Logger],
+    context: Context, cursor: Cursor, strategy: Strategy, seed: int, loggers: dict[str, Logger]
 ) -> Loop:
     task, runtime, settings = strategy.task, strategy.runtime, strategy.runtime.settings
-    cursor = make_cursor(task, data, runtime, seed)
     length = timing.run_length(settings, cursor.steps_per_epoch)
-    schedules = make_schedules(task, length)
+    schedules = [Schedule(each, length, context.progress) for each in optimizations_of(task)]
     context.total_steps = length.steps
     context.optimizers = [schedule.optimizer for schedule in schedules]
-    context.schedulers = [schedule.scheduler for schedule in schedules if schedule.scheduler]
+    context.schedulers = [each.scheduler.inner for each in schedules if each.scheduler]
+    task.keep_eval_parts(optimized=set(parameters_of(context.optimizers)))
+    task.train()
 
-    hooks = Hooks(callbacks, schedules, context)
+    trial = Trial(task, strategy, objectives_of(schedules))
+    callbacks = context.callbacks
+    if two_points := list(filter(is_schedule_free, context.optimizers)):
+        callbacks = {EVALUATION_POINT: EvaluationPoint(two_points, cursor, trial), **callbacks}
+    hooks = Hooks(callbacks, context, runtime, seed)
+    monitors = Monitors(callbacks, schedules)
     profiler = Profiler(runtime)
     scaler = torch.amp.GradScaler(runtime.device.type, enabled=settings.precision == "16-mixed")
     updater = make_updater(schedules, strategy, scaler, hooks, context, profiler)
     if isinstance(cursor, TimeChunkCursor):
         updater = TruncatedBPTT(updater, cursor, task)
-    evaluator = Evaluator(data, strategy, seed)
+    evaluator = Evaluator(context.data, strategy, hooks, cursor.feed)
     metrics = MetricBuffer(context, runtime, loggers)
 
     # A checkpoint keeps each part's state under its name, beside the task and the progress.
-    parts: dict[str, Any] = {"means": metrics.epoch_means, "monitors": hooks}
+    parts: dict[str, Any] = {"means": metrics.epoch_means, "monitors": monitors}
     if scaler.is_enabled():
         parts["scaler"] = scaler
     parts |= {f"optimizer/{index}": schedule for index, schedule in enumerate(schedules)}
-    parts |= {f"callback/{name}": callback for name, callback in callbacks.items()}
+    parts |= {f"callback/{name}": callback for name, callback in context.callbacks.items()}
     parts |= {f"logger/{name}": logger for name, logger in metrics.loggers.items()}
     checkpointer = Checkpointer(context, runtime, hooks, seed, parts, {"cursor": cursor})
 
@@ -148,48 +187,66 @@ def _make_loop(
         hooks=hooks,
         metrics=metrics,
         checkpointer=checkpointer,
-        preflight=Preflight(task, objectives_of(schedules), runtime, cursor, evaluator, hooks),
+        preflight=Preflight(trial, cursor, schedules, evaluator, hooks, monitors),
         profiler=profiler,
         seed=seed,
     )
 
 
+def _make_context(
+    task: Task, data: Data, runtime: Runtime, callbacks: Callbacks, config: dict[str, Any] | None
+) -> Context:
+    return Context(
+        task=task,
+        optimizers=[],
+        progress=Progress(),
+        config=config or {},
+        folder=None,
+        parent=None,
+        is_main=runtime.is_main,
+        world_size=runtime.world_size,
+        max_epochs=runtime.settings.max_epochs,
+        callbacks=_named(callbacks),
+        data=data,
+    )
+
+
+@contextmanager
+def _placed(task: Task, runtime: Runtime) -> Iterator[Strategy]:
+    strategy = make_strategy(task, runtime)
+    try:
+        yield strategy
+    finally:
+        strategy.teardown()
+
+
 def restore(task: Task, data: Data, runtime: Runtime, ckpt_path: Location) -> int:
     """Sets up the task with a checkpoint's weights for evaluation, and returns the run's seed."""
-    return _set_up_evaluation(task, data, runtime, ckpt_path)[1]
-
-
-def set_up_task(task: Task, spec: Spec, seed: int) -> None:
-    if not task.is_set_up:
-        task.spec = spec
-        with rng.isolated(rng.derive(seed, "task")):
-            task.setup()
-        task.is_set_up = True
-
-
-def _set_up(task: Task, data: Data, runtime: Runtime, seed: int, trained_on: Spec | None) -> None:
-    if type(data).prepare is not Data.prepare:
-        with runtime.first_on_machine(type(data).__qualname__):
-            if runtime.local_rank == 0:
-                data.prepare()
-    with rng.isolated(rng.derive(seed, "data")):
-        spec = data.setup(trained_on) or {}
-    set_up_task(task, trained_on or spec, seed)
+    saved, seed = _set_up_evaluation(task, data, runtime, ckpt_path)
+    with _placed(task, runtime):
+        if saved:
+            checkpoints.load_trained(task, saved)
+    return seed
 
 
 def _set_up_evaluation(
     task: Task, data: Data, runtime: Runtime, ckpt_path: Location
-) -> tuple[Strategy, int]:
+) -> tuple[Checkpoint | None, int]:
     saved = checkpoints.read_trained(ckpt_path) if ckpt_path else None
     seed, spec = (saved["seed"], saved["spec"]) if saved else (0, task.spec or None)
-    _set_up(task, data, runtime, seed, spec)
-    strategy = make_strategy(task, runtime)
-    if saved:
-        checkpoints.load_weights(task, saved["state_dict"])
-    return strategy, seed
+    set_up(task, data, runtime, seed, spec)
+    return saved, seed
 
 
-def _choose_seed(asked: int | None, saved: checkpoints.Checkpoint | None, runtime: Runtime) -> int:
+def _restore_callbacks(context: Context, saved: Checkpoint) -> None:
+    parts: dict[str, Any] = {f"callback/{name}": x for name, x in context.callbacks.items()}
+    parts["progress"] = ProgressState(context)
+    for name, state in saved.get("state", {}).items():
+        if name in parts:
+            parts[name].load_state_dict(state)
+
+
+def _choose_seed(asked: int | None, saved: Checkpoint | None, runtime: Runtime) -> int:
     if saved and asked not in (None, saved["seed"]):
         raise UsageError(f"seed={asked}, but the run has the seed {saved['seed']}. Omit it.")
     seed = saved["seed"] if saved else asked

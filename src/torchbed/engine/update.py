@@ -10,7 +10,9 @@ from torch.optim import Optimizer
 from torchbed.engine.accumulation import weigh_loss
 from torchbed.engine.contracts import Context
 from torchbed.engine.feeds import MicroBatch
+from torchbed.engine.gradients import clip_by_norm, make_dense, needing_dense
 from torchbed.engine.hooks import Hooks
+from torchbed.engine.optim.optimizers import parameters_of
 from torchbed.engine.parallel import Strategy
 from torchbed.engine.step_output import StepResult, loss_of, read_output
 
@@ -33,40 +35,52 @@ class Updater:
     scaler: torch.amp.GradScaler  # does nothing unless the precision is 16-mixed
     hooks: Hooks
     context: Context
+    every: int = 1  # it has its turn at every so many updates
 
     def __post_init__(self) -> None:
         self.runtime, self.settings = self.strategy.runtime, self.strategy.settings
         self.task_parameters = list(self.context.task.parameters())
-        groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
-        self.optimized_parameters = [p for group in groups for p in group["params"]]
+        self.optimized_parameters = parameters_of(self.optimizers)
+        self._needs_dense = needing_dense(self.context.task, self.optimizers)
         # torch refuses to unscale float16 weights' gradients, but a fused optimizer trains them.
         is_half = any(p.dtype == torch.float16 for p in self.optimized_parameters)
-        reads_gradients = self.settings.gradient_clip_val or self.hooks.has("on_gradients")
+        reads_gradients = self.settings.gradient_clip_val or self.hooks.listeners("on_gradients")
         self._unscales = self.scaler.is_enabled() and (reads_gradients or not is_half)
 
     def update(self, window: Window) -> list[StepResult]:
-        results = self.forward_backward(window)
-        self.unscale_gradients()  # undoes the loss scaling of 16-mixed
-        self.call_on_gradients()
-        self.clip_gradients()
-        self.step()
+        results, has_loss = self.forward_backward(window)
+        if has_loss:  # else every batch was skipped, and not even momentum may move a weight
+            self.unscale_gradients()  # undoes the loss scaling of 16-mixed
+            self.call_on_gradients()
+            self.clip_gradients()
+            self.step()
+            self.context.skipped = False
         self.zero_grad()
         return results
 
-    def forward_backward(self, window: Window) -> list[StepResult]:
+    def forward_backward(self, window: Window) -> tuple[list[StepResult], bool]:
         """Leaves the gradient of the mean loss over the whole window, the same on all ranks."""
         self.strategy.start_update(self.objective)
-        results = []
+        results, pooled, has_loss = [], [], False
+        size, parameters, ranks = len(window), self.task_parameters, self.runtime.world_size
         for number, micro_batch in enumerate(window, 1):
-            with self.strategy.sync_gradients(enabled=number == len(window)):
-                loss, result = self.forward(micro_batch)
+            with self.strategy.sync_gradients(enabled=number == size):
+                loss, result, of_all_ranks = self.forward(micro_batch)
                 results.append(result)
-                self.backward(weigh_loss(loss, results, window, self.task_parameters, self.runtime))
-        return results
+                pooled.append(of_all_ranks)
+                has_loss = has_loss or not of_all_ranks.is_skipped
+                self.backward(weigh_loss(loss, result.weight, pooled, size, parameters, ranks))
+        if self._needs_dense:
+            make_dense(self._needs_dense)
+        return results, has_loss
 
-    def forward(self, micro_batch: MicroBatch) -> tuple[Tensor, StepResult]:
+    def forward(self, micro_batch: MicroBatch) -> tuple[Tensor, StepResult, StepResult]:
+        """The loss, this rank's result, and the batch's weight over all ranks."""
         output = self.strategy.training_step(micro_batch, self.objective)
-        return loss_of(output), read_output(output, micro_batch, self.objective)
+        loss = None if output is None else loss_of(output)
+        result = read_output(output, micro_batch, self.objective)
+        loss, of_all_ranks = self.strategy.end_forward(loss, result)
+        return loss, result, of_all_ranks
 
     def backward(self, loss: Tensor) -> None:
         self.scaler.scale(loss).backward()
@@ -82,7 +96,7 @@ class Updater:
 
     def clip_gradients(self) -> None:
         if max_norm := self.settings.gradient_clip_val:
-            torch.nn.utils.clip_grad_norm_(self.optimized_parameters, max_norm)
+            clip_by_norm(self.optimized_parameters, max_norm)
 
     def step(self) -> None:
         for optimizer in self.optimizers:

@@ -1,15 +1,22 @@
 import csv
+import re
 from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
+from torch import Tensor
+
 from torchbed.engine import Logger
-from torchbed.utils.files import replacing
+from torchbed.utils.files import replacing, write_text
 
 
 class CSVLogger(Logger):
-    """`metrics.csv`, with one header. A metric that appears late gets a new column."""
+    """`metrics.csv`, with one header. A metric that appears late gets a new column.
+
+    Texts and images go to `media/NAME/STEP.txt` and `.png`.
+    """
 
     def __init__(self) -> None:
         self.columns = ["step", "epoch"]
@@ -30,6 +37,18 @@ class CSVLogger(Logger):
         with self.path.open("a", encoding="utf-8", newline="") as file:
             csv.DictWriter(file, self.columns, lineterminator="\n").writerows(self._unwritten)
         self.rows, self._unwritten = self.rows + 1, []
+
+    def log_text(self, name: str, text: str, step: int) -> None:
+        write_text(self._media_path(name, step, "txt"), text)
+
+    def log_image(self, name: str, image: Tensor, step: int) -> None:
+        pixels = image.mul(255).round().byte().movedim(0, -1).squeeze(-1).numpy()
+        with replacing(self._media_path(name, step, "png")) as path:
+            Image.fromarray(pixels).save(path, "PNG")
+
+    def _media_path(self, name: str, step: int, ending: str) -> Path:
+        folders = [re.sub(r"^\.|[^\w .-]", "_", part) for part in name.split("/")]
+        return self.path.parent.joinpath("media", *folders, f"{step:08d}.{ending}")
 
     def _rewrite(self, source: Path) -> None:
         rows = 0

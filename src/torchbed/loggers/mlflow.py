@@ -63,8 +63,11 @@ class MLflowLogger(Logger):
         self.client.log_batch(self.run_id, metrics=metrics)
 
     def log_image(self, name: str, image: Tensor, step: int) -> None:
-        pixels = image.mul(255).byte().movedim(0, -1).squeeze(-1).numpy()
+        pixels = image.mul(255).round().byte().movedim(0, -1).squeeze(-1).numpy()
         self.client.log_image(self.run_id, pixels, f"{name}/{step:08d}.png")
+
+    def log_text(self, name: str, text: str, step: int) -> None:
+        self.client.log_text(self.run_id, text, f"{name}/{step:08d}.txt")
 
     def finish(self, status: str, metrics: dict[str, float]) -> None:
         self.log_scalars({f"result/{name}": value for name, value in metrics.items()}, 0, 0)

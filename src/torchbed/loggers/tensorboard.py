@@ -1,5 +1,6 @@
 import os
 import shutil
+import textwrap
 import time
 from pathlib import Path
 from typing import Any
@@ -50,6 +51,11 @@ class TensorBoardLogger(Logger):
 
     def log_image(self, name: str, image: Tensor, step: int) -> None:
         self._write(step=step, summary=summary.image(name, image, dataformats="CHW"))
+        self.step = step
+
+    def log_text(self, name: str, text: str, step: int) -> None:
+        as_code = textwrap.indent(text, "    ")  # TensorBoard would read it as Markdown
+        self._write(step=step, summary=summary.text(name, as_code))
         self.step = step
 
     def finish(self, status: str, metrics: dict[str, float]) -> None:

@@ -1,3 +1,4 @@
+import html
 import uuid
 from pathlib import Path
 from typing import Annotated, Any
@@ -56,8 +57,12 @@ class WandbLogger(Logger):
         self.run.log({**scalars, "global_step": step, "epoch": epoch})
 
     def log_image(self, name: str, image: Tensor, step: int) -> None:
-        pixels = image.mul(255).byte().movedim(0, -1).squeeze(-1).numpy()
+        pixels = image.mul(255).round().byte().movedim(0, -1).squeeze(-1).numpy()
         self.run.log({name: wandb.Image(pixels), "global_step": step})
+
+    def log_text(self, name: str, text: str, step: int) -> None:
+        page = wandb.Html(f"<pre>{html.escape(text)}</pre>")
+        self.run.log({name: page, "global_step": step})
 
     def finish(self, status: str, metrics: dict[str, float]) -> None:
         self.run.summary.update(metrics)

@@ -54,6 +54,8 @@ class TorchvisionNet(nn.Module):
                 break
             except (RuntimeError, AssertionError):
                 continue
+        if self.image_size:
+            log.info("The images are resized to %d pixels for the network.", self.image_size)
         self.train()
 
     def _load(self, name: str, weights: str) -> None:

@@ -8,6 +8,8 @@ from torch.nn.functional import cross_entropy
 
 from torchbed.data.samples import UNLABELLED, inputs_and_labels
 from torchbed.engine import UsageError
+from torchbed.engine.containers import map_leaves
+from torchbed.engine.modules import unchanged
 from torchbed.tasks.configured import ConfiguredTask, Net
 from torchbed.utils.hints import ForBaseClass, Fraction
 
@@ -32,14 +34,14 @@ class Classifier(ConfiguredTask):
         if (example := self.example_input()) is not None:
             self._check_fit(example)
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        return self.net(inputs)
+    def forward(self, inputs: Any) -> Tensor:
+        return self._logits(inputs)
 
     def training_step(self, batch: Any) -> Tensor | dict[str, Any]:
         inputs, labels = self._unpack(batch)
         if self.spec.get("all_labelled"):  # saves counting the targets
-            return cross_entropy(self.net(inputs), labels, label_smoothing=self.label_smoothing)
-        logits = self.net(inputs)
+            return cross_entropy(self._logits(inputs), labels, label_smoothing=self.label_smoothing)
+        logits = self._logits(inputs)
         # On the host a plain number costs no wait, and is faster than tensor arithmetic.
         is_readable = labels.is_cpu and labels.ndim == 1 and not torch.compiler.is_compiling()
         if is_readable and _has_classes(logits) and UNLABELLED not in labels.tolist():
@@ -49,7 +51,7 @@ class Classifier(ConfiguredTask):
 
     def validation_step(self, batch: Any) -> dict[str, Tensor]:
         inputs, labels = self._unpack(batch)
-        logits = self.net(inputs)
+        logits = self._logits(inputs)
         output = _weighted_loss(logits, labels)
         labels = labels.argmax(1) if labels.is_floating_point() else labels
         exact = torch.float32 if labels.is_mps else torch.float64
@@ -60,30 +62,42 @@ class Classifier(ConfiguredTask):
         return output
 
     def predict_step(self, batch: Any) -> dict[str, Any]:
-        confidence, index = self.net(self._unpack(batch)[0]).float().softmax(1).max(1)
+        confidence, index = self._logits(self._unpack(batch)[0]).float().softmax(1).max(1)
         names = dict(enumerate(self.spec.get("classes", ())))
         return {"label": [names.get(i, i) for i in index.tolist()], "confidence": confidence}
 
-    def _unpack(self, batch: Any) -> tuple[Tensor, Tensor]:
-        inputs, labels = inputs_and_labels(batch)
-        if inputs.dtype == torch.float64:  # as NumPy gives them
-            inputs = inputs.to(next(self.parameters(), torch.empty(0)).dtype)
-        if labels is not None and labels.dtype != torch.long and labels.ndim == 1:
-            labels = labels.long()
+    def _logits(self, inputs: Any) -> Tensor:
+        if isinstance(inputs, dict):
+            return self.net(**inputs)
+        return self.net(*inputs) if type(inputs) is tuple else self.net(inputs)
+
+    def _unpack(self, batch: Any) -> tuple[Any, Tensor]:
+        inputs, labels = inputs_and_labels(batch, self.spec)
+        if type(inputs) is not Tensor or inputs.dtype == torch.float64:
+            inputs = map_leaves(self._like_weights, inputs)
+        if labels is not None and labels.dtype != torch.long:
+            labels = _as_labels(labels)
+        if "ignore_index" in self.spec and labels is not None and not labels.is_floating_point():
+            labels = labels.masked_fill(labels == self.spec["ignore_index"], UNLABELLED)
         return inputs, labels
+
+    def _like_weights(self, value: Any) -> Any:
+        if getattr(value, "dtype", None) != torch.float64:  # as NumPy gives them
+            return value
+        weights = (parameter for parameter in self.parameters() if parameter.is_floating_point())
+        return value.to(next(weights, torch.empty(0)).dtype)
 
     @torch.no_grad()
     def _check_fit(self, example: Tensor) -> None:
         shape, classes = tuple(example.shape[1:]), self.spec.get("num_classes")
         try:
-            logits = self.eval()(example)
+            with unchanged(self):
+                logits = self.eval()(example)
         except RuntimeError as error:
             if not re.search(r"shape|size|dimension|channels|dtype", str(error)):
                 raise
             reason = str(error).splitlines()[0]
             raise UsageError(f"model.net doesn't fit inputs shaped {shape}: {reason}") from error
-        finally:
-            self.train()
         if not isinstance(logits, Tensor) or logits.ndim < 2 or logits.shape[1] < (classes or 0):
             given = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
             raise UsageError(
@@ -92,6 +106,20 @@ class Classifier(ConfiguredTask):
             )
         if classes and logits.shape[1] > classes:
             log.warning("model.net has %d outputs for %d classes.", logits.shape[1], classes)
+
+
+def _as_labels(labels: Tensor) -> Tensor:
+    """Class indices as torch's losses need them. Floats with a row per sample are probabilities."""
+    if not labels.is_floating_point():
+        return labels.long()
+    if labels.ndim > 1:
+        return labels
+    if not torch.compiler.is_compiling() and labels.frac().any():
+        raise UsageError(
+            "The labels are no whole numbers, so they name no classes. For a regression, write a "
+            "task: see docs/guide.md."
+        )
+    return labels.long()
 
 
 def _has_classes(logits: Tensor) -> bool:

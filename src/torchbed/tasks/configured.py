@@ -1,17 +1,24 @@
+import logging
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Annotated, Any, Literal
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Adam, Optimizer
 
-from torchbed.engine import Optimization, Role, Task
+from torchbed.engine import Fixed, Optimization, Role, Task, UsageError
+from torchbed.engine.modules import matching
 from torchbed.utils.calls import build
+from torchbed.utils.hints import Amount, check_value
+from torchbed.utils.nested import flatten
 from torchbed.utils.roles import DECIDES_SCORES
+
+log = logging.getLogger(__name__)
 
 Net = nn.Module | Callable[..., nn.Module]
 
 FROM_THE_DATA = ("input_shape", "num_classes", "vocabulary_size")
+MAKES_GROUPS = Fixed("the optimizer's parameter groups rest on it")
 
 
 class ConfiguredTask(Task):
@@ -25,12 +32,18 @@ class ConfiguredTask(Task):
         scheduler_monitor: Annotated[str | None, DECIDES_SCORES] = None,
         decay_norms_and_biases: bool = True,
         metrics: Annotated[Mapping[str, Any] | None, Role.SCORING] = None,
+        lr_scale: Annotated[Mapping[str, Any] | None, MAKES_GROUPS] = None,
     ) -> None:
         super().__init__()
         self.make_optimizer, self.make_scheduler = optimizer, scheduler
         self.scheduler_interval, self.scheduler_monitor = scheduler_interval, scheduler_monitor
         self.decay_norms_and_biases = decay_norms_and_biases
         self.metrics = dict(metrics or {})
+        if not isinstance(lr_scale, Mapping | None):
+            raise UsageError("model.lr_scale maps patterns to factors: {net.body: 0.1}")
+        self.scale_by_pattern = flatten(lr_scale or {})  # the command line nests at each dot
+        for pattern, scale in self.scale_by_pattern.items():
+            check_value(f"model.lr_scale.{pattern}", scale, Amount)
 
     def setup(self) -> None:
         self.metrics = {
@@ -50,19 +63,57 @@ class ConfiguredTask(Task):
         return self.optimize(self.parameters())
 
     def optimize(
-        self, parameters: Iterable[nn.Parameter], objective: str | None = None
+        self, parameters: Iterable[Any], objective: str | None = None, every: int = 1
     ) -> Optimization:
-        groups: list[Any] = list(parameters)
-        decays = "weight_decay" in getattr(self.make_optimizer, "keywords", {})
-        if decays and not self.decay_norms_and_biases:
-            groups = [
-                {"params": [p for p in groups if p.ndim > 1]},
-                {"params": [p for p in groups if p.ndim <= 1], "weight_decay": 0.0},
-            ]
+        """Takes parameters, or groups as torch's optimizers do. A group may have an `lr_scale`."""
+        given = list(parameters)
+        has_groups = any(isinstance(each, Mapping) for each in given)
+        groups: list[dict[str, Any]]
+        groups = [_listed(each) for each in given] if has_groups else [{"params": given}]
+        exempts = not self.decay_norms_and_biases
+        if splits := exempts and "weight_decay" in getattr(self.make_optimizer, "keywords", {}):
+            groups = [part for group in groups for part in _by_decay(group)]
+        if scale_of := self._scales():
+            groups = [part for group in groups for part in _by_scale(group, scale_of)]
+        scales = [group.pop("lr_scale", 1) for group in groups]
+        is_plain = len(groups) == 1 and not has_groups
+        optimizer = build("model.optimizer", self.make_optimizer, given if is_plain else groups)
+        if exempts and not splits and getattr(optimizer, "defaults", {}).get("weight_decay"):
+            log.warning("model.decay_norms_and_biases=false needs a model.optimizer.weight_decay.")
         return Optimization(
-            build("model.optimizer", self.make_optimizer, groups),
+            optimizer,
             self.make_scheduler,
             self.scheduler_interval,
             self.scheduler_monitor,
             objective,
+            every,
+            lr_scales=scales if any(scale != 1 for scale in scales) else None,
         )
+
+    def _scales(self) -> dict[nn.Parameter, float]:
+        """Where several patterns match a parameter, the longest counts."""
+        named, scales = dict(self.named_parameters(remove_duplicate=False)), {}
+        for pattern in sorted(self.scale_by_pattern, key=lambda text: (len(text), text)):
+            for name in matching(self, pattern, list(named)):
+                scales[named[name]] = self.scale_by_pattern[pattern]
+        return scales
+
+
+def _listed(group: Mapping[str, Any]) -> dict[str, Any]:
+    parameters = group["params"]
+    return {**group, "params": [parameters] if isinstance(parameters, Tensor) else [*parameters]}
+
+
+def _by_decay(group: dict[str, Any]) -> list[dict[str, Any]]:
+    return [
+        {**group, "params": [p for p in group["params"] if p.ndim > 1]},
+        {**group, "params": [p for p in group["params"] if p.ndim <= 1], "weight_decay": 0.0},
+    ]
+
+
+def _by_scale(group: dict[str, Any], scale_of: dict[nn.Parameter, float]) -> list[dict[str, Any]]:
+    parts: dict[float, list[nn.Parameter]] = {}
+    for parameter in group["params"]:
+        parts.setdefault(scale_of.get(parameter, 1), []).append(parameter)
+    own = group.get("lr_scale", 1)
+    return [{**group, "params": part, "lr_scale": own * scale} for scale, part in parts.items()]

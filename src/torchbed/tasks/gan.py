@@ -29,7 +29,7 @@ class GAN(ConfiguredTask):
         self.noise_size = noise_size
 
     def setup(self) -> None:
-        if "mean" not in self.spec:
+        if "mean" not in self.spec or len(self.spec.get("input_shape", ())) != 3:
             raise UsageError("This model needs images. Use data=digits, or another image set.")
         super().setup()
         self.generator = self.make("generator", self.generator, noise_size=self.noise_size)
@@ -73,4 +73,4 @@ class GAN(ConfiguredTask):
 
     def _real_images(self, batch: Any) -> Tensor:
         """In the generator's range, [-1, 1]."""
-        return (inputs_and_labels(batch)[0] * self.std + self.mean) * 2 - 1
+        return (inputs_and_labels(batch, self.spec)[0] * self.std + self.mean) * 2 - 1

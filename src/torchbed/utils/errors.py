@@ -62,3 +62,15 @@ def missing_extra(extra: str) -> UsageError:
 @cache
 def warn_once(message: str) -> None:
     logging.getLogger(__name__).warning("%s", message)
+
+
+@cache
+def say_once(message: str) -> None:
+    """For a guess that is safe, and decides a number."""
+    logging.getLogger(__name__).info("%s", message)
+
+
+def forget_messages() -> None:
+    """Each fit or evaluation says its own, also when it shares a process with earlier ones."""
+    warn_once.cache_clear()
+    say_once.cache_clear()

@@ -14,13 +14,39 @@ _MODES = {
     "min": {"loss", "error", "err", "perplexity", "ppl", "nll", "mse", "mae", "rmse", "wer", "fid"},
     "max": {"acc", "accuracy", "auroc", "auc", "f1", "precision", "recall", "iou", "r2", "psnr"},
 }
+# Before a known word, these may turn it around. After it, only the neutral ones don't.
+_REVERSING = re.compile(
+    r"neg\w*|inv\w*|minus|reciprocal|revers\w*|opposite|complement|anti|non?|not|un|in|of|over|per"
+    r"|delta|diff\w*|change|gain|gap|drop|improv\w*|reduc\w*|(de|in)creas\w*|std|var"
+)
+_NEUTRAL = re.compile(r"(top)?\d*|at|k|score|rate|macro|micro|weighted|mean|avg|total|epoch")
 
 
 def infer_mode(name: str) -> str | None:
-    """Returns "min" or "max" where the metric's name leaves no doubt."""
-    words = set(re.split(r"[^a-z0-9]+", name.rpartition("/")[2].lower()))
-    modes = [mode for mode, known in _MODES.items() if words & known]
+    """Returns "min" or "max" where the name plainly is a known one: `recon_loss`, `acc_top5`."""
+    words = _words(name)
+    while words and _NEUTRAL.fullmatch(words[-1]):
+        words.pop()
+    is_negated = re.search(r"(^|[/_(])1?\s*-", name) or any(map(_REVERSING.fullmatch, words))
+    mode = mode_by_any_word(name)
+    return mode if mode and words[-1] in _MODES[mode] and not is_negated else None
+
+
+def mode_by_any_word(name: str) -> str | None:
+    """The first release's rule, by which its stored runs were ranked."""
+    modes = [mode for mode, known in _MODES.items() if known.intersection(_words(name))]
     return modes[0] if len(modes) == 1 else None
+
+
+def direction_of(name: str, higher_is_better: Mapping[str, bool]) -> tuple[str | None, str]:
+    """The metric's mode if it is known, and what tells it."""
+    if name in higher_is_better:
+        return "max" if higher_is_better[name] else "min", "its higher_is_better"
+    return infer_mode(name), "its name"
+
+
+def _words(name: str) -> list[str]:
+    return re.split(r"[^a-z0-9]+", name.rpartition("/")[2].lower())
 
 
 def describe_drift(then: Mapping[str, float | None], now: Mapping[str, float]) -> str:
@@ -38,17 +64,22 @@ class Monitor:
     The name "loss" becomes the validation loss, else the training loss.
     """
 
-    def __init__(self, name: str | None, mode: Mode = "auto", key: str | None = None) -> None:
+    def __init__(
+        self, name: str | None, mode: Mode = "auto", key: str | None = None, ranks: bool = True
+    ) -> None:
         check_value("mode", mode, Mode)
         self.name = name
         self.mode: str = mode
         self.key = key  # the config key that errors name
+        self.ranks = ranks  # if not, its mode may stay unknown
 
     @property
     def on_validation(self) -> bool:
         return self.name is not None and self.name.startswith("val/")
 
-    def resolve(self, available: Collection[str], key: str) -> None:
+    def resolve(
+        self, available: Collection[str], key: str, higher_is_better: Mapping[str, bool] = {}
+    ) -> None:
         key = self.key or key
         validation = [name for name in available if name.startswith("val/")]
         if self.name == "loss":
@@ -69,8 +100,8 @@ class Monitor:
                 advice = f"There is no validation: use {key}=auto or a train/ metric."
             raise UsageError(f"{key}={self.name} is not produced while this run trains. {advice}")
         if self.mode == "auto":
-            self.mode = infer_mode(self.name) or "auto"
-        if self.mode == "auto":
+            self.mode = direction_of(self.name, higher_is_better)[0] or "auto"
+        if self.mode == "auto" and self.ranks:
             raise UsageError(
                 f"{key}={self.name}: is less or more better? "
                 f"Set {key.removesuffix('monitor')}mode to min or max."

@@ -22,12 +22,12 @@ MODULES = {
     "app.sweep_job": ["app.sweep.job"],
     "app.trust": ["app.config.trust"],
     "app.yaml_source": ["app.config.yaml_source"],
-    "engine.batches": ["engine.feeds.datasets", "engine.feeds.batches"],
+    "engine.batches": ["engine.feeds.datasets", "engine.feeds.batches", "engine.feeds.iterables"],
     "engine.checkpoint": ["engine.checkpoints.files", "engine.checkpoints.weights"],
     "engine.data_parallel": ["engine.parallel.data_parallel"],
     "engine.fit": ["engine.loop"],
     "engine.iterables": ["engine.feeds.iterables"],
-    "engine.streams": ["engine.feeds.streams"],
+    "engine.streams": ["engine.feeds.streams", "engine.feeds.kinds"],
 }
 RENAMED = {
     "Part": "MicroBatch",

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 from torchbed.app.config import paths
 from torchbed.app.config.graph import root_arguments
+from torchbed.app.config.habits import advice_for_key
 from torchbed.app.config.signatures import TRAINER, locate, parameters_of
 from torchbed.app.config.values import FOLDERS, GROUPS, Config
 from torchbed.utils.errors import UsageError, suggest, suggest_key
@@ -95,4 +96,5 @@ def _check_plug_ins(group: str, plug_ins: Config) -> None:
 def _refuse_key(key: str, value: Any, known: list[str]) -> NoReturn:
     if isinstance(value, dict) and (inner := flatten(value, f"{key}.")):
         key, value = next(iter(inner.items()))
-    raise UsageError(f"{key}={show(value)}: there is no such key. {suggest_key(key, known)}")
+    advice = advice_for_key(key) or suggest_key(key, known)
+    raise UsageError(f"{key}={show(value)}: there is no such key. {advice}")

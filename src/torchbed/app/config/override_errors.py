@@ -12,6 +12,7 @@ from hydra.types import RunMode
 from omegaconf import OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
+from torchbed.app.config.habits import advice_for_error, advice_for_key
 from torchbed.app.config.overrides import key_of
 from torchbed.utils.errors import UsageError, missing_extra, suggest, suggest_key
 from torchbed.utils.nested import flatten, is_below
@@ -30,8 +31,13 @@ def explaining(loader: ConfigLoader, config_name: str, typed: Sequence[str]) -> 
         raise UsageError(f"{error.override} can't be read. {advice}") from error
     except (HydraException, OmegaConfBaseException) as error:
         if override := _with_unknown_key(error, loader, config_name, typed):
-            advice = suggest_key(key_of(override), _known_keys(loader, config_name, typed))
-            raise UsageError(f"{override}: there is no key {key_of(override)}. {advice}") from error
+            key = key_of(override)
+            advice = advice_for_key(key) or suggest_key(
+                key, _known_keys(loader, config_name, typed)
+            )
+            raise UsageError(f"{override}: there is no key {key}. {advice}") from error
+        if problem := advice_for_error(error):
+            raise UsageError(f"In the config, {problem}") from error
         lines = [*str(error).splitlines()[:3], *str(error.__cause__ or "").splitlines()[:1]]
         raise UsageError("\n".join(lines)) from error
 

@@ -41,6 +41,8 @@ def prepare(typed: Sequence[str], loader: ConfigLoader) -> list[str]:
     prepared = []
     for override in map(_quote_path, typed):
         key = key_of(override)
+        if override == f"{key}=null" and "none" in group_options(loader, key):
+            override = f"{key}=none"  # Hydra takes no null for a group on the command line
         is_value = not key.startswith("hydra") and not group_options(loader, key)
         if is_value and override.startswith("~"):
             override = f"++{key}=null" if is_stored else override

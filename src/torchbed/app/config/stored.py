@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from torchbed.app.config.conventions import UNDECLARED_PATH
 from torchbed.app.config.graph import graph_nodes, graph_of
@@ -26,21 +27,27 @@ log = logging.getLogger(__name__)
 _NEVER_TAKEN = ("_target_", "paths", "trusted_targets", "ckpt_path", "mode", "input")
 
 
-def read(path: str, prefer: str) -> tuple[Config, Path | None]:
-    """The config and its checkpoint. A run to continue may have stopped before it had one."""
+class Stored(NamedTuple):
+    config: Config
+    checkpoint: Path | None  # a run to continue may have stopped before it had one
+    evaluating_callbacks: list[str]  # the names of those with an `on_evaluate`
+
+
+def read(path: str, prefer: str) -> Stored:
     require("ckpt_path", path)
-    run, checkpoint = Run(path, missing_ok=True), None
+    run, checkpoint, saved = Run(path, missing_ok=True), None, {}
     if not (prefer == "last" and not run.checkpoints and (config := run.config)):
         from torchbed.engine import checkpoints
 
         checkpoint = find_checkpoint(run.folder, prefer).resolve()
-        config = checkpoints.read(checkpoint)["config"]
+        saved = checkpoints.read(checkpoint)
+        config = saved["config"]
     groups = ("model", "data", "trainer")
     if not isinstance(config, dict) or not all(isinstance(config.get(g), dict) for g in groups):
         raise UsageError(
             f"{path} has no config, as if from a script. Pass it to Trainer's methods."
         )
-    return follow_renaming(config), checkpoint
+    return Stored(follow_renaming(config), checkpoint, saved.get("evaluating_callbacks", []))
 
 
 def adopt(stored: Config, composed: Config, typed: Sequence[str], cwd: str) -> Config:

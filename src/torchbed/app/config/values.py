@@ -8,6 +8,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from torchbed.app.config.habits import advice_for_error
 from torchbed.utils.errors import UsageError
 from torchbed.utils.nested import assign, lookup
 
@@ -15,6 +16,15 @@ Config = dict[str, Any]
 
 GROUPS = ("model", "data", "trainer", "callbacks", "logger")
 FOLDERS = ("paths.data_dir", "paths.log_dir")
+# Keys that options in conf/ have gained since the first release. While null they are left out,
+# since a user's class that builds on such an option may not take them.
+ADDED_KEYS = {
+    "model": ["lr_scale"],
+    "data": [
+        *("drop_last", "train_collate_fn", "sample_weights", "sharded"),
+        *("input_keys", "label_key", "ignore_index"),
+    ],
+}
 
 
 def resolve(composed: DictConfig, hydra: DictConfig) -> Config:
@@ -26,7 +36,11 @@ def resolve(composed: DictConfig, hydra: DictConfig) -> Config:
             is_tree = OmegaConf.is_config(node)
             config[str(key)] = OmegaConf.to_container(node, resolve=True) if is_tree else node
     except OmegaConfBaseException as error:
-        raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+        problem = advice_for_error(error) or str(error).splitlines()[0]
+        raise UsageError(f"{error.full_key}: {problem}") from error
+    for group, names in ADDED_KEYS.items():
+        if isinstance(node := config.get(group), dict):
+            config[group] = {k: x for k, x in node.items() if x is not None or k not in names}
     for key in FOLDERS:
         if (path := lookup(config, key)) not in (None, "", "???"):
             assign(config, key, absolute(path, hydra.runtime.cwd))

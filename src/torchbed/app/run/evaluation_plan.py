@@ -13,7 +13,7 @@ from torchbed.app.config.roles import Roles
 from torchbed.app.config.values import Config, absolute, is_evaluation, resolve
 from torchbed.app.run.plan import Plan
 from torchbed.utils.errors import UsageError
-from torchbed.utils.nested import is_below
+from torchbed.utils.nested import is_below, lookup
 from torchbed.utils.roles import Role
 
 log = logging.getLogger(__name__)
@@ -23,17 +23,15 @@ class EvaluationPlan(Plan):
     @classmethod
     def make(cls, composed: DictConfig, hydra: DictConfig, folder: Path) -> Self:
         config, typed = resolve(composed, hydra), hydra.overrides.task
-        for override in typed:
-            if is_below(key_of(override).replace("/", "."), ["callbacks", "logger"]):
-                raise UsageError(
-                    f"{override}: an evaluation runs no callbacks or loggers, and writes its "
-                    "results to result.json. Leave it out."
-                )
         if not config.get("ckpt_path"):
             raise UsageError("Evaluation needs trained weights: ckpt_path=RUN")
         cwd = hydra.runtime.cwd
-        saved, checkpoint = stored.read(absolute(config["ckpt_path"], cwd), "best")
-        config = stored.adopt(_for_evaluation(saved, config["name"]), config, typed, cwd)
+        saved, checkpoint, evaluating = stored.read(absolute(config["ckpt_path"], cwd), "best")
+        running = evaluating if config["mode"] in ("test", "validate") else []
+        nodes = {name: lookup(saved, f"callbacks.{name}") for name in running}
+        callbacks = {name: node for name, node in nodes.items() if node}
+        _refuse_plug_ins(typed, callbacks)
+        config = stored.adopt(_for_evaluation(saved, config["name"], callbacks), config, typed, cwd)
         _check_changes(saved, config)
         plan = cls(config, folder.resolve(), checkpoint, saved)
         plan.check(composed)
@@ -55,12 +53,23 @@ class EvaluationPlan(Plan):
         return graph
 
 
-def _for_evaluation(saved: Config, name: str) -> Config:
-    """Without plug-ins, and on this machine's best device unless the run chose the CPU."""
+def _refuse_plug_ins(typed: list[str], callbacks: Config) -> None:
+    for override in typed:
+        key = key_of(override).replace("/", ".")
+        is_running = is_below(key, [f"callbacks.{name}" for name in callbacks])
+        if is_below(key, ["callbacks", "logger"]) and not is_running:
+            raise UsageError(
+                f"{override}: an evaluation runs no callbacks or loggers, but for the run's own "
+                "with an on_evaluate, and writes its results to result.json. Leave it out."
+            )
+
+
+def _for_evaluation(saved: Config, name: str, callbacks: Config) -> Config:
+    """On this machine's best device, unless the run chose the CPU."""
     trainer = saved["trainer"]
     if trainer.get("accelerator") != "cpu":
         trainer = {**trainer, "accelerator": "auto", "devices": 1, "strategy": "ddp"}
-    return {**saved, "name": name, "trainer": trainer, "callbacks": {}, "logger": {}}
+    return {**saved, "name": name, "trainer": trainer, "callbacks": callbacks, "logger": {}}
 
 
 def _check_changes(saved: Config, config: Config) -> None:

@@ -8,9 +8,8 @@ from typing import Any
 from torchbed.app.run import changes
 from torchbed.app.run.commands import short_path
 from torchbed.app.run.plan import Plan
-from torchbed.engine import Callback, Context, Mode, Monitor
+from torchbed.engine import Callback, Context, Monitor
 from torchbed.engine.timing import ended_by
-from torchbed.utils.monitor import infer_mode
 from torchbed.utils.settings import Settings
 from torchbed.utils.text import printable
 
@@ -30,15 +29,13 @@ class Record(Callback):
         others: Iterable[Callback],
     ) -> None:
         self.plan, self.settings, self.others = plan, settings, list(others)
-        # Only the name is used, once the trainer has resolved it. "min" is a placeholder.
-        mode: Mode = "auto" if optimized_metric == "auto" else "min"
-        self.monitor = Monitor(optimized_metric, mode, key="optimized_metric")
+        self.monitor = Monitor(optimized_metric, key="optimized_metric", ranks=False)
 
     def goal(self) -> dict[str, Any]:
         """What sweeps and reports rank by."""
         name = self.monitor.name
         modes = [c.monitor.mode for c in self.others if c.monitor and c.monitor.name == name]
-        mode = next((mode for mode in modes if mode != "auto"), name and infer_mode(name))
+        mode = next((mode for mode in [*modes, self.monitor.mode] if name and mode != "auto"), None)
         return {"optimized_metric": name, "optimized_mode": mode}
 
     def on_setup(self, context: Context) -> None:

@@ -48,7 +48,7 @@ class TrainingPlan(Plan):
             plan.check(composed)
             return plan
         path = absolute(ckpt_path, cwd)
-        plan.earlier, plan.checkpoint = stored.read(path, "last")
+        plan.earlier, plan.checkpoint, _ = stored.read(path, "last")
         plan.config = stored.adopt(plan.earlier, plan.config, hydra.overrides.task, cwd)
         plan.check(composed)
         check_targets(plan.graph_to_build())  # first, or a misspelt key would count as a fixed one
@@ -74,7 +74,7 @@ class TrainingPlan(Plan):
     def enter_folder(self) -> None:
         held = self.run.config
         if not held and self.run.checkpoints:
-            held = stored.read(str(self.folder), "last")[0]
+            held = stored.read(str(self.folder), "last").config
         if held:
             self._resume_if_same_run(held)
         if self.config["seed"] is None:

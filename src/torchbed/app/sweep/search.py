@@ -4,6 +4,7 @@ import logging
 import math
 import shlex
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 from hydra.errors import InstantiationException
@@ -12,6 +13,7 @@ from omegaconf import OmegaConf
 
 from torchbed.app.config.overrides import key_of
 from torchbed.app.config.roles import KEEP_THE_RUN, Roles
+from torchbed.app.config.signatures import locate
 from torchbed.app.launch.outcome import Outcome
 from torchbed.app.run.commands import program, short_path
 from torchbed.app.sweep.base import Sweep
@@ -21,7 +23,7 @@ from torchbed.utils import signals
 from torchbed.utils.errors import UsageError, missing_extra
 from torchbed.utils.files import write_text
 from torchbed.utils.hints import Positive, check_value
-from torchbed.utils.monitor import infer_mode
+from torchbed.utils.monitor import direction_of
 from torchbed.utils.runs import Run
 from torchbed.utils.text import printable, show
 
@@ -88,17 +90,29 @@ class Search(Sweep):
         metric = str(self.config.optimized_metric)
         mode = OmegaConf.select(self.config, "callbacks.model_checkpoint.mode")
         watched = OmegaConf.select(self.config, "callbacks.model_checkpoint.monitor")
-        mode = mode if watched == metric and mode != "auto" else infer_mode(metric)
+        mode = mode if watched == metric and mode != "auto" else self._known_mode(metric)
         if not (self.direction or mode):
             raise UsageError(f"Set hydra.sweeper.direction for optimized_metric={metric}.")
         if self.direction and mode and not self.direction.startswith(mode):
             log.warning("The search will %s %s, as asked.", self.direction, metric)
         return self.direction or f"{mode}imize"
 
+    def _known_mode(self, metric: str) -> str | None:
+        """As the trainer will find it, unless the study exists and so has its direction."""
+        if (path := self.folder / "study.db").exists():
+            for study in optuna.get_all_study_summaries(_storage(path), include_best_trial=False):
+                if study.n_trials and study.user_attrs.get("terms", {}).get("goal", [])[1:] == [
+                    metric
+                ]:
+                    return study.direction.name.lower()[:3]
+        key = f"model.metrics.{metric.rpartition('/')[2]}._target_"
+        target = OmegaConf.select(self.config, key)
+        is_higher = getattr(locate(key, target), "higher_is_better", None) if target else None
+        return direction_of(metric, {} if is_higher is None else {metric: is_higher})[0]
+
     def _open_study(self, direction: str) -> Any:
-        path = str(self.folder / "study.db").replace("%", "%25").replace("?", "%3F")
         study = optuna.create_study(
-            storage=f"sqlite:///{path}",
+            storage=_storage(self.folder / "study.db"),
             study_name="search",
             direction=direction,
             load_if_exists=True,
@@ -190,3 +204,7 @@ def _defining(overrides: Sequence[str]) -> list[str]:
     return sorted(
         x for x, key in keys.items() if key != "trainer" and not roles.has(key, *KEEP_THE_RUN)
     )
+
+
+def _storage(path: Path) -> str:
+    return "sqlite:///" + str(path).replace("%", "%25").replace("?", "%3F")

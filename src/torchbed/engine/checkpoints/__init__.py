@@ -3,7 +3,13 @@
 from torchbed.engine.checkpoints.checkpointer import Checkpointer
 from torchbed.engine.checkpoints.files import Checkpoint, read, read_trained
 from torchbed.engine.checkpoints.names import add_name, find_parent, remove
-from torchbed.engine.checkpoints.weights import load_matching_weights, load_weights, overlay_weights
+from torchbed.engine.checkpoints.weights import (
+    load_matching_weights,
+    load_trained,
+    load_weights,
+    overlay_weights,
+    weights_swapped,
+)
 from torchbed.utils.runs import checkpoint_path
 
 __all__ = [
@@ -13,9 +19,11 @@ __all__ = [
     "checkpoint_path",
     "find_parent",
     "load_matching_weights",
+    "load_trained",
     "load_weights",
     "overlay_weights",
     "read",
     "read_trained",
     "remove",
+    "weights_swapped",
 ]

@@ -1,15 +1,15 @@
 """Collects a run's state from its named parts, and hands it back to them."""
 
-import dataclasses
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torchbed.engine import rng
 from torchbed.engine.checkpoints import files, names
 from torchbed.engine.checkpoints.files import Checkpoint
-from torchbed.engine.checkpoints.weights import load_weights
-from torchbed.engine.containers import on_host
-from torchbed.engine.contracts import Context, Stateful, Task
+from torchbed.engine.checkpoints.parts import ProgressState, TaskState
+from torchbed.engine.checkpoints.weights import progress_of
+from torchbed.engine.containers import on_host, without_numpy
+from torchbed.engine.contracts import Context
 from torchbed.engine.hooks import Hooks
 from torchbed.engine.runtime import Runtime
 from torchbed.utils.errors import Diverged
@@ -20,6 +20,7 @@ class Best(NamedTuple):
     weights: dict[str, Any]  # those that differ from the task's, or all
     step: int
     metrics: dict[str, float]  # the latest of each, at that step
+    progress: dict[str, Any] | None = None  # the task's, at that step
 
 
 class Checkpointer:
@@ -39,7 +40,8 @@ class Checkpointer:
         per_rank: dict[str, Any],
     ) -> None:
         self.context, self.runtime, self.hooks, self.seed = context, runtime, hooks, seed
-        self.shared = {"task": _TaskState(context.task), "progress": _Progress(context), **shared}
+        self._task_state = TaskState(context.task)
+        self.shared = {"task": self._task_state, "progress": ProgressState(context), **shared}
         self.per_rank = per_rank
         self._absent_loggers: dict[str, Any] = {}  # kept, since they may come back to their files
 
@@ -47,12 +49,12 @@ class Checkpointer:
         """Writes `last.ckpt` if the run has a folder, and tells the callbacks."""
         if self.context.folder:
             self.write(checkpoint_path(self.context.folder, "last"))
-            self.hooks.call("on_save")
+            self.hooks.observe("on_save")
 
     def write(self, path: Path) -> None:
         task, progress, runtime = self.context.task, self.context.progress, self.runtime
         evaluation_weights = self.hooks.evaluation_weights()
-        if runtime.all_reduce_max(not _is_finite(task))[0]:
+        if runtime.all_reduce_max(not self._task_state.is_finite())[0]:
             raise Diverged(f"The weights are no longer finite after step {progress.step}.")
         own = on_host(_states_of(self.per_rank))
         ranks = runtime.all_gather_object({**own, "rng": rng.get_state(runtime.device)})
@@ -68,10 +70,11 @@ class Checkpointer:
                 "global_step": progress.step,
                 "seed": self.seed,
                 "spec": task.spec,
+                "evaluating_callbacks": self.hooks.listeners("on_evaluate"),
                 "state": state | self._absent_loggers,
                 "ranks": ranks,
             }
-            files.write(checkpoint, path)
+            files.write(without_numpy(checkpoint), path)
         runtime.barrier()
 
     def restore(self, saved: Checkpoint) -> None:
@@ -114,7 +117,7 @@ class Checkpointer:
         if self.context.best_path:
             best = files.read(self.context.best_path)
             metrics = best["state"]["progress"]["metrics"]
-            return Best(best["state_dict"], best["global_step"], metrics)
+            return Best(best["state_dict"], best["global_step"], metrics, progress_of(best))
         if self.context.folder:  # an earlier start may have monitored something
             names.remove(self.context.folder, "best")
         return None
@@ -126,42 +129,3 @@ class Checkpointer:
 
 def _states_of(parts: dict[str, Any]) -> dict[str, Any]:
     return {name: part.state_dict() for name, part in parts.items()}
-
-
-class _TaskState(Stateful):
-    def __init__(self, task: Task) -> None:
-        self.task = task
-
-    def state_dict(self) -> dict[str, Any]:
-        return {
-            "weights": dict(self.task.state_dict()),
-            "frozen": [name for name, p in self.task.named_parameters() if not p.requires_grad],
-            "frozen_modules": sorted(self.task.frozen_modules),
-        }
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        load_weights(self.task, state["weights"])
-        for name, parameter in self.task.named_parameters():
-            parameter.requires_grad_(name not in state["frozen"])
-        self.task.frozen_modules = set(state["frozen_modules"])
-
-
-class _Progress(Stateful):
-    def __init__(self, context: Context) -> None:
-        self.context = context
-
-    def state_dict(self) -> dict[str, Any]:
-        return {**dataclasses.asdict(self.context.progress), "metrics": self.context.metrics}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.context.metrics.update(state["metrics"])
-        for field in dataclasses.fields(self.context.progress):
-            if field.name in state:  # a field that was added since keeps its default
-                setattr(self.context.progress, field.name, state[field.name])
-
-
-def _is_finite(task: Task) -> bool:
-    # A buffer may hold infinities on purpose, as an attention mask does.
-    if any(buffer.isnan().any() for buffer in task.buffers()):
-        return False
-    return all(parameter.isfinite().all() for parameter in task.parameters())

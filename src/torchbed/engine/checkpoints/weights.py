@@ -1,16 +1,20 @@
 """Puts a checkpoint's weights into a task."""
 
+import copy
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
-from torchbed.engine.checkpoints.files import read
+from torchbed.engine.checkpoints.files import Checkpoint, read
 from torchbed.engine.contracts import Task
+from torchbed.engine.modules import is_plain
 from torchbed.utils.errors import UsageError
+from torchbed.utils.nested import lookup
 from torchbed.utils.text import list_some
 
 log = logging.getLogger(__name__)
@@ -19,7 +23,12 @@ log = logging.getLogger(__name__)
 def load_weights(task: Task, weights: dict[str, Any]) -> None:
     """Loads all of the weights, or explains why they don't fit."""
     own = task.state_dict()
-    unfit = [name for name in own | weights if not _fits(own.get(name), weights.get(name))]
+    unfit = [
+        name
+        for name in own | weights
+        if not _fits(own.get(name), weights.get(name))
+        and not (name in weights and _is_buffer(task, name))
+    ]
     if unfit:
         raise UsageError(
             f"The checkpoint doesn't fit this model ({list_some(unfit)}). Keep the model's "
@@ -28,11 +37,44 @@ def load_weights(task: Task, weights: dict[str, Any]) -> None:
     overlay_weights(task, weights)
 
 
+def load_trained(task: Task, checkpoint: Checkpoint) -> None:
+    """Loads the weights for evaluation, with the progress at which they were saved."""
+    load_weights(task, checkpoint["state_dict"])
+    task.trainer_progress.set(**progress_of(checkpoint))
+
+
+def progress_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The first release didn't save the run's length."""
+    then = {"step": checkpoint["global_step"], "epoch": checkpoint["epoch"]}
+    unknown = {"total_steps": None, "total_epochs": None}
+    return lookup(checkpoint, "state.task.progress") or then | unknown
+
+
 def overlay_weights(task: Task, weights: Mapping[str, Any]) -> None:
     """Loads the given weights, and keeps the others."""
+    weights = {**task.state_dict(), **weights}
+    for name, value in weights.items():
+        if isinstance(value, Tensor) and _is_buffer(task, name):
+            _make_room(task, name, value)
     own = task.state_dict()  # it carries the modules' versions, without which some won't load
     own.update(weights)
     task.load_state_dict(own)
+
+
+@contextmanager
+def weights_swapped(task: Task, weights: Mapping[str, Any]) -> Iterator[None]:
+    if not weights:
+        yield
+        return
+    trained = {
+        name: value.clone() if isinstance(value, Tensor) else copy.deepcopy(value)
+        for name, value in task.state_dict().items()
+    }
+    try:
+        overlay_weights(task, weights)
+        yield
+    finally:
+        overlay_weights(task, trained)
 
 
 def load_matching_weights(task: Task, run: str | Path) -> None:
@@ -51,7 +93,28 @@ def load_matching_weights(task: Task, run: str | Path) -> None:
     log.info("Took the weights of %s. Re-initialised: %s", run, ", ".join(fresh) or "nothing")
 
 
+def _is_buffer(task: Task, name: str) -> bool:
+    try:
+        task.get_buffer(name)
+    except AttributeError:
+        return False
+    return True
+
+
+def _make_room(task: Task, name: str, saved: Tensor) -> None:
+    """Replaces a buffer that can't be copied into: it has grown, say, or started as None."""
+    own: Tensor | None = task.get_buffer(name)
+    if own is None:
+        room = saved.to(next(task.parameters(), saved).device, copy=True)
+    elif is_lazy(own) or (is_plain(own) and own.shape == saved.shape):
+        return
+    else:
+        room = saved.clone().to(own.device, own.dtype)
+    owner, _, attribute = name.rpartition(".")
+    setattr(task.get_submodule(owner), attribute, room)
+
+
 def _fits(own: Any, other: Any) -> bool:
     if isinstance(own, Tensor) and isinstance(other, Tensor):
-        return torch.nn.parameter.is_lazy(own) or own.shape == other.shape
+        return is_lazy(own) or own.shape == other.shape
     return (own is None) == (other is None)

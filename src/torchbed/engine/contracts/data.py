@@ -1,16 +1,19 @@
 """What the trainer asks of data."""
 
-from collections.abc import Callable
-from typing import Annotated, Any
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import Dataset
 
+from torchbed.utils.errors import UsageError
 from torchbed.utils.hints import Count, Positive, check_value
 from torchbed.utils.roles import PLACES_SAMPLES, Role
 
 Spec = dict[str, Any]  # plain facts about the data (shape, classes); they travel in checkpoints
+Collate = Callable[[list[Any]], Any]
+Sharded = bool | Sequence[Literal["train", "val", "test"]] | None
 
 
 class BatchedDataset(Dataset[Any]):
@@ -35,6 +38,12 @@ class Data:
     or any other iterable of ready batches. `val` and `test` may be dicts of named splits.
     """
 
+    train_collate_fn: Collate | None = None  # in place of `collate_fn`, for training only
+    drop_last: bool = False  # leaves out a last training batch that is short
+    sample_weights: Any = None  # one for each training sample, to draw them with replacement
+    sharded: Sharded = None  # whether each rank's streams hold its own share; or which do
+    train_reader: Any = None  # set by the trainer if `train` is a stream; see `feeds.peek_at`
+
     def __init__(
         self,
         train: Any = None,
@@ -43,7 +52,11 @@ class Data:
         batch_size: Positive = 64,
         num_workers: Annotated[Count, Role.NEUTRAL] = 0,
         shuffle: Annotated[bool, PLACES_SAMPLES] = True,
-        collate_fn: Callable[[list[Any]], Any] | None = None,
+        collate_fn: Collate | None = None,
+        train_collate_fn: Collate | None = None,
+        drop_last: bool = False,
+        sample_weights: Annotated[Any, PLACES_SAMPLES] = None,
+        sharded: Sharded = None,
     ) -> None:
         check_value("data.batch_size", batch_size, Positive)
         self.train, self.val, self.test = train, val, test
@@ -51,6 +64,16 @@ class Data:
         self.num_workers = num_workers
         self.shuffle = shuffle
         self.collate_fn = collate_fn
+        check_value("data.sharded", sharded, Sharded)
+        # Only what is given, since a subclass may have set these names before this call.
+        if train_collate_fn:
+            self.train_collate_fn = train_collate_fn
+        if drop_last:
+            self.drop_last = drop_last
+        if sample_weights is not None:
+            self.sample_weights = sample_weights
+        if sharded is not None:
+            self.sharded = sharded
 
     def prepare(self) -> None:
         """Downloads and writes files. One process per machine runs this at a time."""
@@ -65,3 +88,16 @@ class Data:
     def train_split(self, epoch: int) -> Any:
         """Override this to rebuild the training data every epoch."""
         return self.train
+
+    @classmethod
+    def preprocessor(cls, spec: Spec) -> nn.Module | None:
+        """From a batch of raw inputs to what the task takes. An export starts with it."""
+        return None
+
+    @classmethod
+    def read_inputs(cls, path: str, spec: Spec) -> Any:
+        """The split to predict for `input=PATH`, preprocessed as the test split is."""
+        raise UsageError(
+            f"input= needs the data's preprocessing, and {cls.__name__} doesn't say how it reads "
+            "new inputs. Give it a read_inputs method, or predict on data.test."
+        )

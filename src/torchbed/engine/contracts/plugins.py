@@ -1,5 +1,6 @@
 """What the trainer asks of callbacks and loggers, and what it shows them."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -7,9 +8,16 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from torchbed.engine.contracts.data import Data
 from torchbed.engine.contracts.progress import Progress
 from torchbed.engine.contracts.task import Task
+from torchbed.engine.loggable import as_loggable
+from torchbed.utils.errors import UsageError
 from torchbed.utils.monitor import Monitor
+
+
+def _outside_evaluation(split: Any) -> Iterator[Any]:
+    raise UsageError("context.batches works in on_evaluate only.")
 
 
 @dataclass
@@ -37,10 +45,19 @@ class Context:
     caller: str = ""  # the name of the callback whose hook is running
 
     schedulers: list[Any] = field(default_factory=list)  # of those optimizers that have one
+    callbacks: dict[str, "Callback"] = field(default_factory=dict)  # all of them, by name
+    data: Data = field(default_factory=Data)
+    skipped: bool = False  # whether the latest update had no batch left, and so moved nothing
+    # For `on_evaluate`: "val" or "test", and all batches of "train", "val", "test" or a Dataset.
+    stage: str | None = None
+    batches: Callable[[Any], Iterator[Any]] = _outside_evaluation
 
-    def log(self, name: str, value: float | Tensor) -> None:
-        """Sends the loggers a scalar, or an image as channels x height x width in [0, 1]."""
-        self.row[name] = value
+    def log(self, name: str, value: Any) -> None:
+        """Sends the loggers a scalar, a text, a matplotlib figure or an image.
+
+        An image is channels x height x width in [0, 1].
+        """
+        self.row[name] = as_loggable(name, value)
 
     def request_save(self) -> None:
         self.save_requested = True
@@ -77,6 +94,12 @@ class Callback(Stateful):
 
     def on_step_end(self, context: Context) -> None: ...
 
+    def on_evaluate(self, context: Context) -> None:
+        """Inside a validation or a test: eval mode, the evaluation weights and no gradients.
+
+        What it logs joins the stage's metrics, as val/NAME or test/NAME, and can be monitored.
+        """
+
     def on_validation_end(self, context: Context) -> None: ...
 
     def on_epoch_end(self, context: Context) -> None: ...
@@ -101,6 +124,8 @@ class Logger(Stateful):
     def log_scalars(self, scalars: dict[str, float], step: int, epoch: int) -> None: ...
 
     def log_image(self, name: str, image: Tensor, step: int) -> None: ...
+
+    def log_text(self, name: str, text: str, step: int) -> None: ...
 
     def finish(self, status: str, metrics: dict[str, float]) -> None:
         """`status` is "finished", "interrupted" or "failed"; only the first has metrics."""

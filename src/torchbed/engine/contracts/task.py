@@ -1,8 +1,7 @@
 """What the trainer asks of a task."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import Any, Literal, Self
 
 import torch
@@ -10,9 +9,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchbed.engine.contracts.data import Spec
-from torchbed.utils.errors import UsageError, suggest
-
-StepOutput = Tensor | Mapping[str, Any]
+from torchbed.engine.contracts.outputs import StepOutput
+from torchbed.engine.contracts.progress import TaskProgress
+from torchbed.engine.modules import count_trainable, matching, outermost_in_eval
 
 
 @dataclass
@@ -25,6 +24,8 @@ class Optimization:
     interval: Literal["auto", "step", "epoch"] = "auto"
     monitor: str | None = None  # for ReduceLROnPlateau; by default the loss
     objective: str | None = None  # passed to `training_step`; objectives take turns
+    every: int = 1  # with 5, the objective has its turn at updates 5, 10, 15, ...
+    lr_scales: Sequence[float] | None = None  # for each group, a factor on the scheduler's rate
 
 
 class Task(nn.Module):
@@ -37,6 +38,9 @@ class Task(nn.Module):
     - `preds` and `target`, for the objects in `metrics`;
     - `outputs`, which are collected for `reduce_epoch`;
     - `hidden`, which the next time chunk receives.
+
+    `Mean(value, weight)` gives one value its own denominator, and `Sum(value)` makes it a total.
+    A step that returns None skips its batch.
     """
 
     def __init__(self) -> None:
@@ -44,7 +48,13 @@ class Task(nn.Module):
         self.spec: Spec = {}
         self.metrics: dict[str, Any] = {}  # torchmetrics objects, for validation and test
         self.frozen_modules: set[str] = set()
+        self.eval_parts: dict[str, int] = {}  # kept in eval mode; with their trainable tensors
         self.is_set_up = False
+        # The trainer uses these two names only, so a task may have a `progress` of its own.
+        self.trainer_progress = TaskProgress()
+        self.trainer_gather: Callable[[Tensor], Tensor] | None = None
+        if not hasattr(type(self), "progress") and "progress" not in vars(self):
+            self.progress: Any = self.trainer_progress
 
     def setup(self) -> None:
         """Builds what depends on `self.spec`. Called once, before anything else."""
@@ -68,16 +78,20 @@ class Task(nn.Module):
     def reduce_epoch(
         self, stage: str, means: dict[str, float], outputs: list[Any]
     ) -> Mapping[str, Any]:
-        """Further scalars or images, from the stage's means and all ranks' `outputs`."""
+        """Scalars, images, texts or figures, from the stage's means and all ranks' `outputs`."""
         return {}
 
     def example_input(self) -> Tensor | None:
         """A batch of two for `forward`, for the model summary and for export."""
         if "input_shape" not in self.spec:
             return None
-        like = next(self.parameters(), torch.empty(0))
+        like = next((p for p in self.parameters() if p.is_floating_point()), torch.empty(0))
         dtype = torch.long if self.spec.get("integer_input") else like.dtype
-        return like.new_zeros(2, *self.spec["input_shape"], dtype=dtype)
+        return torch.zeros(2, *self.spec["input_shape"], dtype=dtype, device=like.device)
+
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        """All ranks' rows in the batch's order. Gradients flow back to the rank of each row."""
+        return tensor if self.trainer_gather is None else self.trainer_gather(tensor)
 
     def freeze(self, *patterns: str) -> None:
         """Stops training the parts that match (all, by default), BatchNorm statistics too."""
@@ -85,30 +99,57 @@ class Task(nn.Module):
 
     def unfreeze(self, *patterns: str) -> None:
         self._set_frozen(patterns, False)
+        self.train(self.training)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
+        for name, trainable in list(self.eval_parts.items()):
+            if count_trainable(part := self.get_submodule(name)) > trainable:
+                del self.eval_parts[name]  # it has been unfrozen
+            else:
+                part.eval()
         for name in self.frozen_modules:
             self.get_submodule(name).training = False
         return self
 
+    def keep_eval_parts(self, optimized: Collection[Tensor] | None = None) -> None:
+        """From now on `train` leaves alone each outermost part in eval that trains nothing."""
+        for name, part in outermost_in_eval(self):
+            trainable = [p for p in part.parameters() if p.requires_grad]
+            trains = any(optimized is None or parameter in optimized for parameter in trainable)
+            if name and not trains and name not in self.frozen_modules:
+                self.eval_parts[name] = len(trainable)
+
     def _set_frozen(self, patterns: Sequence[str], frozen: bool) -> None:
-        parameters = dict(self.named_parameters())
-        norms = [name for name, part in self.named_modules() if hasattr(part, "running_mean")]
+        parameters = dict(self.named_parameters(remove_duplicate=False))
+        parts = self.named_modules(remove_duplicate=False)
+        norms = [name for name, part in parts if hasattr(part, "running_mean")]
         for pattern in patterns or ["*"]:
-            names = {
-                name
-                for name in [*parameters, *norms]
-                if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
-            }
-            if not names:
-                parts = [name for name, _ in self.named_modules() if name]
-                raise UsageError(f"No part matches {pattern}. {suggest(pattern, parts)}")
+            names = matching(self, pattern, [*parameters, *norms])
             for name in names.intersection(parameters):
-                parameters[name].requires_grad_(not frozen)
+                if parameters[name].is_floating_point() or parameters[name].is_complex():
+                    parameters[name].requires_grad_(not frozen)
             matched = names.intersection(norms)
             if frozen:
                 self.frozen_modules = self.frozen_modules | matched
             else:
                 self.frozen_modules = self.frozen_modules - matched
-        self.train(self.training)
+        for name in self.frozen_modules:
+            self.get_submodule(name).training = False
+
+    # torch registers nothing under a name that is taken, and `progress` may be the task's own.
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        self._give_up(name)
+        super().register_buffer(name, tensor, persistent)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        self._give_up(name)
+        super().register_parameter(name, param)
+
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        self._give_up(name)
+        super().add_module(name, module)
+
+    def _give_up(self, name: str) -> None:
+        if isinstance(vars(self).get(name), TaskProgress):
+            delattr(self, name)

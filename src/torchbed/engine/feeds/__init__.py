@@ -5,10 +5,12 @@ from torch.nn.modules.batchnorm import _BatchNorm  # the BatchNorms have no publ
 from torchbed.engine.contracts import Data, Task
 from torchbed.engine.feeds.batches import FeedOptions, MicroBatch
 from torchbed.engine.feeds.cursor import Cursor
-from torchbed.engine.feeds.datasets import is_map_style
-from torchbed.engine.feeds.iterables import peek
-from torchbed.engine.feeds.streams import Feed, make_feed
+from torchbed.engine.feeds.iterables import is_map_style, peek
+from torchbed.engine.feeds.kinds import Feed, make_feed
+from torchbed.engine.feeds.recorded import RecordedFeed
+from torchbed.engine.feeds.streams import open_reader, peek_at
 from torchbed.engine.feeds.time_chunks import TimeChunkCursor
+from torchbed.engine.feeds.whole import can_read_whole, read_whole
 from torchbed.engine.runtime import Runtime
 
 __all__ = [
@@ -16,24 +18,28 @@ __all__ = [
     "Feed",
     "FeedOptions",
     "MicroBatch",
+    "RecordedFeed",
     "TimeChunkCursor",
+    "can_read_whole",
     "is_map_style",
     "make_cursor",
     "make_feed",
+    "open_reader",
     "peek",
+    "peek_at",
+    "read_whole",
+    "training_options",
 ]
 
 
-def make_cursor(task: Task, data: Data, runtime: Runtime, seed: int) -> Cursor:
+def training_options(data: Data, runtime: Runtime, seed: int) -> FeedOptions:
     settings = runtime.settings
+    limit = settings.overfit_batches or settings.limit_train_batches or 1  # 0 never trains
+    return FeedOptions("train", seed, limit, training=True, shuffle=data.shuffle)
+
+
+def make_cursor(task: Task, data: Data, runtime: Runtime, seed: int) -> Cursor:
     has_batch_norm = any(isinstance(module, _BatchNorm) for module in task.modules())
-    options = FeedOptions(
-        name="train",
-        seed=seed,
-        limit=settings.overfit_batches or settings.limit_train_batches or 1,  # 0 never trains
-        training=True,
-        shuffle=data.shuffle,
-        smallest=2 if has_batch_norm else 1,
-    )
-    kind = TimeChunkCursor if settings.truncated_bptt_steps else Cursor
+    options = training_options(data, runtime, seed)._replace(smallest=2 if has_batch_norm else 1)
+    kind = TimeChunkCursor if runtime.settings.truncated_bptt_steps else Cursor
     return kind(data, runtime, options)

@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from torchbed.engine.contracts.data import Collate, Data
+from torchbed.engine.feeds.counting import count_samples
 from torchbed.engine.runtime import Runtime
 from torchbed.utils.errors import UsageError
 
@@ -14,8 +16,14 @@ class MicroBatch(NamedTuple):
     batch: Any  # None if this rank has no sample of it
     size: int
     position: int  # where the feed stands after this batch
-    global_size: int | None = None  # over all ranks, where that is known and none is empty
+    is_guessed: bool = False  # whether `size` may be wrong
     kwargs: Mapping[str, Any] = {}  # further arguments for `training_step`
+
+    @classmethod
+    def counted(cls, batch: Any, asked: int, position: int) -> "MicroBatch":
+        """For what a user's function made of `asked` samples."""
+        size, is_guessed = count_samples(batch, asked)
+        return cls(batch, size, position, is_guessed)
 
 
 class FeedOptions(NamedTuple):
@@ -26,14 +34,23 @@ class FeedOptions(NamedTuple):
     shuffle: bool = False
     smallest: int = 1  # the fewest samples that a micro-batch may have
 
+    @property
+    def is_limited(self) -> bool:
+        return not (self.limit == 1 and isinstance(self.limit, float))
 
-def own_share(samples: range, runtime: Runtime, options: FeedOptions) -> tuple[range, bool]:
-    """This rank's part of a batch's samples, and whether every rank has some."""
+
+def own_collate(data: Data, options: FeedOptions) -> Collate | None:
+    """The user's collate function for this feed, if there is one."""
+    return (data.train_collate_fn if options.training else None) or data.collate_fn
+
+
+def own_share(samples: range, runtime: Runtime, options: FeedOptions) -> range:
+    """This rank's part of a batch's samples."""
     smallest = 1 if runtime.settings.sync_batchnorm else options.smallest
     active = max(1, min(runtime.world_size, len(samples) // smallest))
     size, extra = divmod(len(samples), active)
     start = runtime.rank * size + min(runtime.rank, extra)
-    return samples[start : start + size + (runtime.rank < extra)], active == runtime.world_size
+    return samples[start : start + size + (runtime.rank < extra)]
 
 
 def apply_limit(batches: int | None, options: FeedOptions) -> int | None:

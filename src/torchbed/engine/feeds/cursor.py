@@ -8,7 +8,8 @@ from typing import Any
 from torchbed.engine import rng
 from torchbed.engine.contracts import Data, Stateful
 from torchbed.engine.feeds.batches import FeedOptions, MicroBatch
-from torchbed.engine.feeds.streams import Feed, StreamFeed, make_feed
+from torchbed.engine.feeds.datasets import DatasetFeed
+from torchbed.engine.feeds.kinds import Feed, make_feed
 from torchbed.engine.runtime import Runtime
 from torchbed.utils.errors import UsageError
 
@@ -25,18 +26,19 @@ class Cursor(Stateful):
         self.data, self.runtime, self.options = data, runtime, options
         self.window_size = runtime.settings.accumulate_grad_batches
         self.updates_per_window = 1
-        self._split: Any = None
+        self.split: Any = None
         self.start_epoch(0)
 
     def start_epoch(self, epoch: int) -> None:
         self.epoch = epoch
         self.position = 0  # in the feed, after the last window
         self.exhausted = False
+        self._had_samples = False
         with rng.isolated(rng.derive(self.options.seed, "split", epoch)):
             split = self.data.train_split(self._data_epoch)
         if split is None:
             raise UsageError("There is no training data. Set data.train.")
-        if split is self._split:
+        if split is self.split:
             self.feed.measure()  # it may have grown
         else:
             self._open_feed(split)
@@ -51,9 +53,13 @@ class Cursor(Stateful):
             yield window
         self._end_epoch()
 
+    def first_batch(self) -> Any:
+        """A small batch for a trial pass. Training is not affected."""
+        return self.feed.first_batch(self._data_epoch)
+
     def _open_feed(self, split: Any) -> None:
-        self._split, self.feed = split, make_feed(split, self.data, self.runtime, self.options)
-        self._is_stream = isinstance(self.feed, StreamFeed)
+        self.split, self.feed = split, make_feed(split, self.data, self.runtime, self.options)
+        self._is_stream = not isinstance(self.feed, DatasetFeed)
         if self._is_stream and self.runtime.settings.sync_batchnorm:
             raise UsageError("trainer.sync_batchnorm needs a map-style Dataset as data.train.")
 
@@ -77,6 +83,7 @@ class Cursor(Stateful):
             if is_last and next(batches, None):
                 raise UsageError("data.train gives more batches than its len() says.")
             if samples:
+                self._had_samples = True
                 yield window, is_last
             else:
                 self.position = window[-1].position
@@ -90,11 +97,16 @@ class Cursor(Stateful):
                 f"data.train gave no batch in epoch {self.epoch}. It must not be empty, and "
                 "must start anew each time that it is iterated (a generator doesn't)."
             )
+        if not self._had_samples:
+            raise UsageError(
+                f"data.train gave no batch to train on in epoch {self.epoch}: each was empty, "
+                "short under data.drop_last, or a lone sample, which BatchNorm can't take."
+            )
         self.exhausted = True
 
     def _layout(self) -> dict[str, Any]:
         """What a position in a stream depends on."""
-        is_sharded = isinstance(self.feed, StreamFeed) and self.feed.is_sharded
+        is_sharded = not isinstance(self.feed, DatasetFeed) and self.feed.is_sharded
         shards = self.runtime.world_size if is_sharded else 1
         return {"batch_size": self.data.batch_size, "shards": shards}
 
@@ -116,6 +128,7 @@ class Cursor(Stateful):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.start_epoch(state["epoch"])
         self.position, self.exhausted = state["position"], state["exhausted"]
+        self._had_samples = self.position > 0
         in_mid_epoch = (self.position or state["chunk"]) and not self.exhausted
         if state["layout"] == self._layout():
             self.feed.load_state_dict(state["feed"])

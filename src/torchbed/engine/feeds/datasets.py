@@ -1,25 +1,27 @@
 """A map-style data set as this rank's batches: order, shards, limits and position."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset
-from torch.utils.data import default_collate as collate
+from torch.utils.data import DataLoader, Dataset, default_collate
 
 from torchbed.engine import rng
 from torchbed.engine.contracts import BatchedDataset, Data, Stateful
-from torchbed.engine.feeds.batches import FeedOptions, MicroBatch, apply_limit, own_share
+from torchbed.engine.contracts.data import Collate
+from torchbed.engine.feeds.batches import (
+    FeedOptions,
+    MicroBatch,
+    apply_limit,
+    own_collate,
+    own_share,
+)
+from torchbed.engine.feeds.order import draw_order
 from torchbed.engine.runtime import Runtime
 from torchbed.utils import signals
-from torchbed.utils.errors import UsageError
-
-
-def is_map_style(split: Any) -> bool:
-    indexed = hasattr(split, "__getitem__") and hasattr(split, "__len__")
-    return indexed and not isinstance(split, list | tuple | IterableDataset)
+from torchbed.utils.errors import UsageError, say_once, warn_once
 
 
 class DatasetFeed(Stateful):
@@ -31,68 +33,86 @@ class DatasetFeed(Stateful):
         self.dataset, self.data, self.runtime, self.options = dataset, data, runtime, plan
         self.on_device = isinstance(dataset, BatchedDataset) and dataset.move_to(runtime.device)
         self._syncs_batch_norm = plan.training and runtime.settings.sync_batchnorm
+        self.drop_last = plan.name == "train" and data.drop_last
+        self.collate = own_collate(data, plan)
+        if self.collate and isinstance(dataset, BatchedDataset):
+            warn_once(f"data.{plan.name} loads whole batches, so a collate function is ignored.")
         self.measure()
 
     def measure(self) -> None:
         """Sets `length`, in batches, and `end`, the position after the last."""
         samples, batch_size = len(self.dataset), self.data.batch_size
-        batches = apply_limit(math.ceil(samples / batch_size), self.options)
-        self.end = min(samples, (batches or 0) * batch_size)
+        if self.drop_last and samples < batch_size:
+            raise UsageError(
+                f"data.drop_last leaves nothing of {samples} samples. Lower data.batch_size."
+            )
+        whole = samples // batch_size if self.drop_last else math.ceil(samples / batch_size)
+        self.end = min(samples, (apply_limit(whole, self.options) or 0) * batch_size)
         self.length = len(self._starts(0))
+        if self.length * batch_size < self.end:
+            say_once("The last batch is too small for BatchNorm, and joins the one before.")
         if self._syncs_batch_norm and min(batch_size, self.end) < self.runtime.world_size:
             raise UsageError(
                 "trainer.sync_batchnorm needs a sample for each process. Raise data.batch_size."
             )
 
-    def batches(self, epoch: int, position: int = 0) -> Iterator[MicroBatch]:
+    def batches(self, epoch: int, position: int = 0) -> Generator[MicroBatch, None, None]:
         seed = rng.derive(self.options.seed, self.options.name, epoch)
         generator = torch.Generator().manual_seed(seed)
         size = len(self.dataset)
-        shuffle = self.options.shuffle
-        order = torch.randperm(size, generator=generator) if shuffle else torch.arange(size)
+        weights = self.data.sample_weights if self.options.name == "train" else None
+        order = draw_order(size, self.options.shuffle, weights, generator)
         seeds = torch.randint(2**62, (size,), generator=generator)
         if self.on_device:
             order, seeds = order.to(self.runtime.device), seeds.to(self.runtime.device)
         requests = (
             (order[own.start : own.stop], seeds[own.start : own.stop])
-            for own, _, _ in self._shards(position)
+            for own, _ in self._shards(position)
             if own
         )
         loaded = self._load(requests)
-        for own, stop, global_size in self._shards(position):
+        keeps_count = not (self.collate or isinstance(self.dataset, BatchedDataset))
+        for own, stop in self._shards(position):
             batch = next(loaded) if own else None
             if isinstance(batch, UsageError):
                 raise batch
-            yield MicroBatch(batch, len(own), stop, global_size)
+            if keeps_count:
+                yield MicroBatch(batch, len(own), stop)
+            else:
+                yield MicroBatch.counted(batch, len(own), stop)
 
-    def first_batch(self) -> Any:
+    def first_batch(self, epoch: int = 0) -> Any:
         indices = torch.arange(min(2, len(self.dataset)))
         indices = indices.to(self.runtime.device) if self.on_device else indices
-        if isinstance(batch := _BatchLoader(self.dataset, self.data)[indices, indices], UsageError):
+        batch = _BatchLoader(self.dataset, self.collate)[indices, indices]
+        if isinstance(batch, UsageError):
             raise batch
         return batch
 
     def _starts(self, position: int) -> range:
         """The position at which each remaining batch starts."""
-        starts = range(position, self.end, self.data.batch_size)
+        size = self.data.batch_size
+        if self.drop_last:
+            return range(position, self.end - size + 1, size)
+        starts = range(position, self.end, size)
         fewest = max(
             self.options.smallest, self.runtime.world_size if self._syncs_batch_norm else 1
         )
         # A last batch that is too small for BatchNorm joins the one before.
         return starts[:-1] if len(starts) > 1 and self.end - starts[-1] < fewest else starts
 
-    def _shards(self, position: int) -> Iterator[tuple[range, int, int | None]]:
-        """For each batch: this rank's samples, the position after it, and its global size."""
+    def _shards(self, position: int) -> Iterator[tuple[range, int]]:
+        """For each batch: this rank's samples, and the position after it."""
         starts = self._starts(position)
         for start in starts:
-            stop = self.end if start == starts[-1] else start + self.data.batch_size
-            own, all_have_some = own_share(range(start, stop), self.runtime, self.options)
-            yield own, stop, stop - start if all_have_some else None
+            takes_rest = start == starts[-1] and not self.drop_last
+            stop = self.end if takes_rest else start + self.data.batch_size
+            yield own_share(range(start, stop), self.runtime, self.options), stop
 
     def _load(self, requests: Iterator[tuple[Tensor, Tensor]]) -> Iterator[Any]:
         if self.on_device:
             return (self.dataset.load_batch(*request) for request in requests)
-        batch_loader = _BatchLoader(self.dataset, self.data)
+        batch_loader = _BatchLoader(self.dataset, self.collate)
         if not self.data.num_workers:
             return map(batch_loader.__getitem__, requests)
         loader = DataLoader(
@@ -112,8 +132,8 @@ class DatasetFeed(Stateful):
 class _BatchLoader(Dataset[Any]):
     """Seeds every sample by itself, so that workers, ranks and resuming change nothing."""
 
-    def __init__(self, dataset: Any, data: Data) -> None:
-        self.dataset, self.collate = dataset, data.collate_fn or collate
+    def __init__(self, dataset: Any, collate: Collate | None) -> None:
+        self.dataset, self.collate = dataset, collate or default_collate
 
     def __getitem__(self, request: tuple[Any, Any]) -> Any:
         indices, seeds = map(torch.as_tensor, request)

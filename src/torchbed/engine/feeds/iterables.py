@@ -12,6 +12,18 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from torchbed.engine import rng
 from torchbed.engine.containers import leaves
+from torchbed.utils.nested import nodes
+
+
+def is_map_style(split: Any) -> bool:
+    indexed = hasattr(split, "__getitem__") and hasattr(split, "__len__")
+    return indexed and not isinstance(split, list | tuple | IterableDataset)
+
+
+def is_stream(split: Any) -> bool:
+    """Whether iterating it may have an effect: it is no data set, loader of one, or list."""
+    is_loader_of_set = isinstance(split, DataLoader) and is_map_style(split.dataset)
+    return not (is_map_style(split) or is_loader_of_set or isinstance(split, list | tuple))
 
 
 def has_state(source: Any) -> bool:
@@ -19,13 +31,17 @@ def has_state(source: Any) -> bool:
 
     Not torchdata's loader over a stream without state: it replays, and miscounts the second time.
     """
-    if not hasattr(source, "load_state_dict"):
+    is_loader_of_stream = isinstance(source, DataLoader) and is_stream(source)
+    parts = [source, source.dataset] if is_loader_of_stream else [source]
+    return all(hasattr(part, "load_state_dict") for part in parts)
+
+
+def iterator_has_state(source: Any) -> bool:
+    """For torchdata's loader, once it runs: whether its stream keeps a state in its iterator."""
+    if not (isinstance(source, DataLoader) and hasattr(source, "state_dict")):
         return False
-    dataset = source.dataset if isinstance(source, DataLoader) else None
-    if not isinstance(dataset, IterableDataset) or hasattr(dataset, "load_state_dict"):
-        return True
-    with rng.isolated(0):
-        return hasattr(iter(dataset), "load_state_dict")
+    found = nodes(source.state_dict())
+    return any(node.get("dataset_iter_state") is not None for _, node in found)
 
 
 def peek(split: Any, items: int) -> list[Any]:

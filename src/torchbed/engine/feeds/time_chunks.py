@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
-from torchbed.engine.containers import cut_along_time
+from torchbed.engine.containers import cut_along_time, leaves
 from torchbed.engine.feeds.batches import MicroBatch
 from torchbed.engine.feeds.cursor import Cursor
 
@@ -13,6 +13,8 @@ log = logging.getLogger(__name__)
 
 class TimeChunkCursor(Cursor):
     """The position passes a window only with its last chunk."""
+
+    _has_described = False
 
     def start_epoch(self, epoch: int) -> None:
         self.time_steps = self.runtime.settings.truncated_bptt_steps or 1
@@ -37,7 +39,7 @@ class TimeChunkCursor(Cursor):
     def _open_feed(self, split: Any) -> None:
         super()._open_feed(split)
         # Only now: a peek would send a used feed back into an epoch that a limit had cut short.
-        batch = self.feed.first_batch() if self.feed.length else None
+        batch = self.first_batch() if self.feed.length else None
         chunks = 1 if batch is None else len(cut_along_time(batch, self.time_steps))
         (self.updates_per_window,) = self.runtime.all_reduce_max(chunks)
 
@@ -48,11 +50,14 @@ class TimeChunkCursor(Cursor):
     def _cut(self, window: list[MicroBatch]) -> list[list[MicroBatch]]:
         """One window for each chunk. Batches with fewer chunks are padded with empty ones."""
         cuts = [cut_along_time(each.batch, self.time_steps) if each.size else [] for each in window]
-        (longest,) = self.runtime.all_reduce_max(max(map(len, cuts)))
+        (longest,) = self.runtime.all_reduce_max(max(1, *map(len, cuts)))
+        if not self._has_described and cuts[0]:
+            self._has_described = True
+            _describe_cut(window[0].batch, cuts[0][0][0])
         cuts = [cut + [(None, 0)] * (longest - len(cut)) for cut in cuts]
         return [
             [
-                MicroBatch(batch, whole.size * length, whole.position)
+                MicroBatch(batch, whole.size * length, whole.position, whole.is_guessed)
                 for whole, (batch, length) in zip(window, chunk, strict=True)
             ]
             for chunk in zip(*cuts, strict=True)
@@ -72,3 +77,10 @@ class TimeChunkCursor(Cursor):
         if self.chunks_done and not (same_ranks and state["layout"] == self._layout()):
             log.warning("The batches are divided anew, so this one's hidden state starts afresh.")
             self.hidden = []
+
+
+def _describe_cut(batch: Any, chunk: Any) -> None:
+    """Which tensors are sequences is told by their length alone, so the user should see it."""
+    pairs = zip(leaves(batch), leaves(chunk), strict=True)
+    shapes = [f"{tuple(a.shape)} to {tuple(b.shape)}" for a, b in pairs if hasattr(a, "shape")]
+    log.info("Time chunks are cut along dimension 1: %s.", ", ".join(shapes))

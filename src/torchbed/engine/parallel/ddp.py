@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from enum import IntEnum
 from typing import Any
 
 import torch
@@ -9,32 +10,68 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from torchbed.engine.contracts import StepOutput, Task
+from torchbed.engine.feeds import MicroBatch
+from torchbed.engine.gradients import sparse_parameters
+from torchbed.engine.parallel.gather import Gatherer
 from torchbed.engine.parallel.strategy import Strategy
-from torchbed.engine.runtime import Runtime
+from torchbed.engine.runtime import Runtime, can_broadcast
+from torchbed.engine.step_output import StepResult
 from torchbed.utils.errors import UsageError
 
 
 class TrainingStep(nn.Module):
     """DDP wraps a module's `forward`, and the task's own is for inference."""
 
-    def __init__(self, task: Task, step: Callable[..., StepOutput]) -> None:
+    def __init__(
+        self, task: Task, step: Callable[..., StepOutput], gatherer: Gatherer, find_unused: bool
+    ) -> None:
         super().__init__()
-        self.task, self.step = task, step
+        self.task, self.step, self.gatherer = task, step, gatherer
+        self.sparse = sparse_parameters(task)
+        # DDP needs one gradient from a rank without a loss. A zero for a parameter that no rank
+        # used would let momentum move it, so this one stands in.
+        device = gatherer.runtime.device
+        self.spare = nn.Parameter(torch.zeros((), device=device)) if find_unused else None
+        self._ddp_params_and_buffers_to_ignore = [  # DDP has no public way to leave out a buffer
+            name
+            for name, each in self.named_buffers(remove_duplicate=False)
+            if not can_broadcast(each)
+        ]
 
-    def forward(self, batch: Any, **kwargs: Any) -> StepOutput:
-        if batch is None:  # a rank without samples adds a zero to every gradient
+    def forward(self, batch: Any, **kwargs: Any) -> tuple[StepOutput, list[Tensor]]:
+        """The step's output, and zeros that make its backward pass meet the other ranks'."""
+        output = None if batch is None else self.step(batch, **kwargs)
+        zeros = self.gatherer.take_ties()
+        if output is None:
             trained = [p for p in self.task.parameters() if p.requires_grad]
-            return torch.stack([parameter.sum().float() * 0 for parameter in trained]).sum()
-        return self.step(batch, **kwargs)
+            if self.spare is not None:
+                trained = [self.spare, *(p for p in trained if p in self.sparse)]
+            zeros.append(torch.stack([self._zero(parameter) for parameter in trained]).sum())
+        return output, zeros
+
+    def _zero(self, parameter: Tensor) -> Tensor:
+        if parameter in self.sparse:
+            no_rows = parameter.new_zeros(0, dtype=torch.long)
+            return nn.functional.embedding(no_rows, parameter, sparse=True).sum().float()
+        return parameter.sum().real.float() * 0
+
+
+class Loss(IntEnum):
+    """What a rank has of a batch. The highest says how the ranks' weights are added up."""
+
+    NONE = 0
+    MEAN = 1
+    MEAN_ON_DEVICE = 2  # reading its weight would make the host wait
+    SUM = 3
 
 
 class DDP(Strategy):
-    _forward: DistributedDataParallel
-
     def __init__(self, task: Task, runtime: Runtime) -> None:
         super().__init__(task, runtime)
         # For each objective: which parameters required gradients, and the wrapper for those.
         self._wrappers: dict[str | None, tuple[list[bool], DistributedDataParallel]] = {}
+        self._gatherer = Gatherer(runtime)
+        self._zeros: list[Tensor] = []  # from the latest forward pass
 
     def setup(self) -> None:
         if self.settings.sync_batchnorm:
@@ -42,13 +79,19 @@ class DDP(Strategy):
         super().setup()
         self._parameters = list(self.task.parameters())
 
+        def gather(tensor: Tensor) -> Tensor:  # a function, which copying the task doesn't enter
+            return self._gatherer.all_gather(tensor)
+
+        is_compiled = self.settings.compile
+        self.task.trainer_gather = torch.compiler.disable(gather) if is_compiled else gather
+
     def start_update(self, objective: str | None) -> None:
         """A wrapper covers what required gradients when it was built, so unfreezing renews it."""
         super().start_update(objective)
         trained = [parameter.requires_grad for parameter in self._parameters]
         if objective not in self._wrappers or self._wrappers[objective][0] != trained:
             self._wrappers[objective] = trained, self._wrap()
-        self._forward = self._wrappers[objective][1]
+        self._wrapper = self._wrappers[objective][1]
 
     @contextmanager
     def sync_gradients(self, enabled: bool) -> Iterator[None]:
@@ -56,33 +99,61 @@ class DDP(Strategy):
             yield
             self._check_all_reduced()
         else:
-            with self._forward.no_sync():
+            with self._wrapper.no_sync():
                 yield
+
+    def end_forward(self, loss: Tensor | None, result: StepResult) -> tuple[Tensor, StepResult]:
+        """Only here does a rank learn that another has skipped the batch, or had fewer samples."""
+        kind, weight = _kind_of(result), result.weight
+        ranks = self._gatherer.wait_for_all(kind, float(weight) if kind == Loss.MEAN else 0)
+        kind, total = max(Loss(int(row[0])) for row in ranks), sum(row[1] for row in ranks)
+        terms = [*([] if loss is None else [loss]), *self._zeros, *self._gatherer.take_ties()]
+        self._zeros = []
+        pooled = StepResult({}, weight=total, is_skipped=kind == Loss.NONE)
+        if kind == Loss.MEAN_ON_DEVICE:
+            pooled.weight = self.runtime.all_reduce_sum(weight)
+        elif kind == Loss.SUM:
+            pooled.weight = None
+        return sum(terms[1:], terms[0]), pooled
 
     def start_evaluation(self) -> None:
         # Evaluation then needs no wrapper, so ranks with fewer batches can't make others hang.
         self.runtime.broadcast_buffers(self.task)
 
-    def _loss_without_samples(self) -> Tensor:
+    def evaluation_step(self, step: Callable[[Any], Any], micro_batch: MicroBatch) -> Any:
+        self._gatherer.position = micro_batch.position
+        return super().evaluation_step(step, micro_batch)
+
+    def wait_for_gathers(self) -> None:
+        self._gatherer.wait_for_all()
+        self._gatherer.take_ties()  # no backward pass follows
+
+    def _forward(self, batch: Any, **kwargs: Any) -> StepOutput:
+        output, self._zeros = self._wrapper(batch, **kwargs)
+        return output
+
+    def _step_without_samples(self) -> StepOutput:
         return self._forward(None)
 
     def _wrap(self) -> DistributedDataParallel:
+        find_unused = self.settings.find_unused_parameters
         wrapper = DistributedDataParallel(
-            TrainingStep(self.task, self._compiled_step()),
+            TrainingStep(self.task, self._compiled_step(), self._gatherer, find_unused),
             process_group=self.runtime.device_group,
-            find_unused_parameters=self.settings.find_unused_parameters,
+            find_unused_parameters=find_unused,
         )
         # DDP reorders its buckets, and so its sums, after the first backward pass (but not with
         # find_unused_parameters). An empty pass makes that order the same in a continued run.
-        if not self.settings.find_unused_parameters:
-            wrapper(None).backward()
+        if not find_unused:
+            _, (zero,) = wrapper(None)
+            zero.backward()
             self.task.zero_grad()
         return wrapper
 
     def _check_all_reduced(self) -> None:
         """DDP itself complains one update later, and not at all after the last."""
         try:
-            self._forward._check_reducer_finalized()  # it has no public counterpart
+            self._wrapper._check_reducer_finalized()  # it has no public counterpart
         except RuntimeError:
             named = self.task.named_parameters()
             unused = [name for name, p in named if p.requires_grad and p.grad is None]
@@ -90,3 +161,11 @@ class DDP(Strategy):
                 f"The loss leaves parameters unused ({', '.join(unused[:4]) or 'in one batch'}). "
                 "Freeze those, or set trainer.find_unused_parameters=true."
             ) from None
+
+
+def _kind_of(result: StepResult) -> Loss:
+    if result.is_skipped:
+        return Loss.NONE
+    if result.weight is None:
+        return Loss.SUM
+    return Loss.MEAN if getattr(result.weight, "is_cpu", True) else Loss.MEAN_ON_DEVICE

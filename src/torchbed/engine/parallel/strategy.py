@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from torchbed.engine.contracts import StepOutput, Task
 from torchbed.engine.feeds import MicroBatch
+from torchbed.engine.precision import to_64_bits
 from torchbed.engine.runtime import NO_CONTEXT, Runtime
+from torchbed.engine.step_output import StepResult
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +43,13 @@ class Strategy:
             )
         task.to(runtime.device)
         if runtime.dtype:
-            task.to(runtime.dtype)
+            to_64_bits(task)
+        if self.settings.compile:
+            task.trainer_progress.keep_tensors_on(runtime.device)
+
+    def teardown(self) -> None:
+        """Leaves a task that works by itself."""
+        self.task.trainer_gather = None
 
     def start_update(self, objective: str | None) -> None:
         """Called before a window's first forward pass, while there are no gradients."""
@@ -54,12 +62,18 @@ class Strategy:
 
     def training_step(self, micro_batch: MicroBatch, objective: str | None) -> StepOutput:
         if not micro_batch.size:
-            return self._loss_without_samples()
+            return self._step_without_samples()
         kwargs = micro_batch.kwargs
         if objective is not None:
             kwargs = {"objective": objective, **kwargs}
         with self.runtime.autocast():
             return self._forward(self.runtime.move(micro_batch.batch), **kwargs)
+
+    def end_forward(self, loss: Tensor | None, result: StepResult) -> tuple[Tensor, StepResult]:
+        """A loss for `backward`, also of a skipped batch, and the batch's weight over all ranks."""
+        if loss is None:
+            loss = torch.zeros((), device=self.runtime.device, requires_grad=True)
+        return loss, result
 
     def start_evaluation(self) -> None:
         """Called before a validation, a test or a prediction, with its weights in place."""
@@ -70,6 +84,9 @@ class Strategy:
             return None
         with self.runtime.autocast():
             return step(self.runtime.move(micro_batch.batch))
+
+    def wait_for_gathers(self) -> None:
+        """Called after a task's steps outside an update, while other ranks may still gather."""
 
     @cached_property
     def _forward(self) -> Callable[..., StepOutput]:
@@ -85,5 +102,5 @@ class Strategy:
             self.task.training_step, mode=None if mode is True else mode, dynamic=dynamic
         )
 
-    def _loss_without_samples(self) -> Tensor:
-        return torch.zeros((), device=self.runtime.device, requires_grad=True)
+    def _step_without_samples(self) -> StepOutput:
+        return None

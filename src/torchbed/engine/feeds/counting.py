@@ -1,0 +1,125 @@
+"""How many samples a batch holds, whatever its layout."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+
+def count_samples(batch: Any, asked: int | None = None) -> tuple[int, bool]:
+    """The number, and whether it is a guess that may be wrong.
+
+    `asked` is how many samples went into the collate function, which may have dropped or added
+    some. Each field of the batch allows some numbers, and the right one is allowed by all.
+    """
+    if size := _usual_size(batch, asked):
+        return size, False
+    if batch is None:
+        return 0, False
+
+    options, lengths = _allowed(batch, is_whole_batch=True), _array_lengths(batch)
+    if type(batch) is list and len(batch) == asked and _are_alike(batch) and _is_array(batch[0]):
+        return asked, len(set(lengths)) == 1 and lengths[0] < asked  # the samples, uncollated
+    if not options:
+        return _without_agreement(batch, asked, lengths)
+    if len(options) == 1:
+        return options[0], False
+    # Torch's convention: the first dimension, if all arrays agree on it.
+    first = lengths[0] if len(set(lengths)) == 1 and lengths[0] in options else None
+    if asked in options:
+        return asked, first not in (None, asked) and not _has_list_of(batch, asked)
+    if first is None:
+        return options[0], True
+    return first, any(_has_list_of(batch, other) for other in options if other != first)
+
+
+def _usual_size(batch: Any, asked: int | None) -> int | None:
+    """The quick case: a few tensors that all have the expected length."""
+    if type(batch) is dict:
+        batch = batch.values()
+    elif type(batch) not in (tuple, list) or len(batch) > 3:
+        return None
+    for field in batch:
+        if type(field) is not Tensor or not (shape := field.shape):
+            return None
+        if shape[0] != (asked := asked or shape[0]):
+            return None
+    return asked if batch else None
+
+
+def _without_agreement(batch: Any, asked: int | None, lengths: list[int]) -> tuple[int, bool]:
+    """For an object that can't be looked into, or fields that differ, as a graph's do."""
+    if asked is not None and (asked in lengths or _has_list_of(batch, asked)):
+        return asked, False
+    is_container = isinstance(batch, Mapping | list | tuple)
+    if hasattr(batch, "__len__") and not is_container and asked in (None, len(batch)):
+        return len(batch), False
+    return asked or next(iter(lengths), 1), True
+
+
+def _allowed(value: Any, is_whole_batch: bool = False) -> list[int] | None:
+    """The numbers of samples that the value can hold, the likeliest first. None allows any."""
+    if isinstance(value, PackedSequence):
+        return [int(value.batch_sizes[0])]
+    if _is_array(value):
+        return list(dict.fromkeys(value.shape[:2]))  # batch first, or time first
+    if (fields := _fields(value)) is None:
+        return None
+    shared = None
+    for allowed in map(_allowed, fields):
+        if allowed is not None:
+            shared = allowed if shared is None else [each for each in shared if each in allowed]
+    if _may_be_samples(value, is_whole_batch):
+        return list(dict.fromkeys([len(value), *(shared or ())]))
+    return shared
+
+
+def _has_list_of(value: Any, length: int, is_whole_batch: bool = True) -> bool:
+    if _may_be_samples(value, is_whole_batch) and len(value) == length:
+        return True
+    return any(_has_list_of(field, length, False) for field in _fields(value) or ())
+
+
+def _may_be_samples(value: Any, is_whole_batch: bool) -> bool:
+    """Whether it is a list with an entry per sample, rather than one per field."""
+    if not isinstance(value, list | tuple) or hasattr(value, "_fields"):
+        return False
+    if is_whole_batch and value and _is_array(value[0]):  # like (inputs, targets)
+        is_ragged = len({item.shape[:1] for item in value if _is_array(item)}) > 1
+        if not (is_ragged or len(value) > 3) or isinstance(value, tuple):
+            return False
+    return _are_alike(value)
+
+
+def _are_alike(values: Any) -> bool:
+    return len(set(map(_structure, _fields(values) or ()))) <= 1
+
+
+def _array_lengths(value: Any) -> list[int]:
+    if _is_array(value):
+        return [value.shape[0]]
+    return [length for field in _fields(value) or () for length in _array_lengths(field)]
+
+
+def _structure(value: Any) -> Any:
+    if _is_array(value):
+        return value.ndim, getattr(value, "dtype", None)
+    fields = _fields(value)
+    return type(value) if fields is None else frozenset(map(_structure, fields))
+
+
+def _fields(value: Any) -> list[Any] | None:
+    if isinstance(value, Mapping):
+        return list(value.values())
+    if dataclasses.is_dataclass(value):
+        return [getattr(value, field.name) for field in dataclasses.fields(value)]
+    if not isinstance(value, list | tuple):
+        return None
+    is_flat = value and all(isinstance(end, str | int | float) for end in (value[0], value[-1]))
+    return [value[0]] if is_flat and len(value) > 8 else list(value)  # tokens may be thousands
+
+
+def _is_array(value: Any) -> bool:
+    return getattr(value, "ndim", 0) > 0 and not getattr(value, "is_nested", False)

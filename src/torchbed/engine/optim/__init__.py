@@ -1,0 +1,1 @@
+"""Optimizers and schedulers: building, stepping and continuing them."""
