@@ -271,3 +271,11 @@ def assert_same_run(first, second):
 def put_fashion_mnist(data_dir):
     need(FASHION.exists(), "needs Debian's dataset-fashion-mnist")
     shutil.copytree(FASHION, data_dir / "FashionMNIST/raw")
+
+
+def copy_project(folder):
+    ignored = shutil.ignore_patterns("__pycache__", "local")
+    for name in ("src", "conf", "tests", "scripts", "docs"):
+        shutil.copytree(ROOT / name, folder / name, ignore=ignored)
+    for path in filter(os.path.isfile, ROOT.glob("[!.]*")):
+        shutil.copy(path, folder)

@@ -1,7 +1,6 @@
 """The project as a template: its layers, its docs, and its copies."""
 
 import ast
-import os
 import re
 import runpy
 import shlex
@@ -14,7 +13,7 @@ from graphlib import TopologicalSorter
 
 import pytest
 import yaml
-from harness import ROOT, result_of
+from harness import ROOT, copy_project, result_of
 
 from torchbed.utils.nested import flatten
 from torchbed.utils.settings import Settings
@@ -125,14 +124,6 @@ def test_links_in_the_docs_lead_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
             assert (page.parent / target).exists(), f"{page}: {target}"
-
-
-def copy_project(folder):
-    ignored = shutil.ignore_patterns("__pycache__", "local")
-    for name in ("src", "conf", "tests", "scripts", "docs"):
-        shutil.copytree(ROOT / name, folder / name, ignore=ignored)
-    for path in filter(os.path.isfile, ROOT.glob("[!.]*")):
-        shutil.copy(path, folder)
 
 
 @pytest.mark.slow
