@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +14,10 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import Dataset, IterableDataset, TensorDataset
 
 from torchbed.engine import Callback, Logger, Task, Trainer
+from torchbed.loggers.csv import CSVLogger
 from torchbed.tasks.classifier import Classifier
 from torchbed.utils import signals
-from torchbed.utils.errors import UsageError
+from torchbed.utils.errors import Interrupted, UsageError
 
 
 def rank():
@@ -177,3 +179,21 @@ def broken_net():
 
 def huge_net():
     return nn.Linear(10**7, 10**7)
+
+
+def fit_with_stops(folder, make, stops=(), **options):
+    """Fits what `make` returns (task, data, callbacks), anew after a signal at each stop."""
+    for stop in [*stops, 0]:
+        task, data, callbacks = make()
+        resume = folder if (folder / "checkpoints").exists() else None
+        with suppress(Interrupted):
+            result = trainer(**{"log_every_n_steps": 1, **options}).fit(
+                task,
+                data,
+                callbacks=[*callbacks, SignalAt([stop])],
+                loggers=[CSVLogger()],
+                folder=folder,
+                seed=0,
+                ckpt_path=resume,
+            )
+    return task, result

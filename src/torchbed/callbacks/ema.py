@@ -15,9 +15,11 @@ class EMA(Callback):
         self._blend = get_ema_multi_avg_fn(decay)
         self.average: dict[str, Tensor] = {}  # by the keys of the task's state dict
         self._places: dict[str, tuple[nn.Module, str]] = {}
+        self._with_infinities: list[str] = []  # as a CRF's forbidden transitions have
 
     def on_fit_start(self, context: Context) -> None:
         self._places = _averaged(context.task)
+        self._with_infinities = [n for n, x in self._live().items() if x.isinf().any()]
         if saved := self.average:
             self.average = {n: saved.get(n, x).to(x, copy=True) for n, x in self._live().items()}
 
@@ -27,6 +29,9 @@ class EMA(Callback):
         live = self._live()
         if self.average:
             self._blend(list(self.average.values()), list(live.values()), 0)
+            for name in self._with_infinities:  # blending makes NaN of them
+                now = live[name].detach()
+                self.average[name] = torch.where(now.isinf(), now, self.average[name])
         else:
             self.average = {name: tensor.detach().clone() for name, tensor in live.items()}
 
@@ -53,7 +58,9 @@ def _averaged(task: nn.Module) -> dict[str, tuple[nn.Module, str]]:
         buffers = module.named_buffers(recurse=False)
         statistics = [(name, buffer) for name, buffer in buffers if name.startswith("running_")]
         for name, tensor in [*module.named_parameters(recurse=False), *statistics]:
-            is_continuous = tensor.is_floating_point() or tensor.is_complex()
+            is_continuous = (
+                tensor.is_floating_point() and tensor.element_size() > 1
+            ) or tensor.is_complex()
             if is_continuous and tensor.layout == torch.strided:
                 places[id(tensor)] = module, name
     entries = task.state_dict(keep_vars=True).items()

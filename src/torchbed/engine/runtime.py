@@ -1,6 +1,7 @@
 """Device, precision and ranks. This is the only file that calls collectives."""
 
 import copy
+import io
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -92,7 +93,15 @@ class Ranks:
 
     def from_main(self, value: T) -> T:
         """The main rank's value, on every rank."""
-        return self.all_gather_object(value)[0]
+        if self.world_size == 1:
+            return value
+        file = io.BytesIO()
+        if self.is_main:
+            torch.save(value, file)  # plain pickle can't restore all of torch's dtypes
+        saved = [file.getvalue()]
+        dist.broadcast_object_list(saved, 0, group=self._host_group)
+        # It comes from this job's own main rank, never from a file.
+        return value if self.is_main else torch.load(io.BytesIO(saved[0]), weights_only=False)
 
     def all_reduce_max(self, *numbers: int) -> Sequence[int]:
         """For each number, its maximum over the ranks."""

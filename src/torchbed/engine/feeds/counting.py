@@ -30,6 +30,9 @@ def count_samples(batch: Any, asked: int | None = None) -> tuple[int, bool]:
     first = lengths[0] if len(set(lengths)) == 1 and lengths[0] in options else None
     if asked in options:
         return asked, first not in (None, asked) and not _has_list_of(batch, asked)
+    fields = _fields(batch) or []
+    if len(fields) > 1 and all(_may_be_samples(field, False) for field in fields):
+        return options[0], first is not None and options[0] != 1  # samples, or views of `first`?
     if first is None:
         return options[0], True
     return first, any(_has_list_of(batch, other) for other in options if other != first)

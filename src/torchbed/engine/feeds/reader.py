@@ -64,12 +64,13 @@ class Reader(Stateful):
         """The first items of the epoch."""
         is_fresh = not (self._saved or self._was_read) or (self._ahead and not self._ahead.is_taken)
         # Under a limit, what was read beyond it would be missing from the source's next epoch.
-        may_overshoot = self.stateful and self.options.is_limited and items > self.group_size
+        may_overshoot = self.stateful and self.options.is_limited
         if not is_fresh or may_overshoot or not iterables.is_stream(self.source):
             return iterables.peek(self.source, items)
         if not self._ahead:
-            state = self.state_dict()
-            self._ahead = _ReadAhead(epoch, state, self._open(epoch, 0))
+            state = {"source": None, "generators": self._generator_states()}
+            iterator = self._open(epoch, 0, state)
+            self._ahead = _ReadAhead(epoch, {**state, "open": False, "read": False}, iterator)
         ahead = self._ahead
         while len(ahead.groups) * self.group_size < items and not ahead.reached_end:
             with rng.isolated(self._seed(epoch, len(ahead.groups))):
@@ -99,7 +100,8 @@ class Reader(Stateful):
                 item = collate(items, seed)
             yield item
 
-    def _open(self, epoch: int, start: int) -> Iterator[Any]:
+    def _open(self, epoch: int, start: int, state: dict[str, Any] | None = None) -> Iterator[Any]:
+        """`state` gets the source's own, from before the first item."""
         source, is_training = self.source, self.options.training
         for owner in iterables.parts_of(source):
             if set_epoch := getattr(owner, "set_epoch", None):
@@ -112,6 +114,8 @@ class Reader(Stateful):
             source._iterator = None
         with rng.isolated(self._seed(epoch)):
             with signals.shielded():
+                if state and self.stateful:  # only here, since torchdata starts a pass for it
+                    state["source"] = source.state_dict()
                 iterator = iter(source)
             # A sampler draws at the first item, but when it is restored, in iter().
             first = [] if start else list(islice(iterator, 1))
