@@ -173,6 +173,17 @@ class Environment(Callback):
             time.sleep(0.05)
 
 
+TEXT = "0.5 *not bold* <b>naïve</b>\nsecond line"
+
+
+class Reporter(Callback):
+    def on_evaluate(self, context):
+        from matplotlib import pyplot
+
+        context.log("sample", TEXT)
+        context.log("plot", pyplot.figure(figsize=(2, 1), dpi=10, facecolor="#ff8000"))
+
+
 def broken_net():
     raise ValueError("the user's own bug")
 

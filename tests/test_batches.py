@@ -384,7 +384,8 @@ def test_an_ignored_label_is_no_class_and_does_not_count(caplog, ignored, dtype)
     if ignored == 255:
         assert Custom(pairs).setup(None)["num_classes"] == 256 and "ignore_index=255" in caplog.text
     if ignored == -1:
-        pytest.raises(UsageError, Custom(pairs).setup, None).match("ignore_index=-1")
+        with pytest.raises(UsageError, match="ignore_index=-1"):
+            Custom(pairs).setup(None)
 
 
 def test_fractional_labels_are_no_classes():

@@ -5,9 +5,21 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from harness import assert_identical, checkpoint_of, column_of, on_ranks, result_of, rows_of
+from harness import assert_identical, checkpoint_of, column_of, on_ranks, rows_of
 from matplotlib import pyplot
-from parts import Noisy, Rows, Stream, Toy, fit_with_stops, points, rank, small_net, trainer
+from parts import (
+    TEXT,
+    Noisy,
+    Reporter,
+    Rows,
+    Stream,
+    Toy,
+    fit_with_stops,
+    points,
+    rank,
+    small_net,
+    trainer,
+)
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.nn.functional import cross_entropy
@@ -101,21 +113,9 @@ def test_a_training_stream_is_not_read_beside_the_training():
         trainer().fit(Toy(), Data(Stream(points()), points()), callbacks=[Probe()])
 
 
-TEXT = "0.5 *not bold* <b>naïve</b>\nsecond line"
-
-
-class Reporter(Callback):
-    def on_evaluate(self, context):
-        context.log("sample", TEXT)
-        context.log("plot", pyplot.figure(figsize=(2, 1), dpi=10, facecolor="#ff8000"))
-
-    def on_epoch_end(self, context):
-        context.log("../number", "1")
-
-
 class Reporting(Toy):
     def reduce_epoch(self, stage, means, outputs):
-        return {"note": stage, "matrix": np.eye(2), "one": torch.ones(1, 1)}
+        return {"../number": "1", "note": stage, "matrix": np.eye(2), "one": torch.ones(1, 1)}
 
 
 def test_texts_and_figures_reach_the_loggers(tmp_path, caplog):
@@ -127,7 +127,7 @@ def test_texts_and_figures_reach_the_loggers(tmp_path, caplog):
     assert set(rows_of(tmp_path / "metrics.csv")[0]) == {"step", "epoch", *metrics}
     assert (tmp_path / "media/val/sample/00000002.txt").read_text("utf-8") == TEXT
     assert (tmp_path / "media/train/note/00000001.txt").read_text() == "train"
-    assert (tmp_path / "media/_./number/00000001.txt").read_text() == "1"
+    assert (tmp_path / "media/val/_./number/00000001.txt").read_text() == "1"
     plot = Image.open(tmp_path / "media/val/plot/00000001.png")
     assert plot.size == (20, 10) and plot.getpixel((3, 3)) == (255, 128, 0)
     events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
@@ -193,12 +193,9 @@ def test_higher_is_better_decides(tmp_path, caplog, name, choose):
         metrics={"error": high, "acc": low, "both": both},
         optimizer=partial(torch.optim.SGD, lr=0.3),
     )
-    parts = lambda: (
-        task,
-        Data(points(), points(40, 1)),
-        [ModelCheckpoint(name), EarlyStopping(name)],
-    )  # noqa: E731
-    _, result = fit_with_stops(tmp_path, parts, max_epochs=6)
+    callbacks = [ModelCheckpoint(name), EarlyStopping(name)]
+    data = Data(points(), points(40, 1))
+    _, result = fit_with_stops(tmp_path, lambda: (task, data, callbacks), max_epochs=6)
     scores = [score for _, score in column_of(tmp_path, name)]
     assert result.metrics[name] == choose(scores) and len(set(scores)) > 1
     way = "higher" if choose is max else "lower"
@@ -208,7 +205,7 @@ def test_higher_is_better_decides(tmp_path, caplog, name, choose):
 def test_a_plateau_is_held_against_higher_is_better():
     options = {"scheduler": ReduceLROnPlateau, "scheduler_monitor": "val/mcc"}
     task = Classifier(small_net(), metrics={"mcc": MulticlassMatthewsCorrCoef(3)}, **options)
-    with pytest.raises(UsageError, match="scheduler.mode=max"):
+    with pytest.raises(UsageError, match="mode=max"):
         trainer().fit(task, Data(points(), points()))
 
 

@@ -1,5 +1,6 @@
 """Callbacks and loggers."""
 
+import html
 import json
 import math
 import sys
@@ -11,7 +12,7 @@ import torch
 from harness import ROOT, checkpoint_of, column_of, need_namespaces, result_of, rows_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from parts import Toy, points, trainer
+from parts import TEXT, Toy, points, trainer
 
 from torchbed.callbacks.early_stopping import EarlyStopping
 from torchbed.callbacks.model_checkpoint import ModelCheckpoint
@@ -108,19 +109,26 @@ def test_freeze_holds_weights_and_statistics():
 
 
 GAN = ("experiment=gan", "trainer.check_val_every_n_epoch=1", "hydra.run.dir=run")
+GAN += ("+callbacks.report._target_=parts.Reporter", "trusted_targets=[torchbed,torch.optim,parts]")
 
 
 @pytest.mark.slow
 def test_mlflow_holds_one_run_across_a_restart(shell):
     mlflow = pytest.importorskip("mlflow")
     first = shell.train(*GAN, "logger=[csv,mlflow]", "trainer.max_epochs=1").succeeds()
-    assert "Warning" not in first + shell.train("ckpt_path=run", "trainer.max_epochs=2").succeeds()
+    assert (
+        "Warning"
+        not in first + shell.train("ckpt_path=run", "trainer.max_epochs=2", GAN[-1]).succeeds()
+    )
     client = mlflow.MlflowClient(f"sqlite:///{shell.folder}/logs/mlflow.db")
     (run,) = client.search_runs([client.get_experiment_by_name("gan").experiment_id])
     history = client.get_metric_history(run.info.run_id, "val/generator")
     assert [(m.step, m.value) for m in history] == column_of(shell.folder / "run", "val/generator")
     assert run.info.status == "FINISHED" and run.data.params["model.noise_size"] == "32"
     assert len(client.list_artifacts(run.info.run_id, "val/samples")) == 2
+    assert len(client.list_artifacts(run.info.run_id, "val/plot")) == 2
+    text = client.download_artifacts(run.info.run_id, "val/sample/00000020.txt", shell.folder)
+    assert Path(text).read_text("utf-8") == TEXT
 
 
 READ_WANDB = """
@@ -155,4 +163,6 @@ def test_wandb_offline_in_a_namespace_with_no_network(shell):
     rows = json.loads(shell.start(*isolated, "-c", READ_WANDB, **env).succeeds())
     logged = [(row["global_step"], row["val/generator"]) for row in rows if "val/generator" in row]
     assert logged == column_of(shell.folder / "run", "val/generator")
-    assert list(shell.folder.glob("run/wandb/offline-*/files/media/images/**/*.png"))
+    media = next(shell.folder.glob("run/wandb/offline-*/files/media"))
+    assert list(media.glob("images/**/samples*.png")) and list(media.glob("images/**/plot*.png"))
+    assert html.escape(TEXT) in next(media.glob("html/**/*.html")).read_text("utf-8")

@@ -414,6 +414,7 @@ def test_weights_in_bf16_get_a_warning_with_the_fix(caplog):
 def test_lightning_hooks_are_told_their_replacement(caplog, members, words, is_refused):
     fit = partial(trainer().fit, type("Ported", (Toy,), members)(), Data(points()))
     if is_refused:
-        pytest.raises(UsageError, fit).match(words)
+        with pytest.raises(UsageError, match=words):
+            fit()
     else:
         assert fit().global_step == 2 and re.search(words, caplog.text)
