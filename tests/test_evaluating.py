@@ -50,7 +50,8 @@ class Probe(Callback):
         context.log("own_loss", cross_entropy(context.task(inputs), labels))
         context.log("noise", torch.rand(()) + rank())
         context.log("bank", sum(len(labels) for _, labels in context.batches("train")))
-        context.task.train()
+        context.log("val/step", context.progress.step)
+        context.task.train()(inputs)
 
     def state_dict(self):
         return {"calls": self.calls}
@@ -76,6 +77,7 @@ def test_on_evaluate_sees_what_is_scored_and_can_be_monitored(tmp_path, size):
     for metrics, again in on_ranks(size, probed, tmp_path):
         for stage in ("val", "test"):
             assert metrics[f"{stage}/own_loss"] == pytest.approx(metrics[f"{stage}/loss"])
+        assert metrics["test/step"] == checkpoint_of(tmp_path, "best")["global_step"]
         assert metrics["val/bank"] == 50 and metrics["val/noise"] < 1
         assert again == {name: x for name, x in metrics.items() if name.startswith("test/")}
     assert metrics["val/own_loss"] == min(x for _, x in column_of(tmp_path, "val/own_loss"))
@@ -106,6 +108,22 @@ def test_a_callback_that_samples_changes_no_weight(tmp_path, caplog, train):
     assert not caplog.text
     weights("left", sampler("on_step_end", lambda task: task.net))
     assert caplog.text.count("net trains in eval mode") == 1
+
+
+@pytest.mark.parametrize("hook", ["on_evaluate", "on_validation_end", "on_step_end", None])
+def test_gradients_from_outside_an_update_reach_no_weight(hook):
+    def attack(task):
+        with torch.enable_grad():
+            (loss := task(torch.ones(2, 4)).sum()).backward()
+        return loss
+
+    task, plain, data = Toy(), Toy(), Data(points(), points(), batch_size=16)
+    attacker = type("Attacker", (Callback,), {hook or "unused": lambda _, c: attack(c.task)})()
+    if not hook:
+        task.validation_step = lambda batch: attack(task)
+    trainer().fit(task, data, callbacks=[attacker], seed=0)
+    trainer().fit(plain, data, seed=0)
+    assert_identical(task.state_dict(), plain.state_dict())
 
 
 def test_a_training_stream_is_not_read_beside_the_training():
@@ -213,11 +231,12 @@ def test_a_plateau_is_held_against_higher_is_better():
 def test_further_checkpoint_callbacks_leave_the_first_ones_files(tmp_path, order):
     def parts():
         made = {
-            "loss": ModelCheckpoint("val/loss", "max"),
+            "loss": ModelCheckpoint("val/loss"),
             "newest": ModelCheckpoint(None),
-            "worst": ModelCheckpoint("val/neg_loss", "max", save_top_k=2),
+            "worst": ModelCheckpoint("val/loss", "max", save_top_k=2),
         }
-        return Negated(), Data(points(), points(), points()), [made[name] for name in order]
+        task = Toy(lambda net: torch.optim.SGD(net.parameters(), 0.1, maximize=True))
+        return task, Data(points(), points(), points()), [made[name] for name in order]
 
     _, result = fit_with_stops(tmp_path, parts, [2], max_epochs=5)
     files = tmp_path.glob("checkpoints/*")

@@ -159,6 +159,23 @@ def test_a_lost_ratio_and_a_wrong_pattern_are_told(caplog):
         trainer().fit(Classifier(small_net(), lr_scale={"nett.0": 0.1}), data())
 
 
+def test_a_scale_that_reaches_no_optimizer_is_refused():
+    task = Classifier(small_net(), lr_scale={"net.0": 0.1})
+    task.configure_optimizers = lambda: SGD(task.parameters())
+    with pytest.raises(UsageError, match="reaches no optimizer"):
+        trainer().fit(task, data())
+
+
+def test_a_scheduler_may_be_built_already(tmp_path):
+    def built(net):
+        return Optimization(optimizer := SGD(net.parameters(), 0.5), LINEAR(optimizer, **WHOLE_RUN))
+
+    fit_with_stops(
+        tmp_path / "a", lambda: (Toy(built), data(), [LearningRate()]), [4], max_epochs=4
+    )
+    assert list(dict(column_of(tmp_path / "a", "lr")).values()) == rates(tmp_path / "b", LINEAR)
+
+
 def plain_epoch(net, optimizer):
     for start in range(0, 24, 8):
         inputs, labels = points(24)[start : start + 8]

@@ -153,6 +153,7 @@ def test_an_update_with_nothing_left_moves_nothing(tmp_path, make, precision):
     ("step", "data", "words"),
     [
         (lambda batch: None, Data(points()), "every batch was skipped"),
+        (lambda batch: Mean(torch.ones((), requires_grad=True), 0), Data(points()), "weight of 0"),
         (None, Data(DataLoader(points(1), 4)), "lone sample"),
         (None, Data(points(), collate_fn=lambda samples: None), "every batch was skipped"),
     ],
@@ -303,6 +304,29 @@ def test_gathering_equals_one_process(size):
     assert Task().all_gather(tensor) is tensor
 
 
+class WithTeacher(Toy):
+    """Moves its teacher inside the step, as MoCo does."""
+
+    def __init__(self):
+        super().__init__()
+        self.teacher = copy.deepcopy(self.net).requires_grad_(False)
+
+    def training_step(self, batch):
+        for teacher, student in zip(self.teacher.parameters(), self.net.parameters(), strict=True):
+            teacher.data.lerp_(student.data, 0.3 * self.training)
+        return cross_entropy(self.net(batch[0]) + self.teacher(batch[0]), batch[1])
+
+
+def fit_with_teacher():
+    trainer().fit(task := WithTeacher(), Data(points(17), batch_size=8), seed=0)
+    return dict(task.state_dict())
+
+
+def test_a_rank_without_samples_gets_what_the_step_changed():
+    for weights in on_ranks(2, fit_with_teacher):
+        torch.testing.assert_close(weights, fit_with_teacher(), rtol=0, atol=1e-5)
+
+
 def gather_ragged():
     task = Toy()
     task.validation_step = lambda batch: task.all_gather(torch.ones(2, 1 + rank())).sum()
@@ -327,7 +351,7 @@ class Turns(Toy):
         return [Optimization(SGD(self.net[4].parameters(), 0.1), objective="often"), rare]
 
 
-def test_an_objective_has_its_turn_at_every_third_update(tmp_path):
+def test_an_objective_has_its_turn_at_every_third_update(tmp_path, caplog):
     data = Data(numbered(24), batch_size=4, shuffle=False)
     parts = lambda: (Turns(), data, [LearningRate()])  # noqa: E731
     task, _ = fit_with_stops(tmp_path / "a", parts)
@@ -338,6 +362,8 @@ def test_an_objective_has_its_turn_at_every_third_update(tmp_path):
     assert [rates[step] for step in (3, 6, 9, 12)] == pytest.approx(cosine)
     fit_with_stops(tmp_path / "b", parts, [2, 3, 7])
     assert_same_run(tmp_path / "a", tmp_path / "b")
+    fit_with_stops(tmp_path / "c", parts, max_steps=2)
+    assert "before rare has had a turn" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -379,6 +405,7 @@ def test_only_parts_with_nothing_to_train_stay_in_eval(tmp_path, caplog):
     assert [int(part[1].num_batches_tracked) for part in task.net[:5]] == [0, 6, 6, 0, 3]
     assert [part[2].training for part in task.net[:5]] == [False, True, True, False, True]
     assert "nothing to train: net.0, net.4, net.3" in caplog.text and "WARNING" not in caplog.text
+    assert "net.1 was in eval mode, but is trained" in caplog.text
     fit_with_stops(tmp_path / "b", parts, [2, 3, 4])
     assert_same_run(tmp_path / "a", tmp_path / "b")
 

@@ -41,7 +41,6 @@ class ClosureUpdater(Updater):
 
         def closure() -> Tensor:
             rng.set_state(randomness, self.runtime.device)
-            self.zero_grad()
             results, has_loss = self.forward_backward(window)
             calls.append(results)
             if not has_loss:

@@ -1,5 +1,6 @@
 """Calls the callbacks, and keeps them from changing the training by accident."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -9,7 +10,7 @@ from torch import Tensor
 from torchbed.engine import rng
 from torchbed.engine.contracts import Callback, Context
 from torchbed.engine.loggable import scalars_of
-from torchbed.engine.modules import sampling_undone, with_aliases
+from torchbed.engine.modules import sampling_undone, unchanged, with_aliases
 from torchbed.engine.runtime import Runtime
 from torchbed.engine.spectral_norm import with_spectral_vectors
 from torchbed.utils.errors import UsageError, suggest
@@ -58,13 +59,16 @@ class Hooks:
         if not self._listeners["on_evaluate"]:
             return {}
         context = replace(self.context, row={}, stage=stage, batches=batches)
+        scored = context.task.trainer_progress
+        if scored.step != context.progress.step:  # the best checkpoint's, at the end of a fit
+            context.progress = replace(context.progress, step=scored.step, epoch=scored.epoch)
         for context.caller, method in self._listeners["on_evaluate"].items():
-            context.task.eval()
             # The same draws each time, so that equal weights get equal scores.
-            with rng.isolated(rng.derive(self.seed, stage, context.caller), self.runtime.device):
+            seed = rng.derive(self.seed, stage, context.caller)
+            with rng.isolated(seed, self.runtime.device), unchanged(context.task):
                 method(context)
         self.context.save_requested |= context.save_requested
-        logged = {f"{stage}/{n.removeprefix(f'{stage}/')}": x for n, x in context.row.items()}
+        logged = {re.sub("^(val/|test/)?", f"{stage}/", n): x for n, x in context.row.items()}
         own_scalars = scalars_of(logged)
         media = {name: value for name, value in logged.items() if name not in own_scalars}
         return media | self.runtime.from_main(own_scalars)

@@ -21,7 +21,7 @@ from torchbed.engine.profiler import Profiler
 from torchbed.engine.runtime import Runtime
 from torchbed.engine.update import UpdaterLike, Window
 from torchbed.utils import signals
-from torchbed.utils.errors import Interrupted, UsageError
+from torchbed.utils.errors import Interrupted
 from torchbed.utils.monitor import describe_drift
 
 log = logging.getLogger(__name__)
@@ -110,10 +110,8 @@ class Loop:
         except Interrupted:
             self._save()
             raise
-        if self.progress.step == self.progress.skipped_steps and self.settings.limit_train_batches:
-            limit = timing.ended_by(self.settings, self.progress, self._seconds()) or "a limit"
-            cause = "every batch was skipped" if self.progress.step else f"{limit} came first"
-            raise UsageError(f"The fit made no update: {cause}.")
+        self.metrics.flush()
+        timing.check_has_trained(self.settings, self.progress, self._seconds())
         self._save()
 
     def _train_epochs(self) -> None:
@@ -153,7 +151,6 @@ class Loop:
 
         results = self.updater.update(window)
 
-        progress.skipped_steps += context.skipped
         self._set_task_progress()
         self.metrics.add(results)
         if context.logging:  # the only updates at which the host waits for the device

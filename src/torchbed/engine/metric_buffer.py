@@ -52,6 +52,7 @@ class MetricBuffer:
             for result in results:
                 if result.weight != 0 and not math.isfinite(result.loss):
                     raise Diverged(f"The loss is {result.loss} at step {step}.")
+            self.context.progress.empty_steps += all(result.weight == 0 for result in results)
             self.epoch_means.add(results)
         return results
 

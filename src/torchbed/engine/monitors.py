@@ -23,19 +23,20 @@ class Monitors(Stateful):
         for index, schedule in enumerate(schedules):
             if schedule.monitor:
                 self._monitors[f"scheduler/{index}"] = schedule.monitor
+        self._kinds = {f"callbacks.{name}.monitor": type(x) for name, x in callbacks.items()}
         self._before: dict[str, str | None] = {}  # the state of the run that is continued
 
     def names(self) -> set[str | None]:
         return {monitor.name for monitor in self._monitors.values()}
 
     def resolve(self, available: Collection[str], higher_is_better: Mapping[str, bool]) -> None:
-        monitors = self._monitors.values()
-        # A mode that one callback states holds for the others that watch the same metric.
-        stated = {m.name: m.mode for m in monitors if m.mode != "auto" and not m.key}
+        stated = {
+            key: m.mode for key, m in self._monitors.items() if m.mode != "auto" and not m.key
+        }
         lines = []
         for key, monitor in self._monitors.items():
             if monitor.mode == "auto" and monitor.name != "auto":
-                monitor.mode = stated.get(monitor.name, "auto")
+                monitor.mode = self._borrowed_mode(key, stated, higher_is_better)
             if monitor.mode == "auto" and self._before.get(key):
                 self._keep_direction(key, monitor, higher_is_better)
             was_open = monitor.mode == "auto"
@@ -55,6 +56,21 @@ class Monitors(Stateful):
             lines.append(f"Watching {monitor.name}: {way} is better, {why}.")
         for line in dict.fromkeys(lines):
             log.info("%s", line)
+
+    def _borrowed_mode(
+        self, key: str, stated: dict[str, str], higher_is_better: Mapping[str, bool]
+    ) -> str:
+        """A mode that one callback states holds for the others that watch the same metric.
+
+        Not for a second of its class if the direction is known: one may keep the worst on purpose.
+        """
+        name = self._monitors[key].name
+        is_known = direction_of(str(name), higher_is_better)[0]
+        for other, mode in stated.items():
+            is_twin = self._kinds.get(other) is self._kinds.get(key)
+            if self._monitors[other].name == name and not (is_twin and is_known):
+                return mode
+        return "auto"
 
     def _keep_direction(
         self, key: str, monitor: Monitor, higher_is_better: Mapping[str, bool]

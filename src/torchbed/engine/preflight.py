@@ -85,6 +85,10 @@ class Preflight:
         for schedule in self.schedules:
             if schedule.scheduler:
                 log.info("%s", schedule.describe())
+            if schedule.every > (schedule.length.steps or schedule.every):
+                log.warning(
+                    "The run ends before %s has had a turn. Lower its `every`.", schedule.objective
+                )
         task = self.trial.task
         if kept := [name for name in task.eval_parts if not task.get_submodule(name).training]:
             log.info("Kept in eval mode, with nothing to train: %s.", list_some(kept))

@@ -3,14 +3,14 @@
 import copy
 import io
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any, Self, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchbed.engine.containers import map_leaves
 from torchbed.engine.modules import is_plain
@@ -232,10 +232,10 @@ class Runtime(Ranks):
         """Not DDP's group: in a backward pass, the ranks mix the two's sums in different orders."""
         return dist.new_group(backend=dist.get_backend(self.device_group))
 
-    def broadcast_buffers(self, module: nn.Module) -> None:
-        """Gives every rank the main rank's BatchNorm statistics and other buffers."""
-        if self.world_size > 1:
-            for buffer in filter(can_broadcast, module.buffers()):
-                dense = buffer.detach().contiguous()
-                dist.broadcast(dense, 0, group=self.device_group)
-                buffer.detach().copy_(dense)
+    def broadcast(self, tensors: Iterable[Tensor], source: int = 0, receive: bool = True) -> None:
+        """Overwrites the tensors with those of the rank `source`, on each rank that receives."""
+        for tensor in filter(can_broadcast, tensors):
+            passed = tensor.detach().clone(memory_format=torch.contiguous_format)
+            dist.broadcast(passed, source, group=self.device_group)
+            if receive and self.rank != source:
+                tensor.data.copy_(passed)  # unseen by autograd: a backward pass may be to come

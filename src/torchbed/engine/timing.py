@@ -61,6 +61,15 @@ def check_limits(settings: Settings, progress: Progress) -> None:
             )
 
 
+def check_has_trained(settings: Settings, progress: Progress, seconds: float) -> None:
+    if progress.step > progress.empty_steps or not settings.limit_train_batches:
+        return
+    cause = f"{ended_by(settings, progress, seconds) or 'trainer.max_time'} ended it first"
+    if progress.step:
+        cause = "every batch was skipped, or had a weight of 0"
+    raise UsageError(f"The fit made no update: {cause}.")
+
+
 def validates_epoch(settings: Settings, progress: Progress) -> bool:
     """Whether the epoch ends with a validation."""
     return not settings.val_check_interval and _is_validation_epoch(settings, progress)

@@ -60,6 +60,7 @@ class Updater:
 
     def forward_backward(self, window: Window) -> tuple[list[StepResult], bool]:
         """Leaves the gradient of the mean loss over the whole window, the same on all ranks."""
+        self.zero_grad()  # a validation or a callback may have called `backward`
         self.strategy.start_update(self.objective)
         results, pooled, has_loss = [], [], False
         size, parameters, ranks = len(window), self.task_parameters, self.runtime.world_size

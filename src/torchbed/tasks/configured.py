@@ -1,5 +1,5 @@
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Annotated, Any, Literal
 
@@ -89,6 +89,14 @@ class ConfiguredTask(Task):
             every,
             lr_scales=scales if any(scale != 1 for scale in scales) else None,
         )
+
+    def check_optimizers(self, optimizations: Sequence[Optimization]) -> None:
+        is_asked = any(scale != 1 for scale in self.scale_by_pattern.values())
+        if is_asked and not any(each.lr_scales for each in optimizations):
+            raise UsageError(
+                "model.lr_scale reaches no optimizer. Build them with self.optimize(...), and "
+                "name parts that they train."
+            )
 
     def _scales(self) -> dict[nn.Parameter, float]:
         """Where several patterns match a parameter, the longest counts."""

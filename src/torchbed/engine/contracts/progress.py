@@ -20,7 +20,7 @@ class Progress:
     validated_step: int = -1
     seconds: float = 0.0  # of training, up to the last save
     stop_requests: list[str] = field(default_factory=list)  # the callbacks that asked
-    skipped_steps: int = 0  # those of `step` in which every batch was skipped
+    empty_steps: int = 0  # those of `step` in which no batch counted; known after a logging step
 
     @property
     def full_epochs(self) -> int:

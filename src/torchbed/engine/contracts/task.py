@@ -12,6 +12,7 @@ from torchbed.engine.contracts.data import Spec
 from torchbed.engine.contracts.outputs import StepOutput
 from torchbed.engine.contracts.progress import TaskProgress
 from torchbed.engine.modules import count_trainable, matching, outermost_in_eval
+from torchbed.utils.errors import say_once
 
 
 @dataclass
@@ -20,7 +21,8 @@ class Optimization:
 
     optimizer: Optimizer
     # Called with the optimizer, and with `total_steps` if it has such a parameter.
-    scheduler: Callable[..., Any] | None = None
+    # One that is built already is taken as it is.
+    scheduler: Any = None
     interval: Literal["auto", "step", "epoch"] = "auto"
     monitor: str | None = None  # for ReduceLROnPlateau; by default the loss
     objective: str | None = None  # passed to `training_step`; objectives take turns
@@ -75,6 +77,9 @@ class Task(nn.Module):
     def configure_optimizers(self) -> Optimizer | Optimization | Sequence[Optimizer | Optimization]:
         return torch.optim.Adam(self.parameters(), fused=True)
 
+    def check_optimizers(self, optimizations: Sequence[Optimization]) -> None:
+        """Sees what `configure_optimizers` returned, also where a subclass overrides that."""
+
     def reduce_epoch(
         self, stage: str, means: dict[str, float], outputs: list[Any]
     ) -> Mapping[str, Any]:
@@ -119,6 +124,8 @@ class Task(nn.Module):
             trains = any(optimized is None or parameter in optimized for parameter in trainable)
             if name and not trains and name not in self.frozen_modules:
                 self.eval_parts[name] = len(trainable)
+            elif name and trains and optimized is not None:
+                say_once(f"{name} was in eval mode, but is trained, so it goes to training mode.")
 
     def _set_frozen(self, patterns: Sequence[str], frozen: bool) -> None:
         parameters = dict(self.named_parameters(remove_duplicate=False))

@@ -25,6 +25,7 @@ def optimizations_of(task: Task) -> list[Optimization]:
     for each in found:
         _check_turns(each, [other for other in found if other.objective == each.objective])
         _adapt_fused(each.optimizer)
+    task.check_optimizers(found)
     return found
 
 

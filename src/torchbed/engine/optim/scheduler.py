@@ -26,7 +26,8 @@ class Scheduler:
 
     def __init__(self, optimization: Optimization, length: RunLength) -> None:
         self.optimizer, self.scales = optimization.optimizer, optimization.lr_scales
-        factory: Any = optimization.scheduler
+        given = optimization.scheduler
+        factory = given if callable(given) else lambda optimizer: given
         self.total: int | None = None  # the steps that the scheduler spans, if it ends
         if any(accepts(factory, name) for name in LENGTH_ARGUMENTS):
             self.total = _length(optimization, length)
@@ -105,6 +106,8 @@ def scale_rates(optimizer: Optimizer, scales: Any) -> None:
     if len(scales) != len(optimizer.param_groups):
         raise UsageError("Optimization's lr_scales needs one entry for each parameter group.")
     for group, scale in zip(optimizer.param_groups, scales, strict=True):
+        if group["lr"] is None:
+            raise UsageError("This optimizer chooses its own rate, so lr_scale can't scale it.")
         group[UNSCALED_RATE], group["lr"] = group["lr"], group["lr"] * scale
 
 

@@ -59,10 +59,11 @@ class TrainingStep(nn.Module):
 class Loss(IntEnum):
     """What a rank has of a batch. The highest says how the ranks' weights are added up."""
 
-    NONE = 0
-    MEAN = 1
-    MEAN_ON_DEVICE = 2  # reading its weight would make the host wait
-    SUM = 3
+    NO_SAMPLES = 0  # so it didn't run the step
+    SKIPPED = 1
+    MEAN = 2
+    MEAN_ON_DEVICE = 3  # reading its weight would make the host wait
+    SUM = 4
 
 
 class DDP(Strategy):
@@ -72,6 +73,7 @@ class DDP(Strategy):
         self._wrappers: dict[str | None, tuple[list[bool], DistributedDataParallel]] = {}
         self._gatherer = Gatherer(runtime)
         self._zeros: list[Tensor] = []  # from the latest forward pass
+        self._had_samples = False
 
     def setup(self) -> None:
         if self.settings.sync_batchnorm:
@@ -104,21 +106,28 @@ class DDP(Strategy):
 
     def end_forward(self, loss: Tensor | None, result: StepResult) -> tuple[Tensor, StepResult]:
         """Only here does a rank learn that another has skipped the batch, or had fewer samples."""
-        kind, weight = _kind_of(result), result.weight
-        ranks = self._gatherer.wait_for_all(kind, float(weight) if kind == Loss.MEAN else 0)
-        kind, total = max(Loss(int(row[0])) for row in ranks), sum(row[1] for row in ranks)
+        own = _kind_of(result) if self._had_samples else Loss.NO_SAMPLES
+        ranks = self._gatherer.wait_for_all(own, float(result.weight) if own == Loss.MEAN else 0)
+        kinds = [kind for kind, _ in ranks]
+        if min(kinds) == Loss.NO_SAMPLES < max(kinds):
+            self._catch_up(source=kinds.index(max(kinds)))
+        pooled = StepResult({}, is_skipped=max(kinds) <= Loss.SKIPPED)
+        if max(kinds) == Loss.MEAN_ON_DEVICE:
+            pooled.weight = self.runtime.all_reduce_sum(result.weight)
+        else:
+            pooled.weight = None if max(kinds) == Loss.SUM else sum(weight for _, weight in ranks)
         terms = [*([] if loss is None else [loss]), *self._zeros, *self._gatherer.take_ties()]
         self._zeros = []
-        pooled = StepResult({}, weight=total, is_skipped=kind == Loss.NONE)
-        if kind == Loss.MEAN_ON_DEVICE:
-            pooled.weight = self.runtime.all_reduce_sum(weight)
-        elif kind == Loss.SUM:
-            pooled.weight = None
         return sum(terms[1:], terms[0]), pooled
+
+    def _catch_up(self, source: int) -> None:
+        """A step may change what no optimizer does, such as a teacher's weights or a queue."""
+        frozen = [parameter for parameter in self._parameters if not parameter.requires_grad]
+        self.runtime.broadcast([*frozen, *self.task.buffers()], source, not self._had_samples)
 
     def start_evaluation(self) -> None:
         # Evaluation then needs no wrapper, so ranks with fewer batches can't make others hang.
-        self.runtime.broadcast_buffers(self.task)
+        self.runtime.broadcast(self.task.buffers())
 
     def evaluation_step(self, step: Callable[[Any], Any], micro_batch: MicroBatch) -> Any:
         self._gatherer.position = micro_batch.position
@@ -129,6 +138,7 @@ class DDP(Strategy):
         self._gatherer.take_ties()  # no backward pass follows
 
     def _forward(self, batch: Any, **kwargs: Any) -> StepOutput:
+        self._had_samples = batch is not None
         output, self._zeros = self._wrapper(batch, **kwargs)
         return output
 
@@ -165,7 +175,7 @@ class DDP(Strategy):
 
 def _kind_of(result: StepResult) -> Loss:
     if result.is_skipped:
-        return Loss.NONE
+        return Loss.SKIPPED
     if result.weight is None:
         return Loss.SUM
     return Loss.MEAN if getattr(result.weight, "is_cpu", True) else Loss.MEAN_ON_DEVICE
