@@ -4,6 +4,8 @@ import logging
 from collections import Counter
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,6 +19,7 @@ from torch.nn.functional import cross_entropy, one_hot
 from torch.nn.utils.rnn import pack_sequence, pad_sequence
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
 from torchdata.stateful_dataloader import StatefulDataLoader
+from torchmetrics.classification import MulticlassF1Score
 
 from torchbed.callbacks.model_checkpoint import ModelCheckpoint
 from torchbed.data.custom import Custom
@@ -47,6 +50,11 @@ LAYOUTS = {
     "texts": lambda b: {"text": ["a"] * len(b), "scale": torch.tensor(2.0), "y": labels_of(b)},
     "packed": lambda b: Record(pack_sequence(sequences_of(b), False), labels_of(b)),
     "two views": lambda b: ([pad_sequence(sequences_of(b), True)] * 2, labels_of(b)),
+    "with a mask": lambda b: {
+        "mask": torch.ones(3, 3),
+        "x": torch.ones(len(b), 3),
+        "y": labels_of(b),
+    },
     "detection": lambda b: (sequences_of(b), [{"boxes": x, "label": y} for x, y in b]),
 }
 
@@ -68,7 +76,7 @@ class Numbers(Dataset):
         return 11
 
     def __getitem__(self, index):
-        return torch.zeros(1 + index % 3, 6), torch.tensor(float(index**2))
+        return torch.zeros(5 + index % 3, 9), torch.tensor(float(index**2))
 
 
 class MeanLabel(Task):
@@ -101,6 +109,25 @@ def test_a_count_in_doubt_gets_one_warning_unless_the_step_says_it(caplog):
     task.test_step = lambda batch: torch.tensor(float(batch[0].shape[1]))
     assert trainer().test(task, data)["test/loss"] == pytest.approx((16 + 16 + 9) / 11)
     assert caplog.text.count('"weight"') == 1
+
+
+@pytest.mark.parametrize(
+    ("batch", "asked", "expected"),
+    [
+        ({"x": torch.ones(8, 16), "mask": torch.ones(16, 16)}, 8, (8, False)),
+        ([torch.ones(3, 4, 4)] * 8, 8, (8, False)),
+        ([torch.ones(3, 4, 4)] * 5, 8, (5, False)),
+        ([{"image": torch.ones(3, 4, 4), "label": 1}] * 5, 8, (5, False)),
+        ([torch.ones(8, 3)] * 6, 8, (8, False)),  # six crops
+        ({"x": torch.ones(30, 5), "edges": torch.ones(2, 60), "y": torch.ones(8)}, 8, (8, False)),
+        ({"x": torch.ones(5, 3), "y": torch.ones(5), "class_weights": torch.ones(8)}, 8, (8, True)),
+        ({"x": torch.ones(8, 16), "mean": torch.ones(16)}, 8, (8, True)),
+        ({"x": torch.ones(20, 5), "edges": torch.ones(2, 60), "y": torch.ones(5)}, 8, (5, True)),
+        (object(), None, (1, True)),
+    ],
+)
+def test_counts_of_less_usual_batches(batch, asked, expected):
+    assert count_samples(batch, asked) == expected
 
 
 def test_lists_of_one_channel_images_train_with_batch_norm(caplog):
@@ -227,6 +254,77 @@ def test_a_stream_says_whether_it_is_sharded():
     assert passes == 2 and quiet and "data.sharded" in messages[0]
 
 
+class OwnShuffle(IterableDataset):
+    def __iter__(self):
+        order = torch.randperm(20, generator=torch.Generator().manual_seed(rank()))
+        return ((torch.ones(4), rank() + index % 2) for index in order.tolist())
+
+
+def describe_shards():
+    messages, handler = [], logging.Handler()
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logging.getLogger().addHandler(handler)
+    trainer().test(Toy(), Data(test=OwnShuffle(), sharded=False))
+    return Custom(OwnShuffle(), sharded=True).setup(None)["num_classes"], messages
+
+
+def test_the_ranks_pool_their_labels_and_notice_a_stream_that_differs():
+    for classes, (message,) in on_ranks(2, describe_shards):
+        assert classes == 3 and "repeats and misses samples" in message
+
+
+class GoesOn(Stream):
+    """A new pass goes on where the last was left, and the position is reset at the end."""
+
+    done = 0
+
+    def __iter__(self):
+        for index in self.indices[self.done :]:
+            self.done += 1
+            yield self.dataset[index]
+        self.done = 0
+
+    def state_dict(self):
+        return {"done": self.done}
+
+    def load_state_dict(self, state):
+        self.done = state["done"]
+
+
+class StartsAgain(GoesOn):
+    """A new pass starts at 0, unless a state was loaded. At the end, the position stays there."""
+
+    start = 0
+
+    def __iter__(self):
+        self.done, self.start = self.start, 0
+        for index in self.indices[self.done :]:
+            self.done += 1
+            yield self.dataset[index]
+
+    def load_state_dict(self, state):
+        self.done = self.start = state["done"]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(("size", "limit"), [(14, None), (12, None), (22, 2), (12, 3)])
+@pytest.mark.parametrize("in_loader", [False, True])
+@pytest.mark.parametrize("kind", [GoesOn, StartsAgain])
+def test_a_stateful_stream_gives_a_plain_loops_batches(tmp_path, kind, in_loader, size, limit):
+    def parts():
+        task, stream = Toy(), kind(numbered(size))
+        task.seen = seen
+        source = StatefulDataLoader(stream, 4) if in_loader else stream
+        return task, Custom(source, batch_size=4), []
+
+    loader, epochs = DataLoader(kind(numbered(size)), 4), 1 if (kind, limit) == (GoesOn, 3) else 3
+    expected = [batch[2].tolist() for _ in range(epochs) for batch in islice(loader, limit)]
+    options = {"limit_train_batches": limit or 1.0, "max_epochs": epochs}
+    for name, stops in (("unbroken", ()), ("broken", range(1, len(expected)))):
+        seen = []
+        assert ids(fit_with_stops(tmp_path / name, parts, stops, **options)[0]) == expected
+
+
 class Nosy(Toy):
     """Needs each kind of early look: a lazy layer, time chunks, and a monitored training metric."""
 
@@ -338,7 +436,7 @@ class Masked(nn.Module):
         self.net = small_net()
 
     def forward(self, input_ids, attention_mask=1):
-        return self.net(input_ids * attention_mask)
+        return SimpleNamespace(logits=self.net(input_ids * attention_mask))
 
 
 class Texts(Dataset):
@@ -356,7 +454,7 @@ def test_the_inputs_of_a_dict_are_named_or_a_warning_says_which_are_dropped(capl
     loss = (
         trainer().fit(task, data(input_keys=["input_ids", "attention_mask"])).metrics["test/loss"]
     )
-    assert loss == pytest.approx(cross_entropy(task.net(inputs, inputs > 0), labels).item())
+    assert loss == pytest.approx(cross_entropy(task.net(inputs, inputs > 0).logits, labels).item())
     assert not caplog.text and task.spec["num_classes"] == 3
     batches = [{"input_ids": inputs, "attention_mask": inputs > 0, "labels": labels}]
     trainer().fit(Classifier(Masked()), Data(batches))
@@ -386,6 +484,16 @@ def test_an_ignored_label_is_no_class_and_does_not_count(caplog, ignored, dtype)
     if ignored == -1:
         with pytest.raises(UsageError, match="ignore_index=-1"):
             Custom(pairs).setup(None)
+
+
+def test_masks_without_a_label_have_metrics_and_predictions():
+    masks = torch.tensor([255, 0, 1, 1]).view(4, 1, 1).expand(4, 2, 2)
+    pairs = TensorDataset(torch.ones(4, 2, 2, 2), masks)
+    task = Classifier(nn.Conv2d(2, 2, 1), metrics={"micro": MulticlassF1Score(2, average="micro")})
+    data = Custom(pairs, pairs, pairs, batch_size=1, ignore_index=255)
+    metrics = trainer().fit(task, data).metrics
+    assert metrics["test/micro"] == pytest.approx(metrics["test/acc"])
+    assert torch.equal(trainer().predict(task, data)[0]["label"], task(pairs[:1][0]).argmax(1))
 
 
 def test_fractional_labels_are_no_classes():

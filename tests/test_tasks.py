@@ -435,6 +435,7 @@ def test_weights_in_bf16_get_a_warning_with_the_fix(caplog):
         ({"train_dataloader": lambda _: None}, "Data's train", False),
         ({"validation_step": lambda self, batch, batch_idx: None}, "no batch_idx", True),
         ({"setup": lambda self, stage: None}, "no stage", True),
+        ({"training_step": lambda self, batch: self.log("a", 1)}, "no self.log. Return", True),
         ({"automatic_optimization": False}, "objective=", True),
     ],
 )

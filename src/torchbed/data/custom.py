@@ -11,6 +11,7 @@ from torchbed.engine import Data, Fixed, Role, Spec, UsageError
 from torchbed.engine.contracts.data import Sharded
 from torchbed.engine.feeds import is_map_style, peek_at
 from torchbed.engine.feeds.order import checked_weights
+from torchbed.engine.runtime import Ranks
 from torchbed.utils.hints import Count, Fraction, Positive
 from torchbed.utils.text import printable, show
 
@@ -67,7 +68,7 @@ class Custom(Data):
                 self.sample_weights = checked_weights(sample_weights, len(train))[splits[0]]
 
     def setup(self, trained_on: Spec | None) -> Spec:
-        spec = trained_on or self._describe() | self.stated
+        spec = trained_on or self._describe_all() | self.stated
         for name, value in self.stated.items():
             if spec.get(name) != value:
                 raise UsageError(
@@ -87,6 +88,17 @@ class Custom(Data):
                     )
         return spec
 
+    def _describe_all(self) -> Spec:
+        """A sharded stream shows each rank other labels, and may show one no sample at all."""
+        specs = [self._describe()]
+        if not is_map_style(self.whole):
+            specs = Ranks().all_gather_object(specs[0])
+        spec = max(specs, key=len)
+        if spec.pop("labels", None) is not None:
+            labels = {label for each in specs for label in each.get("labels", ())}
+            spec["num_classes"] = _count_classes(sorted(labels))
+        return spec
+
     def _describe(self) -> Spec:
         dataset = getattr(self.whole, "dataset", None) if not is_map_style(self.whole) else None
         dataset = dataset if is_map_style(dataset) else self.whole
@@ -99,6 +111,8 @@ class Custom(Data):
                 "data.train gives PIL images. Add a transform that ends in tensors: "
                 "data.train.transform._target_=torchvision.transforms.ToTensor"
             )
+        if isinstance(dataset, list) and (isinstance(label, int) or getattr(label, "ndim", 1) == 0):
+            log.warning("data.train is a list, so its entries count as batches. Pass a Dataset.")
         spec = self._describe_labels(dataset, label)
         is_held_out = self.train is not self.whole
         if is_held_out and not _is_same(inputs, self._parts(self.whole[0])[0]):
@@ -122,7 +136,7 @@ class Custom(Data):
         labels = labels[
             (labels != UNLABELLED) & (labels != self.stated.get("ignore_index", UNLABELLED))
         ]
-        return {"num_classes": _count_classes(labels.unique().tolist())}
+        return {"labels": labels.unique().tolist()}  # for `_describe_all`
 
     def _labels(self, dataset: Any) -> torch.Tensor:
         if len(getattr(dataset, "tensors", ())) > 1 and not self._names_parts():

@@ -51,7 +51,8 @@ def inputs_and_labels(batch: Any, spec: Spec | None = None, warn: bool = True) -
     unused = [str(key) for key in arrays if key != main]
     if unused and warn and not torch.compiler.is_compiling():
         warn_once(
-            f"The network gets only entry {main} of each batch, and not {', '.join(unused)}. "
-            f"Name its inputs, as in data.input_keys=[{main}], or in the spec's input_keys."
+            f"Of each batch, the task uses entry {main} as the input and {label_key} as the label, "
+            f"and not {', '.join(unused)}. Name all of the network's inputs in data.input_keys, "
+            "or in the spec's input_keys. For another loss, write a task."
         )
     return fields.get(main), label

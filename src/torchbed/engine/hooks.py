@@ -1,5 +1,6 @@
 """Calls the callbacks, and keeps them from changing the training by accident."""
 
+import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -88,3 +89,5 @@ def _refuse_unknown_hooks(callback: Callback) -> None:
             raise UsageError(
                 f"{kind.__name__}.{name} would never be called. {suggest(name, HOOKS)}"
             )
+        if name in HOOKS and "pl_module" in inspect.signature(getattr(callback, name)).parameters:
+            raise UsageError(f"{kind.__name__}.{name} gets one argument: the context.")

@@ -3,6 +3,8 @@
 import inspect
 import logging
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from torchbed.engine.contracts import Data, Task
 from torchbed.utils.errors import UsageError
@@ -33,6 +35,16 @@ _INSTEAD = {
     r"(train|val|test|predict)_dataloader": "Data's train, val and test",
     r"prepare_data": "Data.prepare",
 }
+_MEMBERS = {
+    "log": 'Return the value from the step: {"loss": loss, "acc": acc}.',
+    "log_dict": "Return the values from the step, beside the loss.",
+    "save_hyperparameters": "Drop it: the checkpoint holds the config.",
+    "hparams": "Keep the constructor's arguments as attributes.",
+    "device": "Use the device of the batch or of a parameter.",
+    "global_step": "Use self.progress.step.",
+    "current_epoch": "Use self.progress.epoch.",
+    "trainer": "Use self.progress, or a callback.",
+}
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 
 
@@ -54,6 +66,17 @@ def check_habits(task: Task, data: Data) -> None:
             f"{owner} sets automatic_optimization, but the trainer always steps. Return "
             'Optimization(..., objective="NAME") for each loss, and drop it.'
         )
+
+
+@contextmanager
+def explaining_members() -> Iterator[None]:
+    """Turns the use of a LightningModule's member into a short error."""
+    try:
+        yield
+    except AttributeError as error:
+        if isinstance(error.obj, Task) and error.name in _MEMBERS:
+            raise UsageError(f"A task has no self.{error.name}. {_MEMBERS[error.name]}") from error
+        raise
 
 
 def _requires(method: object, name: str) -> bool:

@@ -76,6 +76,8 @@ class MetricObjects:
         for metric in self.metrics.values():
             if not (isinstance(output, Mapping) and "preds" in output):
                 raise UsageError("With model.metrics, the step must return `preds` and `target`.")
+            if isinstance(output["target"], Tensor) and not output["target"].numel():
+                return  # torchmetrics can't take a batch whose labels were all ignored
             metric.update(output["preds"], output["target"])
         self._had_batch = True
 

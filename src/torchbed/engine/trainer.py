@@ -22,6 +22,7 @@ from torchbed.engine.feeds import (
     training_options,
 )
 from torchbed.engine.hooks import Hooks
+from torchbed.engine.lightning_habits import explaining_members
 from torchbed.engine.loggable import scalars_of
 from torchbed.engine.loop import Loop, Result
 from torchbed.engine.metric_buffer import MetricBuffer
@@ -76,7 +77,7 @@ class Trainer(Settings):
         parent = checkpoints.find_parent(ckpt_path, folder)
         saved = checkpoints.read(parent) if parent else None
         seed = _choose_seed(seed, saved, runtime)
-        with signals.listening():
+        with signals.listening(), explaining_members():
             # A `setup` that looks at a stream then reads what training goes on with.
             data.train_reader = open_reader(data, runtime, training_options(data, runtime, seed))
             try:
@@ -123,7 +124,7 @@ class Trainer(Settings):
     ) -> Iterator[Evaluator]:
         runtime = Runtime(self)
         saved, seed = _set_up_evaluation(task, data, runtime, ckpt_path)
-        with _placed(task, runtime) as strategy:
+        with _placed(task, runtime) as strategy, explaining_members():
             context = _make_context(task, data, runtime, callbacks, saved and saved["config"])
             if saved:
                 checkpoints.load_trained(task, saved)

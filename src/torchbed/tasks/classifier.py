@@ -63,13 +63,17 @@ class Classifier(ConfiguredTask):
 
     def predict_step(self, batch: Any) -> dict[str, Any]:
         confidence, index = self._logits(self._unpack(batch)[0]).float().softmax(1).max(1)
+        if index.ndim > 1:  # a map of labels
+            return {"label": index, "confidence": confidence}
         names = dict(enumerate(self.spec.get("classes", ())))
         return {"label": [names.get(i, i) for i in index.tolist()], "confidence": confidence}
 
     def _logits(self, inputs: Any) -> Tensor:
         if isinstance(inputs, dict):
-            return self.net(**inputs)
-        return self.net(*inputs) if type(inputs) is tuple else self.net(inputs)
+            output = self.net(**inputs)
+        else:
+            output = self.net(*inputs) if type(inputs) is tuple else self.net(inputs)
+        return output if type(output) is Tensor else getattr(output, "logits", output)
 
     def _unpack(self, batch: Any) -> tuple[Any, Tensor]:
         inputs, labels = inputs_and_labels(batch, self.spec)

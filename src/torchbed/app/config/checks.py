@@ -56,6 +56,8 @@ def check_arguments(key: str, target: Any, node: Config) -> None:
         return  # the other arguments come later, or by position
     for name, parameter in parameters.items():
         if parameter.default is Parameter.empty and name not in node:
+            if key.endswith("_fn"):
+                raise UsageError(f"{key} is to be called later. Add {key}._partial_=true")
             raise UsageError(f"{join_key(key, name)} is missing. Add +{join_key(key, name)}=...")
 
 

@@ -66,6 +66,7 @@ def _work(plan: Plan, init_method: str) -> Outcome:
 
 def _build_and_run(plan: Plan) -> dict[str, Any]:
     from torchbed.engine import seed_everything
+    from torchbed.engine.lightning_habits import explaining_members
     from torchbed.engine.runtime import Ranks
 
     log.debug("Config: %s", plan.config)
@@ -75,7 +76,8 @@ def _build_and_run(plan: Plan) -> dict[str, Any]:
     # A user's Dataset may download or write a cache while it is constructed.
     has_datasets = any("_target_" in node for key, node in nodes(graph["data"]) if key)
     lock_name = str(graph["data"].get("train"))
-    with Ranks().first_on_machine(lock_name) if has_datasets else nullcontext():
+    lock = Ranks().first_on_machine(lock_name) if has_datasets else nullcontext()
+    with lock, explaining_members():
         root = build(graph)
     return root.run(plan)  # `Experiment.run` or `Evaluation.run`
 

@@ -7,6 +7,8 @@ from typing import Any
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+Shape = tuple[int, ...]
+
 
 def count_samples(batch: Any, asked: int | None = None) -> tuple[int, bool]:
     """The number, and whether it is a guess that may be wrong.
@@ -19,17 +21,37 @@ def count_samples(batch: Any, asked: int | None = None) -> tuple[int, bool]:
     if batch is None:
         return 0, False
 
-    options, lengths = _allowed(batch, is_whole_batch=True), _array_lengths(batch)
-    if type(batch) is list and len(batch) == asked and _are_alike(batch) and _is_array(batch[0]):
-        return asked, len(set(lengths)) == 1 and lengths[0] < asked  # the samples, uncollated
+    options, shapes = _allowed(batch, is_whole_batch=True), _shapes(batch)
     if not options:
-        return _without_agreement(batch, asked, lengths)
+        return _without_agreement(batch, asked, shapes)
+    # Torch's convention: the first dimension, if all arrays agree on it.
+    lengths = {shape[0] for shape in [x for x in shapes if not _is_square(x)] or shapes}
+    first = lengths.pop() if len(lengths) == 1 and lengths <= set(options) else None
+    found = _given_asked(batch, asked, options, first, shapes) if asked else None
+    return found or _by_layout(batch, options, first)
+
+
+def _given_asked(
+    batch: Any, asked: int, options: list[int], first: int | None, shapes: list[Shape]
+) -> tuple[int, bool] | None:
+    """Most collate functions keep their samples, and the others nearly always drop some."""
+    if asked in options and _has_list_of(batch, asked):
+        return asked, False
+    if type(batch) is list and len(batch) <= 3 and _are_alike(batch) and _is_array(batch[0]):
+        # Like [inputs, targets], or a few samples that weren't stacked.
+        return (asked, shapes[0][0] < asked) if len(batch) == asked else (options[0], True)
+    if asked in options:
+        return asked, first not in (None, asked)
+    if any(shape[:2] == (asked, options[0]) for shape in shapes):
+        return min(asked, options[0]), True  # time first, or beside a constant as long as a row
+    if _may_be_samples(batch, is_whole_batch=True) and len(batch) < asked:
+        return len(batch), len(batch) <= 3 and first is not None
+    return None
+
+
+def _by_layout(batch: Any, options: list[int], first: int | None) -> tuple[int, bool]:
     if len(options) == 1:
         return options[0], False
-    # Torch's convention: the first dimension, if all arrays agree on it.
-    first = lengths[0] if len(set(lengths)) == 1 and lengths[0] in options else None
-    if asked in options:
-        return asked, first not in (None, asked) and not _has_list_of(batch, asked)
     fields = _fields(batch) or []
     if len(fields) > 1 and all(_may_be_samples(field, False) for field in fields):
         return options[0], first is not None and options[0] != 1  # samples, or views of `first`?
@@ -52,14 +74,18 @@ def _usual_size(batch: Any, asked: int | None) -> int | None:
     return asked if batch else None
 
 
-def _without_agreement(batch: Any, asked: int | None, lengths: list[int]) -> tuple[int, bool]:
+def _without_agreement(batch: Any, asked: int | None, shapes: list[Shape]) -> tuple[int, bool]:
     """For an object that can't be looked into, or fields that differ, as a graph's do."""
-    if asked is not None and (asked in lengths or _has_list_of(batch, asked)):
-        return asked, False
     is_container = isinstance(batch, Mapping | list | tuple)
-    if hasattr(batch, "__len__") and not is_container and asked in (None, len(batch)):
+    if hasattr(batch, "__len__") and not is_container and len(batch) <= (asked or len(batch)):
         return len(batch), False
-    return asked or next(iter(lengths), 1), True
+    lengths = [shape[0] for shape in shapes]
+    if asked is None:
+        return next(iter(lengths), 1), True
+    if asked in lengths or _has_list_of(batch, asked):
+        return asked, any(length < asked and lengths.count(length) > 1 for length in lengths)
+    fewer_labels = [shape[0] for shape in shapes if len(shape) == 1 and shape[0] < asked]
+    return max(fewer_labels, default=asked), True
 
 
 def _allowed(value: Any, is_whole_batch: bool = False) -> list[int] | None:
@@ -71,6 +97,7 @@ def _allowed(value: Any, is_whole_batch: bool = False) -> list[int] | None:
     if (fields := _fields(value)) is None:
         return None
     shared = None
+    fields = [field for field in fields if not _is_square(getattr(field, "shape", ()))] or fields
     for allowed in map(_allowed, fields):
         if allowed is not None:
             shared = allowed if shared is None else [each for each in shared if each in allowed]
@@ -100,10 +127,10 @@ def _are_alike(values: Any) -> bool:
     return len(set(map(_structure, _fields(values) or ()))) <= 1
 
 
-def _array_lengths(value: Any) -> list[int]:
+def _shapes(value: Any) -> list[Shape]:
     if _is_array(value):
-        return [value.shape[0]]
-    return [length for field in _fields(value) or () for length in _array_lengths(field)]
+        return [tuple(value.shape)]
+    return [shape for field in _fields(value) or () for shape in _shapes(field)]
 
 
 def _structure(value: Any) -> Any:
@@ -122,6 +149,11 @@ def _fields(value: Any) -> list[Any] | None:
         return None
     is_flat = value and all(isinstance(end, str | int | float) for end in (value[0], value[-1]))
     return [value[0]] if is_flat and len(value) > 8 else list(value)  # tokens may be thousands
+
+
+def _is_square(shape: Shape) -> bool:
+    """Such as a causal mask, which the samples share."""
+    return len(shape) == 2 and shape[0] == shape[1]
 
 
 def _is_array(value: Any) -> bool:

@@ -26,14 +26,13 @@ def is_sharded(source: Any, data: Data, runtime: Runtime, options: FeedOptions) 
     key, of_samples = f"data.{options.name}", isinstance(source, IterableDataset)
     sharded = known_sharding(source, data, options.name, runtime)
     if sharded is None:
-        sharded = _differs_between_ranks(
-            source, max(data.batch_size, 16) if of_samples else 1, runtime
-        )
+        probe = iterables.peek(source, max(data.batch_size, 16) if of_samples else 1)
+        sharded = _differ_between_ranks(probe, runtime) or not probe
         if sharded:
             warn_once(
                 f"{key} starts differently on each process, so each is taken to hold its own "
-                "share. If they only shuffle differently, samples count more than once. Say which "
-                "with data.sharded."
+                "share: confirm that with data.sharded. If they only shuffle differently, samples "
+                "count more than once: give the shuffle a fixed seed."
             )
         else:
             say_once(f"{key} starts alike on all processes, so it is taken as data.sharded=false.")
@@ -52,7 +51,14 @@ def _distributed_sampler(source: Any) -> Any:
     return next((x for x in iterables.parts_of(source) if isinstance(x, DistributedSampler)), None)
 
 
-def _differs_between_ranks(source: Any, items: int, runtime: Runtime) -> bool:
-    probe = iterables.peek(source, items)
-    fingerprints = runtime.all_gather_object(iterables.fingerprint(probe))
-    return not probe or len(set(fingerprints)) > 1
+def warn_if_unalike(first_items: list[Any], runtime: Runtime, options: FeedOptions) -> None:
+    if _differ_between_ranks(first_items, runtime):
+        warn_once(
+            f"data.sharded says that data.{options.name} is one stream, but it starts differently "
+            "on each process, so dividing it repeats and misses samples. Have it shuffle with the "
+            "global generators or a fixed seed."
+        )
+
+
+def _differ_between_ranks(items: list[Any], runtime: Runtime) -> bool:
+    return len(set(runtime.all_gather_object(iterables.fingerprint(items)))) > 1

@@ -19,7 +19,7 @@ from torchbed.engine.feeds.batches import (
 )
 from torchbed.engine.feeds.counting import count_samples
 from torchbed.engine.feeds.reader import Reader
-from torchbed.engine.feeds.sharding import is_sharded, known_sharding
+from torchbed.engine.feeds.sharding import is_sharded, known_sharding, warn_if_unalike
 from torchbed.engine.runtime import Runtime
 from torchbed.utils.errors import say_once, warn_once
 
@@ -35,6 +35,8 @@ class StreamFeed(Stateful):
         # A stream that is the same on every rank is not sharded, and is divided here.
         self.is_sharded = is_sharded(source, data, runtime, options)
         self.reader = _make_reader(source, data, runtime, options, self.is_sharded)
+        is_divided = runtime.world_size > 1 and (self.of_samples or not options.training)
+        self._is_said_to_be_alike = is_divided and not self.is_sharded and data.sharded is not None
         early = data.train_reader if options.training else None
         if early and early.source is source and early.group_size == self.reader.group_size:
             self.reader, data.train_reader = early, None
@@ -44,14 +46,14 @@ class StreamFeed(Stateful):
     def measure(self) -> None:
         """Sets `length`, in batches, and `end`, the last position if that is certain."""
         self.length = apply_limit(self._count_batches(), self.options)
-        self.max_batches = self.length if self.options.is_limited else None
+        self.reader.limit = self.length if self.options.is_limited else None
         is_estimate = isinstance(getattr(self.source, "dataset", self.source), IterableDataset)
-        self.end = self.max_batches if is_estimate else self.length
+        self.end = self.reader.limit if is_estimate else self.length
         self._loader_batch, self._loader_samples = _loader_sizes(self.source)
 
     def batches(self, epoch: int, position: int = 0) -> Generator[MicroBatch, None, None]:
-        collate = self._own_batch if self.of_samples else _only_item
-        with closing(self.reader.read(epoch, position, self.max_batches, collate)) as items:
+        collate = self._own_batch if self.of_samples else self._only_item
+        with closing(self.reader.read(epoch, position, collate)) as items:
             for done, item in enumerate(items, position + 1):
                 if self.of_samples:
                     yield item._replace(position=done)
@@ -66,6 +68,7 @@ class StreamFeed(Stateful):
             return (self.collate or default_collate)(first) if self.of_samples else first[0]
 
     def _own_batch(self, samples: list[Any], seed: int) -> MicroBatch:
+        self._check_alike(samples)
         own, size = range(len(samples)), self.reader.group_size
         if not self.is_sharded:
             own = own_share(own, self.runtime, self.options)
@@ -79,6 +82,15 @@ class StreamFeed(Stateful):
         rng.seed_everything(rng.derive(seed, self.runtime.rank), rng.CPU)
         batch = self.collate(samples[own.start : own.stop])
         return MicroBatch.counted(batch, len(own), 0)
+
+    def _only_item(self, items: list[Any], seed: int) -> Any:
+        self._check_alike(items)
+        return items[0]
+
+    def _check_alike(self, items: list[Any]) -> None:
+        if self._is_said_to_be_alike:
+            self._is_said_to_be_alike = False
+            warn_if_unalike(items, self.runtime, self.options)
 
     def _from_ready_batch(self, batch: Any, position: int) -> MicroBatch:
         runtime, asked = self.runtime, self._loader_batch
@@ -129,10 +141,6 @@ def _make_reader(
     if sharded:
         size = len(own_share(range(size), runtime, options)) or 1
     return Reader(source, size, options, runtime.rank)
-
-
-def _only_item(items: list[Any], seed: int) -> Any:
-    return items[0]
 
 
 def _loader_sizes(source: Any) -> tuple[int | None, int | None]:
