@@ -90,6 +90,17 @@ class Picky(Toy):
         return Mean(cross_entropy(self.net(batch[0][good]), batch[1][good]), int(good.sum()))
 
 
+def gather_on_one_rank():
+    task = Toy()
+    task.training_step = lambda batch: task(task.all_gather(batch[0]) if rank() else batch[0]).sum()
+    trainer().fit(task, Data(points()))
+
+
+def test_a_gather_that_other_ranks_do_not_make_is_an_error():
+    with pytest.raises(AssertionError, match="all_gather equally often"):
+        on_ranks(2, gather_on_one_rank)
+
+
 def fit_each():
     return [
         fit(Weighted(), 4, accumulate_grad_batches=2),

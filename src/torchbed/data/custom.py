@@ -94,8 +94,8 @@ class Custom(Data):
         if not is_map_style(self.whole):
             specs = Ranks().all_gather_object(specs[0])
         spec = max(specs, key=len)
-        if spec.pop("labels", None) is not None:
-            labels = {label for each in specs for label in each.get("labels", ())}
+        if "labels" in spec:
+            labels = {label for each in specs for label in each.pop("labels", ())}
             spec["num_classes"] = _count_classes(sorted(labels))
         return spec
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from torchbed.engine.gradients import scale_gradients
 from torchbed.engine.step_output import StepResult
 
 
@@ -31,17 +32,10 @@ def weigh_loss(
     total = estimate = _at_least(weights[0], 1) * window_size
     if len(pooled) == window_size:
         total = _at_least(sum(weights[1:], weights[0]), 1e-30)
-        if window_size > 1:
-            _scale_gradients(parameters, estimate / total)
+        if window_size > 1 and not _is_one(factor := estimate / total):
+            scale_gradients(parameters, factor)
     share = weight / (total if world_size == 1 else total / world_size)
     return loss if _is_one(share) else loss * share
-
-
-def _scale_gradients(parameters: list[nn.Parameter], factor: Any) -> None:
-    if not _is_one(factor):
-        for parameter in parameters:
-            if parameter.grad is not None:
-                parameter.grad.mul_(factor)
 
 
 def _is_one(number: Any) -> bool:

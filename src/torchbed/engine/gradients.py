@@ -1,4 +1,4 @@
-"""Gradients' norms, and what sparse gradients need."""
+"""Measuring and scaling gradients, also sparse ones."""
 
 from collections.abc import Iterable
 
@@ -15,6 +15,12 @@ def total_norm(gradients: Iterable[Tensor], order: float = 2.0) -> Tensor:
 def clip_by_norm(parameters: list[Tensor], max_norm: float) -> None:
     norm = total_norm(p.grad for p in parameters if p.grad is not None)
     torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
+
+
+def scale_gradients(parameters: Iterable[Tensor], factor: float | Tensor) -> None:
+    for parameter in parameters:
+        if parameter.grad is not None:
+            parameter.grad.mul_(factor)
 
 
 def sparse_parameters(module: nn.Module) -> set[Tensor]:

@@ -3,7 +3,7 @@
 import copy
 import io
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any, Self, TypeVar
@@ -107,16 +107,20 @@ class Ranks:
         """For each number, its maximum over the ranks."""
         if self.world_size == 1:
             return numbers
-        tensor = torch.tensor(numbers, dtype=torch.int64)
-        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self._host_group)
-        return tensor.tolist()
+        # A gather takes half of a reduction's round trips.
+        return [int(max(column)) for column in zip(*self.start_gathering(*numbers)(), strict=True)]
 
-    def all_gather_numbers(self, *numbers: float) -> list[list[float]]:
-        """Every rank's numbers, in rank order. Several times as fast as `all_gather_object`."""
-        rows = torch.empty(self.world_size, len(numbers), dtype=torch.float64)
+    def start_gathering(self, *numbers: float) -> Callable[[], list[list[float]]]:
+        """Returns a function that waits for every rank's numbers, in rank order."""
         own = torch.tensor(numbers, dtype=torch.float64)
-        dist.all_gather(list(rows), own, group=self._host_group)
-        return rows.tolist()
+        rows = [torch.empty_like(own) for _ in range(self.world_size)]
+        work: Any = dist.all_gather(rows, own, group=self._host_group, async_op=True)
+
+        def wait() -> list[list[float]]:
+            work.wait()
+            return [row.tolist() for row in rows]
+
+        return wait
 
     def barrier(self) -> None:
         self.all_reduce_max(0)

@@ -80,7 +80,7 @@ class Updater:
         output = self.strategy.training_step(micro_batch, self.objective)
         loss = None if output is None else loss_of(output)
         result = read_output(output, micro_batch, self.objective)
-        loss, of_all_ranks = self.strategy.end_forward(loss, result)
+        loss, of_all_ranks = self.strategy.end_forward(loss, result, micro_batch)
         return loss, result, of_all_ranks
 
     def backward(self, loss: Tensor) -> None:

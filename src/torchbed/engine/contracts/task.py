@@ -119,6 +119,8 @@ class Task(nn.Module):
 
     def keep_eval_parts(self, optimized: Collection[Tensor] | None = None) -> None:
         """From now on `train` leaves alone each outermost part in eval that trains nothing."""
+        in_eval = {name for name, part in self.named_modules() if not part.training}
+        self.eval_parts = {name: n for name, n in self.eval_parts.items() if name in in_eval}
         for name, part in outermost_in_eval(self):
             trainable = [p for p in part.parameters() if p.requires_grad]
             trains = any(optimized is None or parameter in optimized for parameter in trainable)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from enum import IntEnum
 from typing import Any
 
 import torch
@@ -11,10 +10,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from torchbed.engine.contracts import StepOutput, Task
 from torchbed.engine.feeds import MicroBatch
-from torchbed.engine.gradients import sparse_parameters
+from torchbed.engine.gradients import scale_gradients, sparse_parameters
 from torchbed.engine.parallel.gather import Gatherer
+from torchbed.engine.parallel.shares import Shares
 from torchbed.engine.parallel.strategy import Strategy
-from torchbed.engine.runtime import Runtime, can_broadcast
+from torchbed.engine.runtime import NO_CONTEXT, Runtime, can_broadcast
 from torchbed.engine.step_output import StepResult
 from torchbed.utils.errors import UsageError
 
@@ -56,22 +56,13 @@ class TrainingStep(nn.Module):
         return parameter.sum().real.float() * 0
 
 
-class Loss(IntEnum):
-    """What a rank has of a batch. The highest says how the ranks' weights are added up."""
-
-    NO_SAMPLES = 0  # so it didn't run the step
-    SKIPPED = 1
-    MEAN = 2
-    MEAN_ON_DEVICE = 3  # reading its weight would make the host wait
-    SUM = 4
-
-
 class DDP(Strategy):
     def __init__(self, task: Task, runtime: Runtime) -> None:
         super().__init__(task, runtime)
         # For each objective: which parameters required gradients, and the wrapper for those.
         self._wrappers: dict[str | None, tuple[list[bool], DistributedDataParallel]] = {}
         self._gatherer = Gatherer(runtime)
+        self._shares = Shares(self._gatherer)
         self._zeros: list[Tensor] = []  # from the latest forward pass
         self._had_samples = False
 
@@ -90,6 +81,7 @@ class DDP(Strategy):
     def start_update(self, objective: str | None) -> None:
         """A wrapper covers what required gradients when it was built, so unfreezing renews it."""
         super().start_update(objective)
+        self._shares.start_window()
         trained = [parameter.requires_grad for parameter in self._parameters]
         if objective not in self._wrappers or self._wrappers[objective][0] != trained:
             self._wrappers[objective] = trained, self._wrap()
@@ -97,33 +89,24 @@ class DDP(Strategy):
 
     @contextmanager
     def sync_gradients(self, enabled: bool) -> Iterator[None]:
-        if enabled:
+        with NO_CONTEXT if enabled else self._wrapper.no_sync():
             yield
+        if (source := self._shares.confirm()) is not None:
+            # A step may change what no optimizer does, such as a teacher's weights or a queue.
+            frozen = [parameter for parameter in self._parameters if not parameter.requires_grad]
+            self.runtime.broadcast([*frozen, *self.task.buffers()], source, not self._had_samples)
+        if enabled:
             self._check_all_reduced()
-        else:
-            with self._wrapper.no_sync():
-                yield
+            if (factor := self._shares.correction()) is not None:
+                scale_gradients(self._parameters, factor)
 
-    def end_forward(self, loss: Tensor | None, result: StepResult) -> tuple[Tensor, StepResult]:
-        """Only here does a rank learn that another has skipped the batch, or had fewer samples."""
-        own = _kind_of(result) if self._had_samples else Loss.NO_SAMPLES
-        ranks = self._gatherer.wait_for_all(own, float(result.weight) if own == Loss.MEAN else 0)
-        kinds = [kind for kind, _ in ranks]
-        if min(kinds) == Loss.NO_SAMPLES < max(kinds):
-            self._catch_up(source=kinds.index(max(kinds)))
-        pooled = StepResult({}, is_skipped=max(kinds) <= Loss.SKIPPED)
-        if max(kinds) == Loss.MEAN_ON_DEVICE:
-            pooled.weight = self.runtime.all_reduce_sum(result.weight)
-        else:
-            pooled.weight = None if max(kinds) == Loss.SUM else sum(weight for _, weight in ranks)
+    def end_forward(
+        self, loss: Tensor | None, result: StepResult, micro_batch: MicroBatch
+    ) -> tuple[Tensor, StepResult]:
+        pooled, self._had_samples = self._shares.pool(result, micro_batch), micro_batch.size > 0
         terms = [*([] if loss is None else [loss]), *self._zeros, *self._gatherer.take_ties()]
         self._zeros = []
         return sum(terms[1:], terms[0]), pooled
-
-    def _catch_up(self, source: int) -> None:
-        """A step may change what no optimizer does, such as a teacher's weights or a queue."""
-        frozen = [parameter for parameter in self._parameters if not parameter.requires_grad]
-        self.runtime.broadcast([*frozen, *self.task.buffers()], source, not self._had_samples)
 
     def start_evaluation(self) -> None:
         # Evaluation then needs no wrapper, so ranks with fewer batches can't make others hang.
@@ -138,7 +121,6 @@ class DDP(Strategy):
         self._gatherer.take_ties()  # no backward pass follows
 
     def _forward(self, batch: Any, **kwargs: Any) -> StepOutput:
-        self._had_samples = batch is not None
         output, self._zeros = self._wrapper(batch, **kwargs)
         return output
 
@@ -171,11 +153,3 @@ class DDP(Strategy):
                 f"The loss leaves parameters unused ({', '.join(unused[:4]) or 'in one batch'}). "
                 "Freeze those, or set trainer.find_unused_parameters=true."
             ) from None
-
-
-def _kind_of(result: StepResult) -> Loss:
-    if result.is_skipped:
-        return Loss.SKIPPED
-    if result.weight is None:
-        return Loss.SUM
-    return Loss.MEAN if getattr(result.weight, "is_cpu", True) else Loss.MEAN_ON_DEVICE

@@ -5,6 +5,7 @@ gather starts with a roll call, and a rank that is elsewhere joins it with no ro
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,28 +14,36 @@ from torch import Tensor
 from torchbed.engine.runtime import Runtime
 from torchbed.utils.errors import UsageError
 
+DONE, GONE = 2.0**60, math.inf  # positions after all others: of a rank that waits, or doesn't
+
 
 class Gatherer:
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
         self.position: float = 0  # of the batch at hand; only the rows of one batch are joined
+        self.was_used = False
         self._results: list[Tensor] = []  # of this pass's gathers that have a backward pass
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         if not tensor.ndim:
             raise UsageError("all_gather joins rows, so it needs a dimension: pass value[None].")
-        while min(row[0] for row in self._roll_call(self.position)) < self.position:
+        while self._earliest(self._roll_call(self.position)()) < self.position:
             self._gather(None)
         return self._gather(tensor)
 
     def wait_for_all(self, *numbers: float) -> list[list[float]]:
         """Joins the other ranks' gathers until all are here, and returns each rank's numbers."""
         while True:
-            rows = self._roll_call(math.inf, *numbers)
-            if all(row[0] == math.inf for row in rows):
+            rows = self._roll_call(DONE, *numbers)()
+            if self._earliest(rows) >= DONE:
                 self.position = 0
                 return [row[1:] for row in rows]
             self._gather(None)
+
+    def go_ahead(self, *numbers: float) -> Callable[[], list[list[float]]]:
+        """Like `wait_for_all`, where no rank should gather. It returns a function that waits."""
+        answers = self._roll_call(GONE, *numbers)
+        return lambda: [row[1:] for row in answers()]
 
     def take_ties(self) -> list[Tensor]:
         """A zero for each gather since the last call. Added to the loss, it makes this rank take
@@ -42,10 +51,19 @@ class Gatherer:
         ties, self._results = [result[:0].sum().real for result in self._results], []
         return ties
 
-    def _roll_call(self, position: float, first: float = 0, second: float = 0) -> list[list[float]]:
-        return self.runtime.all_gather_numbers(position, first, second)
+    def _roll_call(
+        self, position: float, first: float = 0, second: float = 0
+    ) -> Callable[[], list[list[float]]]:
+        return self.runtime.start_gathering(position, first, second)
+
+    def _earliest(self, rows: list[list[float]]) -> float:
+        positions = [row[0] for row in rows]
+        if min(positions) < DONE and GONE in positions:
+            raise UsageError("Ranks that return a loss must call all_gather equally often.")
+        return min(positions)
 
     def _gather(self, own: Tensor | None) -> Tensor:
+        self.was_used = True
         needs_grad = own is not None and own.requires_grad and torch.is_grad_enabled()
         described = None if own is None else (len(own), (own.shape[1:], own.dtype), needs_grad)
         ranks = self.runtime.all_gather_object(described)

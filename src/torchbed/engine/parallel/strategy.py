@@ -69,7 +69,9 @@ class Strategy:
         with self.runtime.autocast():
             return self._forward(self.runtime.move(micro_batch.batch), **kwargs)
 
-    def end_forward(self, loss: Tensor | None, result: StepResult) -> tuple[Tensor, StepResult]:
+    def end_forward(
+        self, loss: Tensor | None, result: StepResult, micro_batch: MicroBatch
+    ) -> tuple[Tensor, StepResult]:
         """A loss for `backward`, also of a skipped batch, and the batch's weight over all ranks."""
         if loss is None:
             loss = torch.zeros((), device=self.runtime.device, requires_grad=True)
