@@ -41,11 +41,11 @@ class Hooks:
 
     def call(self, hook: str) -> None:
         """For the hooks that take part in training. They share its randomness."""
-        context = self.context
+        context, task = self.context, self.context.task
         for context.caller, method in self._listeners[hook].items():
             method(context)
-            if not context.task.training:  # it has sampled, and left eval mode on
-                context.task.train()
+            if not task.training:  # it has sampled, and left eval mode on
+                task.train()
 
     def observe(self, hook: str) -> None:
         """For the hooks that look at results. How often they run must not change the training."""

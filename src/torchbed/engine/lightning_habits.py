@@ -51,7 +51,7 @@ _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 def check_habits(task: Task, data: Data) -> None:
     """An unused hook is only a warning, since the user's own code may call it."""
     for kind in (type(task), type(data)):
-        for name in dir(kind):
+        for name in sorted(set(dir(kind)) - set(dir(Task))):
             advice = next((x for pattern, x in _INSTEAD.items() if re.fullmatch(pattern, name)), "")
             if advice and inspect.isfunction(getattr(kind, name)):
                 log.warning("The trainer never calls %s.%s. Write %s.", kind.__name__, name, advice)

@@ -57,6 +57,7 @@ class Loop:
 
     def __post_init__(self) -> None:
         self.settings, self.progress = self.runtime.settings, self.context.progress
+        self.task_progress = self.context.task.trainer_progress
         self.step_schedules = [each for each in self.schedules if each.interval == "step"]
         self.epoch_schedules = [each for each in self.schedules if each.interval == "epoch"]
         self.has_unsaved_changes = True
@@ -121,7 +122,8 @@ class Loop:
             self._set_task_progress()
             for window in self.cursor.windows():
                 self._train_step(window)
-                self._validate_if_due()
+                if self.settings.val_check_interval:
+                    self._validate_if_due()
                 if not self.cursor.exhausted and self._save_and_check_stop():
                     return
             self._end_epoch()
@@ -151,7 +153,7 @@ class Loop:
 
         results = self.updater.update(window)
 
-        self._set_task_progress()
+        self.task_progress.finish_step()
         self.metrics.add(results)
         if context.logging:  # the only updates at which the host waits for the device
             self.metrics.record(self.metrics.step_values())
@@ -161,7 +163,7 @@ class Loop:
 
     def _set_task_progress(self) -> None:
         context, progress = self.context, self.progress
-        context.task.trainer_progress.set(
+        self.task_progress.set(
             progress.step, max(progress.epoch, 0), context.total_steps, context.max_epochs
         )
 

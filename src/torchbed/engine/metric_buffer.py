@@ -49,10 +49,11 @@ class MetricBuffer:
         for entries in zip(*self.runtime.all_gather_object(own), strict=True):
             step = entries[0][0]
             results = [result for _, of_rank in entries for result in of_rank]
-            for result in results:
-                if result.weight != 0 and not math.isfinite(result.loss):
-                    raise Diverged(f"The loss is {result.loss} at step {step}.")
-            self.context.progress.empty_steps += all(result.weight == 0 for result in results)
+            losses = [result.loss for result in results if result.weight != 0]
+            for loss in losses:
+                if not math.isfinite(loss):
+                    raise Diverged(f"The loss is {loss} at step {step}.")
+            self.context.progress.empty_steps += not losses
             self.epoch_means.add(results)
         return results
 

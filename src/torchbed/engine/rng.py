@@ -31,10 +31,16 @@ def seed_everything(seed: int, device: torch.device | None = None) -> None:
 
 
 def get_state(device: torch.device = CPU) -> dict[str, Any]:
-    name, keys, *rest = np.random.get_state()
+    """In a form that a checkpoint can load safely."""
+    state = _raw_state(device)
+    name, keys, *rest = state["numpy"]
+    return {**state, "numpy": (name, torch.from_numpy(keys.astype(np.int64)), *rest)}
+
+
+def _raw_state(device: torch.device) -> dict[str, Any]:
     state = {
         "torch": torch.get_rng_state(),
-        "numpy": (name, torch.from_numpy(np.asarray(keys, dtype=np.int64)), *rest),
+        "numpy": np.random.get_state(),
         "python": random.getstate(),
     }
     if device.type != "cpu":
@@ -55,7 +61,7 @@ def set_state(state: dict[str, Any], device: torch.device = CPU) -> None:
 @contextmanager
 def isolated(seed: int, device: torch.device = CPU) -> Iterator[None]:
     """The block draws from `seed`, and the code around it notices nothing."""
-    state = get_state(device)
+    state = _raw_state(device)
     seed_everything(seed, device)
     try:
         yield

@@ -27,13 +27,13 @@ class StepResult:
     is_skipped: bool = False
 
     def on_host(self) -> "StepResult":
-        values = {
-            name: (float(value), None if weight is None else float(weight))
-            for name, (value, weight) in self.values.items()
-        }
+        loss, values = float(self.loss), {}
+        for name, (value, weight) in self.values.items():
+            number = loss if value is self.loss else float(value)
+            values[name] = number, weight if weight is None else float(weight)
         weight = None if self.weight is None else float(self.weight)
         outputs = None if self.outputs is None else on_host(self.outputs)
-        return StepResult(values, float(self.loss), weight, outputs, None, self.is_skipped)
+        return StepResult(values, loss, weight, outputs, None, self.is_skipped)
 
 
 def loss_of(output: StepOutput) -> Tensor:

@@ -42,9 +42,10 @@ class Updater:
         self.task_parameters = list(self.context.task.parameters())
         self.optimized_parameters = parameters_of(self.optimizers)
         self._needs_dense = needing_dense(self.context.task, self.optimizers)
+        self._has_listeners = bool(self.hooks.listeners("on_gradients"))
         # torch refuses to unscale float16 weights' gradients, but a fused optimizer trains them.
         is_half = any(p.dtype == torch.float16 for p in self.optimized_parameters)
-        reads_gradients = self.settings.gradient_clip_val or self.hooks.listeners("on_gradients")
+        reads_gradients = self.settings.gradient_clip_val or self._has_listeners
         self._unscales = self.scaler.is_enabled() and (reads_gradients or not is_half)
 
     def update(self, window: Window) -> list[StepResult]:
@@ -92,8 +93,9 @@ class Updater:
                 self.scaler.unscale_(optimizer)
 
     def call_on_gradients(self) -> None:
-        self.context.objective = self.objective
-        self.hooks.call("on_gradients")
+        if self._has_listeners:
+            self.context.objective = self.objective
+            self.hooks.call("on_gradients")
 
     def clip_gradients(self) -> None:
         if max_norm := self.settings.gradient_clip_val:

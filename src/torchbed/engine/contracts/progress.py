@@ -67,9 +67,12 @@ class TaskProgress:
     def set(self, step: int, epoch: int, total_steps: int | None, total_epochs: int | None) -> None:
         self._step, self._epoch = step, epoch
         self._total_steps, self._total_epochs = total_steps, total_epochs
+        self._fill_tensors()
+
+    def finish_step(self) -> None:
+        self._step += 1
         if self._tensors:
-            for name, value in (("step", step), ("epoch", epoch), ("fraction", self._fraction())):
-                self._tensors[name].fill_(value)
+            self._fill_tensors()
 
     def state_dict(self) -> dict[str, Any]:
         """The arguments of `set`."""
@@ -80,7 +83,12 @@ class TaskProgress:
         exact = torch.float32 if device.type == "mps" else torch.float64
         dtypes = {"step": torch.long, "epoch": torch.long, "fraction": exact}
         self._tensors = {n: torch.zeros((), dtype=t, device=device) for n, t in dtypes.items()}
-        self.set(**self.state_dict())
+        self._fill_tensors()
+
+    def _fill_tensors(self) -> None:
+        values = {"step": self._step, "epoch": self._epoch, "fraction": self._fraction()}
+        for name, tensor in self._tensors.items():
+            tensor.fill_(values[name])
 
     def _is_compiled(self) -> bool:
         return torch.compiler.is_compiling() and len(self._tensors) > 0

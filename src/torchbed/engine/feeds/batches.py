@@ -49,6 +49,8 @@ def own_collate(data: Data, options: FeedOptions) -> Collate | None:
 
 def own_share(samples: range, runtime: Runtime, options: FeedOptions) -> range:
     """This rank's part of a batch's samples."""
+    if runtime.world_size == 1:
+        return samples
     smallest = 1 if runtime.settings.sync_batchnorm else options.smallest
     active = max(1, min(runtime.world_size, len(samples) // smallest))
     size, extra = divmod(len(samples), active)

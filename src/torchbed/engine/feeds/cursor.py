@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from itertools import islice
+from operator import attrgetter
 from typing import Any
 
 from torchbed.engine import rng
@@ -72,17 +73,17 @@ class Cursor(Stateful):
         batches = self.feed.batches(self._data_epoch, self.position)
         while True:
             window = self._next_window(batches)
-            samples = sum(each.size for each in window) if self._is_stream else 1
+            has_samples: int = not self._is_stream or any(map(attrgetter("size"), window))
             if self._is_stream and self.runtime.world_size > 1:
                 # A rank whose stream has run out gets empty batches until all have.
-                longest, samples = self.runtime.all_reduce_max(len(window), samples)
+                longest, has_samples = self.runtime.all_reduce_max(len(window), has_samples)
                 window += [MicroBatch(None, 0, self.position + longest)] * (longest - len(window))
             if not window:
                 return
             is_last = len(window) < self.window_size or window[-1].position == self.feed.end
             if is_last and next(batches, None):
                 raise UsageError("data.train gives more batches than its len() says.")
-            if samples:
+            if has_samples:
                 self._had_samples = True
                 yield window, is_last
             else:
