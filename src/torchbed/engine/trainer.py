@@ -1,25 +1,20 @@
 """The trainer's public methods, and the wiring of a fit's parts."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from torchbed.engine import checkpoints, timing
 from torchbed.engine.checkpoints import Checkpoint, Checkpointer
-from torchbed.engine.checkpoints.parts import ProgressState
-from torchbed.engine.contracts import Callback, Context, Data, Logger, Progress, Task
+from torchbed.engine.contracts import Context, Data, Logger, Task
 from torchbed.engine.evaluate import Evaluator
 from torchbed.engine.feeds import (
     Cursor,
     TimeChunkCursor,
-    make_cursor,
-    open_reader,
-    training_options,
 )
 from torchbed.engine.hooks import Hooks
 from torchbed.engine.lightning_habits import explaining_members
@@ -30,21 +25,26 @@ from torchbed.engine.monitors import Monitors
 from torchbed.engine.objectives import make_updater, objectives_of
 from torchbed.engine.optim.optimizers import optimizations_of, parameters_of
 from torchbed.engine.optim.schedule import Schedule
-from torchbed.engine.parallel import Strategy, make_strategy
+from torchbed.engine.parallel import Strategy
 from torchbed.engine.preflight import Preflight
 from torchbed.engine.profiler import Profiler
 from torchbed.engine.runtime import Runtime
 from torchbed.engine.schedule_free import EvaluationPoint, is_schedule_free
-from torchbed.engine.set_up import set_up
+from torchbed.engine.set_up import (
+    Callbacks,
+    Location,
+    make_context,
+    named,
+    placed,
+    restore_callbacks,
+    set_up_evaluation,
+    set_up_training,
+)
 from torchbed.engine.trial import Trial, build_lazy_modules
 from torchbed.engine.truncated_bptt import TruncatedBPTT
 from torchbed.utils import signals
 from torchbed.utils.errors import UsageError
 from torchbed.utils.settings import Settings
-
-T = TypeVar("T")
-Location = str | Path | None
-Callbacks = Sequence[Callback] | Mapping[str, Callback]
 
 EVALUATION_POINT = "(evaluation point)"  # among the callbacks' names
 
@@ -78,20 +78,14 @@ class Trainer(Settings):
         saved = checkpoints.read(parent) if parent else None
         seed = _choose_seed(seed, saved, runtime)
         with signals.listening(), explaining_members():
-            # A `setup` that looks at a stream then reads what training goes on with.
-            data.train_reader = open_reader(data, runtime, training_options(data, runtime, seed))
-            try:
-                set_up(task, data, runtime, seed, saved["spec"] if saved else None)
-                cursor = make_cursor(task, data, runtime, seed)
-            finally:
-                data.train_reader = None
-            with _placed(task, runtime) as strategy:
+            cursor = set_up_training(task, data, runtime, seed, saved["spec"] if saved else None)
+            with placed(task, runtime) as strategy:
                 build_lazy_modules(strategy, cursor, seed)
                 if weights_path and not saved:
                     checkpoints.load_matching_weights(task, weights_path)
-                context = _make_context(task, data, runtime, callbacks, config)
+                context = make_context(task, data, runtime, callbacks, config)
                 context.folder, context.parent = folder, parent
-                loop = _make_loop(context, cursor, strategy, seed, _named(loggers))
+                loop = _make_loop(context, cursor, strategy, seed, named(loggers))
                 result = loop.fit(saved, test)
                 if point := loop.hooks.callbacks.get(EVALUATION_POINT):
                     checkpoints.overlay_weights(task, point.evaluation_weights())
@@ -123,12 +117,12 @@ class Trainer(Settings):
         self, task: Task, data: Data, ckpt_path: Location, stage: str, callbacks: Callbacks
     ) -> Iterator[Evaluator]:
         runtime = Runtime(self)
-        saved, seed = _set_up_evaluation(task, data, runtime, ckpt_path)
-        with _placed(task, runtime) as strategy, explaining_members():
-            context = _make_context(task, data, runtime, callbacks, saved and saved["config"])
+        saved, seed = set_up_evaluation(task, data, runtime, ckpt_path)
+        with placed(task, runtime) as strategy, explaining_members():
+            context = make_context(task, data, runtime, callbacks, saved and saved["config"])
             if saved:
                 checkpoints.load_trained(task, saved)
-                _restore_callbacks(context, saved)
+                restore_callbacks(context, saved)
             hooks = Hooks(context.callbacks, context, runtime, seed)
             hooks.observe("on_setup")
             evaluator = Evaluator(data, strategy, hooks)
@@ -194,57 +188,13 @@ def _make_loop(
     )
 
 
-def _make_context(
-    task: Task, data: Data, runtime: Runtime, callbacks: Callbacks, config: dict[str, Any] | None
-) -> Context:
-    return Context(
-        task=task,
-        optimizers=[],
-        progress=Progress(),
-        config=config or {},
-        folder=None,
-        parent=None,
-        is_main=runtime.is_main,
-        world_size=runtime.world_size,
-        max_epochs=runtime.settings.max_epochs,
-        callbacks=_named(callbacks),
-        data=data,
-    )
-
-
-@contextmanager
-def _placed(task: Task, runtime: Runtime) -> Iterator[Strategy]:
-    strategy = make_strategy(task, runtime)
-    try:
-        yield strategy
-    finally:
-        strategy.teardown()
-
-
 def restore(task: Task, data: Data, runtime: Runtime, ckpt_path: Location) -> int:
     """Sets up the task with a checkpoint's weights for evaluation, and returns the run's seed."""
-    saved, seed = _set_up_evaluation(task, data, runtime, ckpt_path)
-    with _placed(task, runtime):
+    saved, seed = set_up_evaluation(task, data, runtime, ckpt_path)
+    with placed(task, runtime):
         if saved:
             checkpoints.load_trained(task, saved)
     return seed
-
-
-def _set_up_evaluation(
-    task: Task, data: Data, runtime: Runtime, ckpt_path: Location
-) -> tuple[Checkpoint | None, int]:
-    saved = checkpoints.read_trained(ckpt_path) if ckpt_path else None
-    seed, spec = (saved["seed"], saved["spec"]) if saved else (0, task.spec or None)
-    set_up(task, data, runtime, seed, spec)
-    return saved, seed
-
-
-def _restore_callbacks(context: Context, saved: Checkpoint) -> None:
-    parts: dict[str, Any] = {f"callback/{name}": x for name, x in context.callbacks.items()}
-    parts["progress"] = ProgressState(context)
-    for name, state in saved.get("state", {}).items():
-        if name in parts:
-            parts[name].load_state_dict(state)
 
 
 def _choose_seed(asked: int | None, saved: Checkpoint | None, runtime: Runtime) -> int:
@@ -252,15 +202,3 @@ def _choose_seed(asked: int | None, saved: Checkpoint | None, runtime: Runtime) 
         raise UsageError(f"seed={asked}, but the run has the seed {saved['seed']}. Omit it.")
     seed = saved["seed"] if saved else asked
     return runtime.from_main(int(torch.randint(2**31, ())) if seed is None else seed)
-
-
-def _named(parts: Sequence[T] | Mapping[str, T]) -> dict[str, T]:
-    """Names a list's entries by class, like EMA and EMA_1, for their states in a checkpoint."""
-    if isinstance(parts, Mapping):
-        return dict(parts)
-    named, seen = {}, Counter[str]()
-    for part in parts:
-        kind = type(part).__name__
-        named[f"{kind}_{seen[kind]}" if seen[kind] else kind] = part
-        seen[kind] += 1
-    return named
