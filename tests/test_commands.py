@@ -72,6 +72,11 @@ class Inherits(Classifier):
         super().__init__(net)
 
 
+class Generative(Classifier):
+    def validation_step(self, batch):
+        return {"loss_g": super().validation_step(batch)["loss"]}
+
+
 def own_data(shell, name):
     (shell.folder / "mine/data").mkdir(parents=True)
     (shell.folder / "mine/data/own.yaml").write_text(f"_target_: test_commands.{name}\n")
@@ -186,3 +191,12 @@ def test_a_search_goes_by_higher_is_better(shell):
     )
     (run,) = shell.folder.glob("search/*/result.json")
     assert (study.direction.name, result_of(run.parent)["optimized_mode"]) == ("MAXIMIZE", "max")
+
+
+@pytest.mark.slow
+def test_a_sweep_that_ranked_by_an_unclear_name_goes_on(shell):
+    task = ("model._target_=test_commands.Generative", "optimized_metric=val/loss_g")
+    sweep = ("-m", *task, *QUICK[:2], "hydra.sweep.dir=sweep")
+    assert "less or more better" in shell.train(*sweep, "seed=0").exits(1)
+    shell.train(*sweep, "seed=0", "callbacks.model_checkpoint.mode=min").succeeds()
+    assert "has ranked val/loss_g with mode=min" in shell.train(*sweep, "seed=1").succeeds()

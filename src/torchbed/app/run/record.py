@@ -10,6 +10,8 @@ from torchbed.app.run.commands import short_path
 from torchbed.app.run.plan import Plan
 from torchbed.engine import Callback, Context, Monitor
 from torchbed.engine.timing import ended_by
+from torchbed.utils.monitor import infer_mode, mode_by_any_word
+from torchbed.utils.runs import Run
 from torchbed.utils.settings import Settings
 from torchbed.utils.text import printable
 
@@ -39,6 +41,7 @@ class Record(Callback):
         return {"optimized_metric": name, "optimized_mode": mode}
 
     def on_setup(self, context: Context) -> None:
+        self._follow_sweep()
         config, progress = self.plan.config, context.progress
         if not (self.plan.earlier and progress.step):
             return
@@ -48,6 +51,20 @@ class Record(Callback):
         if limit := ended_by(self.settings, progress, progress.seconds):
             changes.refuse_too_late(changed, config, limit, progress.step)
         changes.record_changes(changed, config, progress.step, bool(context.schedulers))
+
+    def _follow_sweep(self) -> None:
+        """A sweep that the first release began goes on ranking by a name that now would ask."""
+        name, sweep = str(self.monitor.name), self.plan.folder.parent
+        mode = mode_by_any_word(name)
+        if not mode or infer_mode(name) or not (sweep / "multirun.yaml").exists():
+            return
+        monitors = [c.monitor for c in self.others if c.monitor and c.monitor.name == name]
+        results = (Run(path.parent).result for path in sweep.glob("*/result.json"))
+        goals = ((each.get("optimized_metric"), each.get("optimized_mode")) for each in results)
+        if all(monitor.mode == "auto" for monitor in monitors) and (name, mode) in goals:
+            log.warning("This sweep has ranked %s with mode=%s, and goes on so.", name, mode)
+            for monitor in monitors:
+                monitor.mode = mode
 
     def on_fit_start(self, context: Context) -> None:
         if context.is_main:
