@@ -30,7 +30,8 @@ def linear():
 
 
 def shared():
-    part = nn.Sequential(linear(), nn.BatchNorm1d(4))
+    # A bias there would have only rounding for a gradient, which Adam blows up.
+    part = nn.Sequential(nn.Linear(4, 4, bias=False), nn.BatchNorm1d(4))
     return nn.Sequential(part, nn.Tanh(), part)
 
 
