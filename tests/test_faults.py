@@ -186,8 +186,9 @@ def test_one_state_is_written_once(trained):
 def test_a_full_disk_keeps_the_earlier_checkpoints(shell):
     need_namespaces()
     options = "seed=0 trainer.max_epochs=3 callbacks.model_checkpoint.save_top_k=-1"
+    options += " callbacks.provenance.snapshot=false"  # whose size grows with the project
     train = f"{sys.executable} {ROOT}/train.py {options} hydra.run.dir=small/run"
-    mount = "mkdir small; mount -t tmpfs -o size=2300k tmpfs small"
+    mount = "mkdir small; mount -t tmpfs -o size=1500k tmpfs small"
     script = f"{mount}; {train}; status=$?; cp -r small/run .; exit $status"
     output = shell.start("unshare", "-m", "sh", "-c", script).exits(1)
     assert "Could not write" in output and "checkpoints/last.ckpt: No space left" in output
