@@ -58,10 +58,8 @@ def _averaged(task: nn.Module) -> dict[str, tuple[nn.Module, str]]:
         buffers = module.named_buffers(recurse=False)
         statistics = [(name, buffer) for name, buffer in buffers if name.startswith("running_")]
         for name, tensor in [*module.named_parameters(recurse=False), *statistics]:
-            is_continuous = (
-                tensor.is_floating_point() and tensor.element_size() > 1
-            ) or tensor.is_complex()
-            if is_continuous and tensor.layout == torch.strided:
+            is_real = tensor.is_floating_point() and tensor.element_size() > 1  # float8 is storage
+            if (is_real or tensor.is_complex()) and tensor.layout == torch.strided:
                 places[id(tensor)] = module, name
     entries = task.state_dict(keep_vars=True).items()
     return {key: places.pop(id(tensor)) for key, tensor in entries if id(tensor) in places}

@@ -133,9 +133,8 @@ class Custom(Data):
         others = [self.val, self.test] if self.whole is self.train else [self.test]
         splits = [each for split in others for each in _named(split) if is_map_style(each)]
         labels = torch.cat([self._labels(split) for split in (dataset, *splits)])
-        labels = labels[
-            (labels != UNLABELLED) & (labels != self.stated.get("ignore_index", UNLABELLED))
-        ]
+        ignored = self.stated.get("ignore_index", UNLABELLED)
+        labels = labels[(labels != UNLABELLED) & (labels != ignored)]
         return {"labels": labels.unique().tolist()}  # for `_describe_all`
 
     def _labels(self, dataset: Any) -> torch.Tensor:

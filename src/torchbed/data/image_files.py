@@ -183,8 +183,8 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
         ranges = [1.0] * (image.mode == "F") + [255.0, 65535.0, 2.0**31 - 1]
         white = next((limit for limit in ranges if values.max() <= limit), values.max())
         warn_once(
-            "32-bit images state no range, so each is scaled by its own largest value. "
-            "To scale all alike, convert them to 8 or 16 bits."
+            "32-bit images state no range, so each is scaled by the smallest usual range that "
+            "holds it. To scale all alike, convert them to 8 or 16 bits."
         )
     return Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
 

@@ -40,9 +40,8 @@ def inputs_and_labels(batch: Any, spec: Spec | None = None, warn: bool = True) -
         label_key = next((key for key in usual if key in fields and key not in keys), None)
     label = fields.pop(label_key, None)
     if len(keys) > 1:
-        return tuple(fields[key] for key in keys) if is_tuple else {
-            k: fields[k] for k in keys
-        }, label
+        inputs = {key: fields[key] for key in keys}
+        return (tuple(fields[key] for key in keys) if is_tuple else inputs), label
     if keys:
         return fields[keys[0]], label
 

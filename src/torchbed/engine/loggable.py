@@ -35,6 +35,11 @@ def as_loggable(name: str, value: Any) -> Any:
     )
 
 
+def as_pixels(image: Tensor) -> np.ndarray:
+    """A logged image as libraries take it: 8 bits, with the channels last, or none if grey."""
+    return image.mul(255).round().byte().movedim(0, -1).squeeze(-1).numpy()
+
+
 def loggables_of(values: Mapping[str, Any], prefix: str) -> dict[str, Any]:
     return {prefix + name: as_loggable(prefix + name, value) for name, value in values.items()}
 

@@ -56,7 +56,10 @@ def sampling_undone(module: nn.Module) -> Iterator[None]:
 
 
 def training_in_eval(module: nn.Module) -> list[tuple[str, nn.Module]]:
-    """Less single norm layers, which are put in eval mode on purpose, to keep their statistics."""
+    """The outermost parts in eval mode that have weights to train.
+
+    Not single norm layers, which are put in eval mode on purpose, to keep their statistics.
+    """
     parts = outermost_in_eval(module)
     return [(n, p) for n, p in parts if count_trainable(p) and not hasattr(p, "running_mean")]
 

@@ -233,7 +233,7 @@ class Runtime(Ranks):
 
     @cached_property
     def _rows_group(self) -> Any:
-        """Not DDP's group: in a backward pass, the ranks mix the two's sums in different orders."""
+        """A group of its own, since ranks reach these sums and DDP's in different orders."""
         return dist.new_group(backend=dist.get_backend(self.device_group))
 
     def broadcast(self, tensors: Iterable[Tensor], source: int = 0, receive: bool = True) -> None:

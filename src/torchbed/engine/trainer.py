@@ -148,8 +148,8 @@ def _make_loop(
 
     trial = Trial(task, strategy, objectives_of(schedules))
     callbacks = context.callbacks
-    if two_points := list(filter(is_schedule_free, context.optimizers)):
-        callbacks = {EVALUATION_POINT: EvaluationPoint(two_points, cursor, trial), **callbacks}
+    if schedule_free := list(filter(is_schedule_free, context.optimizers)):
+        callbacks = {EVALUATION_POINT: EvaluationPoint(schedule_free, cursor, trial), **callbacks}
     hooks = Hooks(callbacks, context, runtime, seed)
     monitors = Monitors(callbacks, schedules)
     profiler = Profiler(runtime)

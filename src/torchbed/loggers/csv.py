@@ -9,6 +9,7 @@ from PIL import Image
 from torch import Tensor
 
 from torchbed.engine import Logger
+from torchbed.engine.loggable import as_pixels
 from torchbed.utils.files import replacing, write_text
 
 
@@ -42,7 +43,7 @@ class CSVLogger(Logger):
         write_text(self._media_path(name, step, "txt"), text)
 
     def log_image(self, name: str, image: Tensor, step: int) -> None:
-        pixels = image.mul(255).round().byte().movedim(0, -1).squeeze(-1).numpy()
+        pixels = as_pixels(image)
         with replacing(self._media_path(name, step, "png")) as path:
             Image.fromarray(pixels).save(path, "PNG")
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from torch import Tensor
 
 from torchbed.engine import Logger, Role
+from torchbed.engine.loggable import as_pixels
 from torchbed.utils.errors import missing_extra
 from torchbed.utils.files import machine_lock
 from torchbed.utils.nested import flatten, lookup
@@ -63,7 +64,7 @@ class MLflowLogger(Logger):
         self.client.log_batch(self.run_id, metrics=metrics)
 
     def log_image(self, name: str, image: Tensor, step: int) -> None:
-        pixels = image.mul(255).round().byte().movedim(0, -1).squeeze(-1).numpy()
+        pixels = as_pixels(image)
         self.client.log_image(self.run_id, pixels, f"{name}/{step:08d}.png")
 
     def log_text(self, name: str, text: str, step: int) -> None:

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from torch import Tensor
 
 from torchbed.engine import Logger, Role
+from torchbed.engine.loggable import as_pixels
 from torchbed.utils import signals
 from torchbed.utils.errors import UsageError, missing_extra
 
@@ -57,7 +58,7 @@ class WandbLogger(Logger):
         self.run.log({**scalars, "global_step": step, "epoch": epoch})
 
     def log_image(self, name: str, image: Tensor, step: int) -> None:
-        pixels = image.mul(255).round().byte().movedim(0, -1).squeeze(-1).numpy()
+        pixels = as_pixels(image)
         self.run.log({name: wandb.Image(pixels), "global_step": step})
 
     def log_text(self, name: str, text: str, step: int) -> None:

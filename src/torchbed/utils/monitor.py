@@ -65,13 +65,13 @@ class Monitor:
     """
 
     def __init__(
-        self, name: str | None, mode: Mode = "auto", key: str | None = None, ranks: bool = True
+        self, name: str | None, mode: Mode = "auto", key: str | None = None, needs_mode: bool = True
     ) -> None:
         check_value("mode", mode, Mode)
         self.name = name
         self.mode: str = mode
         self.key = key  # the config key that errors name
-        self.ranks = ranks  # if not, its mode may stay unknown
+        self.needs_mode = needs_mode  # if not, its mode may stay unknown
 
     @property
     def on_validation(self) -> bool:
@@ -101,7 +101,7 @@ class Monitor:
             raise UsageError(f"{key}={self.name} is not produced while this run trains. {advice}")
         if self.mode == "auto":
             self.mode = direction_of(self.name, higher_is_better)[0] or "auto"
-        if self.mode == "auto" and self.ranks:
+        if self.mode == "auto" and self.needs_mode:
             raise UsageError(
                 f"{key}={self.name}: is less or more better? "
                 f"Set {key.removesuffix('monitor')}mode to min or max."

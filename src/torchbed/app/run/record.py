@@ -31,7 +31,7 @@ class Record(Callback):
         others: Iterable[Callback],
     ) -> None:
         self.plan, self.settings, self.others = plan, settings, list(others)
-        self.monitor = Monitor(optimized_metric, key="optimized_metric", ranks=False)
+        self.monitor = Monitor(optimized_metric, key="optimized_metric", needs_mode=False)
 
     def goal(self) -> dict[str, Any]:
         """What sweeps and reports rank by."""

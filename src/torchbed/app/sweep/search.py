@@ -101,9 +101,8 @@ class Search(Sweep):
         """As the trainer will find it, unless the study exists and so has its direction."""
         if (path := self.folder / "study.db").exists():
             for study in optuna.get_all_study_summaries(_storage(path), include_best_trial=False):
-                if study.n_trials and study.user_attrs.get("terms", {}).get("goal", [])[1:] == [
-                    metric
-                ]:
+                goal = study.user_attrs.get("terms", {}).get("goal", [])  # direction, metric
+                if study.n_trials and goal[1:] == [metric]:
                     return study.direction.name.lower()[:3]
         key = f"model.metrics.{metric.rpartition('/')[2]}._target_"
         target = OmegaConf.select(self.config, key)

@@ -41,7 +41,7 @@ class TrainingStep(nn.Module):
     def forward(self, batch: Any, **kwargs: Any) -> tuple[StepOutput, list[Tensor]]:
         """The step's output, and zeros that make its backward pass meet the other ranks'."""
         output = None if batch is None else self.step(batch, **kwargs)
-        zeros = self.gatherer.take_ties()
+        zeros = self.gatherer.take_zeros()
         if output is None:
             trained = [p for p in self.task.parameters() if p.requires_grad]
             if self.spare is not None:
@@ -104,7 +104,7 @@ class DDP(Strategy):
         self, loss: Tensor | None, result: StepResult, micro_batch: MicroBatch
     ) -> tuple[Tensor, StepResult]:
         pooled, self._had_samples = self._shares.pool(result, micro_batch), micro_batch.size > 0
-        terms = [*([] if loss is None else [loss]), *self._zeros, *self._gatherer.take_ties()]
+        terms = [*([] if loss is None else [loss]), *self._zeros, *self._gatherer.take_zeros()]
         self._zeros = []
         return sum(terms[1:], terms[0]), pooled
 
@@ -118,7 +118,7 @@ class DDP(Strategy):
 
     def wait_for_gathers(self) -> None:
         self._gatherer.wait_for_all()
-        self._gatherer.take_ties()  # no backward pass follows
+        self._gatherer.take_zeros()  # no backward pass follows
 
     def _forward(self, batch: Any, **kwargs: Any) -> StepOutput:
         output, self._zeros = self._wrapper(batch, **kwargs)

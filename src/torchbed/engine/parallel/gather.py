@@ -14,7 +14,9 @@ from torch import Tensor
 from torchbed.engine.runtime import Runtime
 from torchbed.utils.errors import UsageError
 
-DONE, GONE = 2.0**60, math.inf  # positions after all others: of a rank that waits, or doesn't
+# Positions past every batch's, for a rank whose step is over.
+WAITING = 2.0**60
+IN_BACKWARD = math.inf
 
 
 class Gatherer:
@@ -34,22 +36,22 @@ class Gatherer:
     def wait_for_all(self, *numbers: float) -> list[list[float]]:
         """Joins the other ranks' gathers until all are here, and returns each rank's numbers."""
         while True:
-            rows = self._roll_call(DONE, *numbers)()
-            if self._earliest(rows) >= DONE:
+            rows = self._roll_call(WAITING, *numbers)()
+            if self._earliest(rows) >= WAITING:
                 self.position = 0
                 return [row[1:] for row in rows]
             self._gather(None)
 
     def go_ahead(self, *numbers: float) -> Callable[[], list[list[float]]]:
         """Like `wait_for_all`, where no rank should gather. It returns a function that waits."""
-        answers = self._roll_call(GONE, *numbers)
+        answers = self._roll_call(IN_BACKWARD, *numbers)
         return lambda: [row[1:] for row in answers()]
 
-    def take_ties(self) -> list[Tensor]:
+    def take_zeros(self) -> list[Tensor]:
         """A zero for each gather since the last call. Added to the loss, it makes this rank take
         part in that gather's backward pass."""
-        ties, self._results = [result[:0].sum().real for result in self._results], []
-        return ties
+        zeros, self._results = [result[:0].sum().real for result in self._results], []
+        return zeros
 
     def _roll_call(
         self, position: float, first: float = 0, second: float = 0
@@ -58,7 +60,7 @@ class Gatherer:
 
     def _earliest(self, rows: list[list[float]]) -> float:
         positions = [row[0] for row in rows]
-        if min(positions) < DONE and GONE in positions:
+        if min(positions) < WAITING and IN_BACKWARD in positions:
             raise UsageError("Ranks that return a loss must call all_gather equally often.")
         return min(positions)
 
