@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from torchbed.utils.errors import UsageError
 
@@ -19,6 +20,9 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """
     if isinstance(tree, Tensor):
         return function(tree)
+    if isinstance(tree, PackedSequence):  # its `batch_sizes` must stay on the host, as they are
+        fields = {name: x for name, x in tree._asdict().items() if name != "batch_sizes"}
+        return tree._replace(**{name: function(x) for name, x in fields.items() if x is not None})
     if isinstance(tree, Mapping):
         mapped = {key: map_leaves(function, value) for key, value in tree.items()}
         if type(tree) is dict or not hasattr(tree, "__setitem__"):

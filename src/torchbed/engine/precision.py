@@ -6,6 +6,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
+from torchbed.utils.errors import say_once
+
 log = logging.getLogger(__name__)
 
 
@@ -13,6 +15,18 @@ def in_64_bits(dtype: torch.dtype) -> torch.dtype:
     if dtype.is_complex:
         return torch.complex128
     return torch.float64 if dtype.is_floating_point else dtype
+
+
+def in_32_bits(dtype: torch.dtype) -> torch.dtype:
+    return {torch.float64: torch.float32, torch.complex128: torch.complex64}.get(dtype, dtype)
+
+
+def to_32_bits(module: nn.Module) -> None:
+    """For a device without float64. Unlike `float()`, this leaves 16-bit weights as they are."""
+    for tensor in (*module.parameters(), *module.buffers()):
+        if (dtype := in_32_bits(tensor.dtype)) != tensor.dtype:
+            say_once("This device has no 64-bit floats, so the task's tensors are in 32 bits.")
+            tensor.data = tensor.data.to(dtype)
 
 
 def to_64_bits(module: nn.Module) -> None:

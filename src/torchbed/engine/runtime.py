@@ -12,10 +12,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from torchbed.engine import devices
 from torchbed.engine.containers import map_leaves
+from torchbed.engine.devices import find_devices as find_devices  # released under this name
 from torchbed.engine.modules import is_plain
-from torchbed.engine.precision import in_64_bits
-from torchbed.utils.errors import UsageError
+from torchbed.engine.placement import describe_placements, own_placement
+from torchbed.engine.precision import in_32_bits, in_64_bits
+from torchbed.utils.errors import UsageError, say_once
 from torchbed.utils.files import machine_lock
 from torchbed.utils.settings import Settings
 
@@ -25,25 +28,6 @@ _AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 _SENDABLE = {torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64, torch.complex64}
 _SENDABLE |= {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex128}
 NO_CONTEXT = nullcontext()
-
-
-def find_devices(accelerator: str, devices: int | Sequence[int]) -> list[torch.device]:
-    """The devices asked for on this machine. The CPU appears once per process."""
-    gpus, mps = torch.cuda.device_count(), int(torch.backends.mps.is_available())
-    available = {"gpu": gpus, "mps": mps, "cpu": 1}  # the best first
-    kind = next(filter(available.get, available)) if accelerator == "auto" else accelerator
-    if accelerator == "cpu" and isinstance(devices, int) and devices > 0:
-        return [torch.device("cpu")] * devices
-    present = available[kind]
-    count = present if devices == -1 else devices
-    ids = range(count) if isinstance(count, int) else count
-    if not ids or max(ids) >= present or len(set(ids)) < len(ids):
-        found = f"{gpus} CUDA GPU(s)" + (" and an MPS device" if mps else "")
-        raise UsageError(
-            f"trainer.accelerator={accelerator} with trainer.devices={devices}: this machine has "
-            f"{found}. trainer=cpu works anywhere, and trainer=ddp_sim for several processes."
-        )
-    return [torch.device("cuda", i) if kind == "gpu" else torch.device(kind) for i in ids]
 
 
 def join_ranks(init_method: str = "env://") -> None:
@@ -145,6 +129,9 @@ class Runtime(Ranks):
         self.settings = settings
         self.devices = self._own_devices()
         self.device = self.devices[0]
+        if settings.accelerator != "cpu":
+            describe_placements(self.all_gather_object(own_placement(self.devices)))
+        self.has_float64 = devices.has_float64(self.device)
         self.dtype = torch.float64 if settings.precision == 64 else None
         self._autocast = _AUTOCAST.get(str(settings.precision))
         self._needs_moving = self.device.type != "cpu" or self.dtype is not None
@@ -155,7 +142,7 @@ class Runtime(Ranks):
             self._set_up_cuda()
         elif settings.sync_batchnorm and self.world_size > 1:
             raise UsageError("trainer.sync_batchnorm needs GPUs. On the CPU, set it to false.")
-        if self.device.type == "mps" and self.dtype:
+        if self.dtype and not self.has_float64:
             raise UsageError("MPS has no 64-bit floats. Use trainer=cpu or trainer.precision=32.")
 
     def _own_devices(self) -> list[torch.device]:
@@ -163,17 +150,19 @@ class Runtime(Ranks):
         if self.world_size > 1:
             # The launcher chose the count. A scheduler may show each rank its own GPU only.
             asked = settings.devices if isinstance(settings.devices, list) else -1
-            devices = find_devices(settings.accelerator, asked)
-            if 1 < len(devices) <= self.local_rank:
-                raise UsageError(f"There are more ranks here than GPUs ({len(devices)}).")
-            return [devices[self.local_rank % len(devices)]]
-        devices = find_devices(settings.accelerator, settings.devices)
-        if len(devices) > 1 and (settings.strategy == "ddp" or devices[0].type == "cpu"):
+            found = devices.find_devices(settings.accelerator, asked)
+            if 1 < len(found) <= self.local_rank:
+                raise UsageError(
+                    f"There are more ranks here than GPUs ({len(found)}). Start one for each GPU."
+                )
+            return [found[self.local_rank % len(found)]]
+        found = devices.find_devices(settings.accelerator, settings.devices)
+        if len(found) > 1 and (settings.strategy == "ddp" or found[0].type == "cpu"):
             raise UsageError(
-                f"trainer.devices={settings.devices} needs {len(devices)} processes. Use "
+                f"trainer.devices={settings.devices} needs {len(found)} processes. Use "
                 "train.py with trainer=ddp or trainer=ddp_sim, or start a script with torchrun."
             )
-        return devices
+        return found
 
     def _set_up_cuda(self) -> None:
         fast = not self.settings.deterministic
@@ -196,13 +185,18 @@ class Runtime(Ranks):
         return map_leaves(self._move_leaf, batch) if self._needs_moving else batch
 
     def _move_leaf(self, leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            dtype = in_64_bits(leaf.dtype) if self.dtype else None
-            to_gpu = self.device.type == "cuda" and leaf.is_cpu and not leaf.is_sparse
-            if to_gpu and not leaf.is_pinned():  # or the copy would wait for the device
-                leaf = torch.empty_like(leaf, pin_memory=True).copy_(leaf)  # also if expanded
-            return leaf.to(self.device, dtype, non_blocking=to_gpu)
-        return leaf.to(self.device) if hasattr(leaf, "to") else leaf
+        if not isinstance(leaf, Tensor):
+            return leaf.to(self.device) if hasattr(leaf, "to") else leaf
+        if self.dtype:
+            leaf = leaf.to(in_64_bits(leaf.dtype))
+        elif not self.has_float64 and in_32_bits(leaf.dtype) != leaf.dtype:
+            say_once("This device has no 64-bit floats, so the task gets its batches in 32 bits.")
+            leaf = leaf.to(in_32_bits(leaf.dtype))
+        to_gpu = self.device.type == "cuda" and leaf.is_cpu and is_plain(leaf)
+        # Unpinned, the copy waits for the device. A subclass would lose its type in a new tensor.
+        if to_gpu and type(leaf) is Tensor and not leaf.is_pinned():
+            leaf = torch.empty_like(leaf, pin_memory=True).copy_(leaf)  # also if expanded
+        return leaf.to(self.device, non_blocking=to_gpu)
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, self._autocast) if self._autocast else NO_CONTEXT
@@ -211,7 +205,8 @@ class Runtime(Ranks):
         """The sum over the ranks. It stays on the device, so the host doesn't wait."""
         if self.world_size == 1:
             return value
-        total = torch.zeros((), dtype=torch.float64, device=self.device) + value
+        dtype = torch.float64 if self.has_float64 else torch.float32
+        total = torch.zeros((), dtype=dtype, device=self.device) + value
         dist.all_reduce(total, group=self.device_group)
         return total
 

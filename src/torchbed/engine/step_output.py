@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchbed.engine import devices
 from torchbed.engine.containers import detached, on_host
 from torchbed.engine.contracts import Mean, StepOutput, Sum
 from torchbed.engine.feeds import MicroBatch
@@ -95,7 +96,7 @@ def _size_of(micro_batch: MicroBatch) -> int:
 def _weight(name: str, value: Any) -> Any:
     weight = _scalar(name, value)
     if isinstance(weight, Tensor):
-        return weight.to(torch.float32 if weight.is_mps else torch.float64)
+        return weight.to(torch.float64 if devices.has_float64(weight.device) else torch.float32)
     if weight < 0:
         raise UsageError(f"The step returned {weight} as `{name}`. It can't be negative.")
     return weight

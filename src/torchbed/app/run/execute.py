@@ -47,14 +47,14 @@ def execute_on_ranks(
 def count_ranks(plan: Plan) -> int:
     """How many processes the job needs this one to start. With 1, it may be this one itself."""
     trainer = plan.graph()["trainer"]
-    accelerator, devices = trainer.get("accelerator", "auto"), trainer.get("devices", 1)
-    if devices == 1 or trainer.get("strategy") == "dp" or cluster.world_size() > 1:
+    accelerator, asked = trainer.get("accelerator", "auto"), trainer.get("devices", 1)
+    if asked == 1 or trainer.get("strategy") == "dp" or cluster.world_size() > 1:
         return 1
-    if accelerator == "cpu" and isinstance(devices, int):
-        return max(devices, 1)
-    from torchbed.engine.runtime import find_devices
+    if accelerator == "cpu" and isinstance(asked, int):
+        return max(asked, 1)
+    from torchbed.engine import devices
 
-    return len(find_devices(accelerator, devices))
+    return len(devices.find_devices(accelerator, asked))
 
 
 def _work(plan: Plan, init_method: str) -> Outcome:

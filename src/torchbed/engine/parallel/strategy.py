@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from torchbed.engine.contracts import StepOutput, Task
 from torchbed.engine.feeds import MicroBatch
-from torchbed.engine.precision import to_64_bits
+from torchbed.engine.precision import to_32_bits, to_64_bits
 from torchbed.engine.runtime import NO_CONTEXT, Runtime
 from torchbed.engine.step_output import StepResult
 
@@ -41,6 +41,8 @@ class Strategy:
                 "Under autocast, cuDNN may run recurrent layers in float16, where small gradients "
                 "vanish. trainer.precision=16-mixed guards against that, and bf16-mixed doesn't."
             )
+        if not runtime.has_float64:
+            to_32_bits(task)
         task.to(runtime.device)
         if runtime.dtype:
             to_64_bits(task)
