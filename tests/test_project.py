@@ -43,7 +43,8 @@ def test_imports_point_down():
         layer, found = path.relative_to(PACKAGE).parts[0], set(imports_of(path))
         assert found <= MAY_IMPORT.get(layer, found), path
         assert layer == "app" or not found & {"app", "hydra", "omegaconf"}, path
-        assert "torch.distributed" not in path.read_text("utf-8") or path.name == "runtime.py"
+        may_communicate = path.name in ("rendezvous.py", "ranks.py", "runtime.py")
+        assert "torch.distributed" not in path.read_text("utf-8") or may_communicate
 
 
 def own_imports(path):
@@ -86,7 +87,7 @@ import importlib, os, pkgutil, signal, sys, torchvision, torch.utils.tensorboard
 sys.modules["fcntl"] = sys.modules["resource"] = None
 del signal.SIGUSR1, signal.SIGUSR2, signal.SIGKILL, signal.pthread_sigmask, os.getuid, os.fork
 for module in pkgutil.walk_packages(torchbed.__path__, "torchbed."):
-    if not module.name.endswith(("mlflow", "wandb", "search", "dimension")):
+    if not module.name.endswith(("mlflow", "wandb", "search", "dimension", "sampling")):
         print(importlib.import_module(module.name).__name__)
 """
     assert "torchbed.app.launch" in shell.python("-c", script).succeeds()

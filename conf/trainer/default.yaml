@@ -13,6 +13,8 @@ compile: false # true, or reduce-overhead or max-autotune for CUDA graphs
 deterministic: false # deterministic kernels; turns off TF32 and cuDNN's autotuning
 find_unused_parameters: false # for DDP, if a step leaves some parameters out
 sync_batchnorm: false # BatchNorm over all GPUs' samples
+timeout: 1800 # how long a rank waits for the others before the job fails; like max_time
+stop_timeout: 60 # how long a job may take to react to a stop signal before it is ended
 
 accumulate_grad_batches: 1 # batches per update
 gradient_clip_val: null # the largest norm of the gradients

@@ -14,13 +14,14 @@ from hydra.types import RunMode
 from torchbed.app import logs
 from torchbed.app.config import overrides, yaml_source
 from torchbed.app.config.override_errors import explaining, refuse_sweeps
-from torchbed.app.hydra_compat import Hydra, create_config_search_path, get_args_parser
+from torchbed.app.hydra_compat import Hydra, create_config_search_path, get_args_parser, run_once
 from torchbed.app.launch import cluster
-from torchbed.app.launch.outcome import Outcome, outcome_of
-from torchbed.app.run.job import run_job
+from torchbed.app.launch.outcome import JobFailed, Outcome, outcome_of
+from torchbed.app.run.job import run_alone
 from torchbed.app.sweep.job import run_in_sweep
 from torchbed.utils import signals
 from torchbed.utils.errors import UsageError
+from torchbed.utils.streams import ignore_output_errors
 
 
 def train() -> NoReturn:
@@ -33,6 +34,7 @@ def evaluate() -> NoReturn:
 
 def _main(config_name: str) -> NoReturn:
     sys.path.append(os.getcwd())  # for the user's own targets, also from an installed command
+    ignore_output_errors()
     yaml_source.install()
     args = get_args_parser().parse_intermixed_args()
     if args.help or args.hydra_help or args.cfg or args.info or args.shell_completion:
@@ -42,6 +44,8 @@ def _main(config_name: str) -> NoReturn:
     signals.listen()
     try:
         outcome = _run(args, args.config_name or config_name)
+    except JobFailed as failure:
+        outcome = failure.outcome
     except Exception as error:
         outcome = outcome_of(error)
         if cluster.rank() == 0:
@@ -64,7 +68,7 @@ def _run(args: Namespace, config_name: str) -> Outcome:
     with explaining(app.config_loader, config_name, typed):
         if not args.multirun:
             try:
-                return app.run(config_name, run_job, typed).return_value
+                return run_once(app, config_name, run_alone, typed)
             # Hydra raises these when the config asks for a sweep by itself, without -m.
             except (AssertionError, ConfigCompositionException):
                 if app.get_mode(config_name, typed) != RunMode.MULTIRUN:

@@ -6,6 +6,7 @@ It imports torch only when it is built, so that typos are found at once.
 from dataclasses import asdict, dataclass
 from typing import Annotated, Any
 
+from torchbed.app.config.masking import stored_form
 from torchbed.app.run.plan import Plan
 from torchbed.utils.errors import UsageError
 from torchbed.utils.hints import Range
@@ -57,7 +58,7 @@ class Experiment:
             ckpt_path=plan.checkpoint,
             weights_path=self.weights_path,
             test=self.test,
-            config=plan.config,
+            config=stored_form(plan.config),
         )
         return {**asdict(result), **record.goal()}
 

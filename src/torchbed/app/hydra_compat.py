@@ -11,6 +11,7 @@ from typing import Any
 
 import hydra.utils
 from hydra import version
+from hydra._internal.callbacks import Callbacks
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.core_plugins.basic_launcher import BasicLauncher
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
@@ -20,8 +21,10 @@ from hydra._internal.sources_registry import SourcesRegistry
 from hydra._internal.utils import create_config_search_path, get_args_parser
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.plugins import Plugins
+from hydra.core.utils import JobReturn, JobStatus, run_job
 from hydra.errors import InstantiationException
 from hydra.plugins.config_source import ConfigSource
+from hydra.types import HydraContext, RunMode, TaskFunction
 from omegaconf._utils import get_yaml_loader
 
 __all__ = [
@@ -54,6 +57,26 @@ def settings_restored() -> Iterator[None]:
 def _sources() -> dict[str, type[ConfigSource]]:
     Plugins.instance()  # its first call registers Hydra's own sources
     return SourcesRegistry.instance().types
+
+
+def run_once(app: Hydra, config_name: str, task: TaskFunction, overrides: list[str]) -> Any:
+    """`Hydra.run`, which would print a line of its own for a job that raises."""
+    config = app.compose_config(config_name, overrides, RunMode.RUN, with_log_configuration=True)
+    assert config.hydra.mode != RunMode.MULTIRUN
+    config.hydra.mode = RunMode.RUN
+    callbacks = Callbacks(config)
+    callbacks.on_run_start(config=config, config_name=config_name)
+    context = HydraContext(app.config_loader, callbacks)
+    returned = run_job(task, config, "hydra.run.dir", None, context)
+    callbacks.on_run_end(config=config, config_name=config_name, job_return=returned)
+    return value_of(returned)
+
+
+def value_of(returned: JobReturn) -> Any:
+    """`return_value`, without the line that it prints before it raises."""
+    if returned.status == JobStatus.FAILED:
+        raise returned._return_value
+    return returned.return_value
 
 
 def is_basic_launcher(launcher: object) -> bool:

@@ -12,19 +12,21 @@ from torch.nn.utils.rnn import PackedSequence
 from torchbed.utils.errors import UsageError
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+def map_leaves(
+    function: Callable[[Any], Any], tree: Any, is_leaf: Callable[[Any], bool] | None = None
+) -> Any:
     """Applies `function` to every tensor, list of plain values, and other object.
 
     Containers keep their types. torch's pytree doesn't enter subclasses and dataclasses that
     nobody registered, and Lightning's `apply_to_collection` can't map frozen dataclasses.
     """
-    if isinstance(tree, Tensor):
+    if isinstance(tree, Tensor) or (is_leaf and is_leaf(tree)):
         return function(tree)
     if isinstance(tree, PackedSequence):  # its `batch_sizes` must stay on the host, as they are
         fields = {name: x for name, x in tree._asdict().items() if name != "batch_sizes"}
         return tree._replace(**{name: function(x) for name, x in fields.items() if x is not None})
     if isinstance(tree, Mapping):
-        mapped = {key: map_leaves(function, value) for key, value in tree.items()}
+        mapped = {key: map_leaves(function, value, is_leaf) for key, value in tree.items()}
         if type(tree) is dict or not hasattr(tree, "__setitem__"):
             return mapped
         subclass: Any = copy.copy(tree)
@@ -32,12 +34,13 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
             subclass[key] = value
         return subclass
     if isinstance(tree, list | tuple) and not _is_plain_list(tree):
-        items = [map_leaves(function, item) for item in tree]
+        items = [map_leaves(function, item, is_leaf) for item in tree]
         return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
     if dataclasses.is_dataclass(tree):
         result = copy.copy(tree)
         for field in dataclasses.fields(tree):
-            object.__setattr__(result, field.name, map_leaves(function, getattr(tree, field.name)))
+            value = map_leaves(function, getattr(tree, field.name), is_leaf)
+            object.__setattr__(result, field.name, value)
         return result
     return function(tree)
 

@@ -28,7 +28,7 @@ def find_devices(accelerator: str, devices: int | Sequence[int]) -> list[torch.d
     else:
         count, ids = len(devices), [each for each in dict.fromkeys(devices) if each in present]
     if not ids or len(ids) < count:
-        found = f"{len(gpus)} usable CUDA GPU(s)" + (" and an MPS device" if mps else "")
+        found = f"{len(gpus)} CUDA GPU(s) to use" + (" and an MPS device" if mps else "")
         reasons = [*problems, ANOTHER_BUILD] if problems else []
         if is_slurm_job_without_gpus():
             reasons.append(f"This Slurm job asked for no GPU. {ASK_SLURM}")

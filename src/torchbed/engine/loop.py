@@ -10,6 +10,7 @@ from torchbed.engine.checkpoints import Checkpoint, Checkpointer
 from torchbed.engine.contracts import Context
 from torchbed.engine.evaluate import Evaluator
 from torchbed.engine.feeds import Cursor
+from torchbed.engine.hangs import naming_hung_ranks
 from torchbed.engine.hooks import Hooks
 from torchbed.engine.loggable import scalars_of
 from torchbed.engine.metric_buffer import MetricBuffer
@@ -66,10 +67,11 @@ class Loop:
     def fit(self, saved: Checkpoint | None, test: bool) -> Result:
         self._set_up(saved, test)
         try:
-            self._start(saved)
-            with self.profiler.running(self.context.folder):
-                self._train()
-            result = self._final_scores(test)
+            with self.checkpointer.folder_watch, naming_hung_ranks():
+                self._start(saved)
+                with self.profiler.running(self.context.folder):
+                    self._train()
+                result = self._final_scores(test)
         except BaseException as error:
             self.metrics.finish("interrupted" if isinstance(error, Interrupted) else "failed", {})
             raise

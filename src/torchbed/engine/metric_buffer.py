@@ -1,6 +1,5 @@
 """Buffers metrics and sends them to the loggers."""
 
-import logging
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,31 +7,37 @@ from typing import Any
 
 from torchbed.engine import rng
 from torchbed.engine.contracts import Context, Logger
+from torchbed.engine.folder_watch import FolderWatch
 from torchbed.engine.loggable import as_loggable, loggables_of, scalars_of
 from torchbed.engine.metrics import Means
+from torchbed.engine.outbox import Outbox
 from torchbed.engine.runtime import Runtime
 from torchbed.engine.step_output import StepResult
 from torchbed.utils.errors import Diverged
 from torchbed.utils.runs import run_folder_of
 
-log = logging.getLogger(__name__)
-
 
 class MetricBuffer:
-    def __init__(self, context: Context, runtime: Runtime, loggers: Mapping[str, Logger]) -> None:
-        self.context, self.runtime = context, runtime
+    def __init__(
+        self,
+        context: Context,
+        runtime: Runtime,
+        loggers: Mapping[str, Logger],
+        folder_watch: FolderWatch,
+    ) -> None:
+        self.context, self.runtime, self.folder_watch = context, runtime, folder_watch
         self.loggers = dict(loggers) if runtime.is_main else {}
         self.epoch_means = Means()
         self._pending: list[tuple[int, list[StepResult]]] = []  # by step, still on the device
-        self._started: list[str] = []
-        self._warned: set[str] = set()
+        self._outboxes: list[Outbox] = []  # of the loggers that have been started
 
     def start_loggers(self) -> None:
         context = self.context
         source = context.parent and run_folder_of(context.parent)
         for name, logger in self.loggers.items():
-            logger.start(context.folder or Path(), context.config, source)
-            self._started.append(name)
+            outbox = Outbox(name, logger)
+            outbox.send("start", context.folder or Path(), context.config, source)
+            self._outboxes.append(outbox)
 
     def add(self, results: list[StepResult]) -> None:
         """Takes one update's results, without reading them."""
@@ -79,6 +84,7 @@ class MetricBuffer:
         self.context.metrics.update(scalars_of(values))
 
     def write_row(self) -> None:
+        self.folder_watch.check()
         row, self.context.row = self.context.row, {}
         step, epoch = self.context.progress.step, max(self.context.progress.epoch, 0)
         if scalars := scalars_of(row):
@@ -92,11 +98,5 @@ class MetricBuffer:
         self._call_loggers("finish", status, metrics)
 
     def _call_loggers(self, method: str, *args: Any) -> None:
-        for name in self._started:
-            try:
-                getattr(self.loggers[name], method)(*args)
-            except Exception as error:
-                log.debug("Logger %s failed", name, exc_info=True)
-                if name not in self._warned:
-                    self._warned.add(name)
-                    log.warning("Logger %s failed, and training goes on: %s", name, error)
+        for outbox in self._outboxes:
+            outbox.send(method, *args)

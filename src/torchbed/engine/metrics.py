@@ -12,7 +12,7 @@ from torch import Tensor
 from torchbed.engine.containers import map_leaves, on_host
 from torchbed.engine.contracts import Stateful, StepOutput
 from torchbed.engine.runtime import NO_CONTEXT, Runtime
-from torchbed.engine.step_output import StepResult
+from torchbed.engine.step_output import PerDevice, StepResult
 from torchbed.utils.errors import UsageError
 
 
@@ -34,7 +34,9 @@ class Means(Stateful):
 
     def add(self, results: Iterable[StepResult]) -> "Means":
         for result in results:
-            if result.outputs is not None:
+            if isinstance(result.outputs, PerDevice):
+                self.outputs += result.outputs
+            elif result.outputs is not None:
                 self.outputs.append(result.outputs)
             for name, (value, weight) in result.values.items():
                 total, so_far = self.sums.get(name, (0.0, None if weight is None else 0.0))

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from torchbed.engine.runtime import Runtime
+from torchbed.utils.files import replacing
 from torchbed.utils.terminal import log_table
 
 log = logging.getLogger(__name__)
@@ -78,7 +79,8 @@ class Profiler:
         if trace := self._trace:
             self._trace = None
             trace.stop()
-            trace.export_chrome_trace(str(self._path))
+            with replacing(self._path) as temporary:
+                trace.export_chrome_trace(str(temporary))
             log.info("Wrote a trace of the first updates to %s", self._path)
 
     def _report(self, total: float) -> None:

@@ -1,12 +1,12 @@
-"""Device, precision and ranks. This is the only file that calls collectives."""
+"""This process's device and precision, and the collectives for tensors on that device."""
 
 import copy
-import io
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
 from functools import cached_property
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
@@ -14,15 +14,16 @@ from torch import Tensor
 
 from torchbed.engine import devices
 from torchbed.engine.containers import map_leaves
-from torchbed.engine.devices import find_devices as find_devices  # released under this name
+from torchbed.engine.devices import find_devices
 from torchbed.engine.modules import is_plain
 from torchbed.engine.placement import describe_placements, own_placement
 from torchbed.engine.precision import in_32_bits, in_64_bits
+from torchbed.engine.ranks import Ranks
+from torchbed.engine.rendezvous import connecting, join_ranks, leave_ranks
 from torchbed.utils.errors import UsageError, say_once
-from torchbed.utils.files import machine_lock
 from torchbed.utils.settings import Settings
 
-T = TypeVar("T")
+__all__ = ["Ranks", "Runtime", "find_devices", "join_ranks", "leave_ranks"]  # as released
 
 _AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 _SENDABLE = {torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64, torch.complex64}
@@ -30,95 +31,9 @@ _SENDABLE |= {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch
 NO_CONTEXT = nullcontext()
 
 
-def join_ranks(init_method: str = "env://") -> None:
-    """Joins the process group that RANK and WORLD_SIZE describe, if there is one."""
-    size = int(os.environ.get("WORLD_SIZE", 1))
-    if size == 1 or dist.is_initialized():
-        return
-    rank = int(os.environ["RANK"])
-    store, _, _ = next(dist.rendezvous(init_method, rank, size))
-    # torchrun's store outlives a restart, and still holds the dead ranks' addresses.
-    attempt = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
-    dist.init_process_group("gloo", store=attempt, rank=rank, world_size=size)
-
-
-def leave_ranks() -> None:
-    if dist.is_available() and dist.is_initialized():
-        dist.barrier()  # a rank that hangs up early would fail the others' last collective
-        dist.destroy_process_group()
-
-
 def can_broadcast(buffer: Tensor) -> bool:
     """Any other buffer stays each rank's own. It is nearly always a constant."""
     return is_plain(buffer) and buffer.dtype in _SENDABLE
-
-
-class Ranks:
-    """Collectives for plain values. They run over gloo, so that they never wait for a GPU."""
-
-    def __init__(self) -> None:
-        join_ranks()
-        joined = dist.is_available() and dist.is_initialized()
-        self.rank = dist.get_rank() if joined else 0
-        self.world_size = dist.get_world_size() if joined else 1
-        self.local_rank = int(os.environ.get("LOCAL_RANK", self.rank)) if joined else 0
-        self.is_main = self.rank == 0
-        self._host_group: Any = None
-        if joined and dist.get_backend() != "gloo":
-            self._host_group = dist.new_group(backend="gloo")
-
-    def all_gather_object(self, value: T) -> list[T]:
-        """Every rank's value, in rank order, on every rank."""
-        if self.world_size == 1:
-            return [value]
-        values: list[Any] = [None] * self.world_size
-        dist.all_gather_object(values, value, group=self._host_group)
-        return values
-
-    def from_main(self, value: T) -> T:
-        """The main rank's value, on every rank."""
-        if self.world_size == 1:
-            return value
-        file = io.BytesIO()
-        if self.is_main:
-            torch.save(value, file)  # plain pickle can't restore all of torch's dtypes
-        saved = [file.getvalue()]
-        dist.broadcast_object_list(saved, 0, group=self._host_group)
-        # It comes from this job's own main rank, never from a file.
-        return value if self.is_main else torch.load(io.BytesIO(saved[0]), weights_only=False)
-
-    def all_reduce_max(self, *numbers: int) -> Sequence[int]:
-        """For each number, its maximum over the ranks."""
-        if self.world_size == 1:
-            return numbers
-        # A gather takes half of a reduction's round trips.
-        return [int(max(column)) for column in zip(*self.start_gathering(*numbers)(), strict=True)]
-
-    def start_gathering(self, *numbers: float) -> Callable[[], list[list[float]]]:
-        """Returns a function that waits for every rank's numbers, in rank order."""
-        own = torch.tensor(numbers, dtype=torch.float64)
-        rows = [torch.empty_like(own) for _ in range(self.world_size)]
-        work: Any = dist.all_gather(rows, own, group=self._host_group, async_op=True)
-
-        def wait() -> list[list[float]]:
-            work.wait()
-            return [row.tolist() for row in rows]
-
-        return wait
-
-    def barrier(self) -> None:
-        self.all_reduce_max(0)
-
-    @contextmanager
-    def first_on_machine(self, name: str) -> Iterator[None]:
-        """One process per machine runs the block first, also among unrelated runs."""
-        if self.local_rank == 0:
-            with machine_lock(name):
-                yield
-            self.barrier()
-        else:
-            self.barrier()
-            yield
 
 
 class Runtime(Ranks):
@@ -127,6 +42,7 @@ class Runtime(Ranks):
     def __init__(self, settings: Settings) -> None:
         super().__init__()
         self.settings = settings
+        self.set_timeout(settings.timeout_seconds)
         self.devices = self._own_devices()
         self.device = self.devices[0]
         if settings.accelerator != "cpu":
@@ -173,7 +89,14 @@ class Runtime(Ranks):
         torch.backends.cudnn.allow_tf32 = fast
         torch.backends.cuda.matmul.allow_tf32 = fast
         if self.world_size > 1 and dist.is_nccl_available():
-            self.device_group = dist.new_group(backend="nccl")
+            self.device_group = self._new_group("nccl")
+            with connecting("nccl"):
+                dist.all_reduce(torch.zeros(1, device=self.device), group=self.device_group)
+
+    def _new_group(self, backend: str) -> Any:
+        # NCCL's timeout aborts the process, so gloo's, which names the hung rank, comes first.
+        seconds = self.settings.timeout_seconds + (60 if backend == "nccl" else 0)
+        return dist.new_group(backend=backend, timeout=timedelta(seconds=seconds))
 
     def alone(self) -> Self:
         """This device, as if no other rank were there."""
@@ -192,7 +115,8 @@ class Runtime(Ranks):
         elif not self.has_float64 and in_32_bits(leaf.dtype) != leaf.dtype:
             say_once("This device has no 64-bit floats, so the task gets its batches in 32 bits.")
             leaf = leaf.to(in_32_bits(leaf.dtype))
-        to_gpu = self.device.type == "cuda" and leaf.is_cpu and is_plain(leaf)
+        is_dense = leaf.layout == torch.strided and not (leaf.is_nested or leaf.is_quantized)
+        to_gpu = self.device.type == "cuda" and leaf.is_cpu and is_dense
         # Unpinned, the copy waits for the device. A subclass would lose its type in a new tensor.
         if to_gpu and type(leaf) is Tensor and not leaf.is_pinned():
             leaf = torch.empty_like(leaf, pin_memory=True).copy_(leaf)  # also if expanded
@@ -229,7 +153,7 @@ class Runtime(Ranks):
     @cached_property
     def _rows_group(self) -> Any:
         """A group of its own, since ranks reach these sums and DDP's in different orders."""
-        return dist.new_group(backend=dist.get_backend(self.device_group))
+        return self._new_group(dist.get_backend(self.device_group))
 
     def broadcast(self, tensors: Iterable[Tensor], source: int = 0, receive: bool = True) -> None:
         """Overwrites the tensors with those of the rank `source`, on each rank that receives."""

@@ -13,7 +13,11 @@ from torchbed.engine.contracts import Mean, StepOutput, Sum
 from torchbed.engine.feeds import MicroBatch
 from torchbed.utils.errors import UsageError, warn_once
 
-_RESERVED = {"weight", "preds", "target", "outputs", "hidden"}
+RESERVED = {"weight", "preds", "target", "outputs", "hidden"}
+
+
+class PerDevice(list[Any]):
+    """The `outputs` of each device that had a part of the batch, collected as ranks' are."""
 
 
 @dataclass(slots=True)
@@ -67,7 +71,7 @@ def read_output(
     weight = _weight("weight", output["weight"]) if "weight" in output else None
     values = {}
     for name, value in output.items():
-        if name in _RESERVED:
+        if name in RESERVED:
             continue
         if isinstance(value, Mean):
             entry = _scalar(name, value.value), _weight(f"{name}'s weight", value.weight)

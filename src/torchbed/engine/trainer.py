@@ -16,6 +16,7 @@ from torchbed.engine.feeds import (
     Cursor,
     TimeChunkCursor,
 )
+from torchbed.engine.folder_watch import FolderWatch
 from torchbed.engine.hooks import Hooks
 from torchbed.engine.lightning_habits import explaining_members
 from torchbed.engine.loggable import scalars_of
@@ -158,7 +159,8 @@ def _make_loop(
     if isinstance(cursor, TimeChunkCursor):
         updater = TruncatedBPTT(updater, cursor, task)
     evaluator = Evaluator(context.data, strategy, hooks, cursor.feed)
-    metrics = MetricBuffer(context, runtime, loggers)
+    folder_watch = FolderWatch(context.folder if runtime.is_main else None)
+    metrics = MetricBuffer(context, runtime, loggers, folder_watch)
 
     # A checkpoint keeps each part's state under its name, beside the task and the progress.
     parts: dict[str, Any] = {"means": metrics.epoch_means, "monitors": monitors}
@@ -167,7 +169,9 @@ def _make_loop(
     parts |= {f"optimizer/{index}": schedule for index, schedule in enumerate(schedules)}
     parts |= {f"callback/{name}": callback for name, callback in context.callbacks.items()}
     parts |= {f"logger/{name}": logger for name, logger in metrics.loggers.items()}
-    checkpointer = Checkpointer(context, runtime, hooks, seed, parts, {"cursor": cursor})
+    checkpointer = Checkpointer(
+        context, runtime, hooks, seed, parts, {"cursor": cursor}, folder_watch
+    )
 
     profiler.time_iteration(cursor, windows="data")
     profiler.time_methods(evaluator, run="validation")

@@ -11,6 +11,7 @@ from torch import Tensor
 from torchbed.engine import Logger
 from torchbed.engine.loggable import as_pixels
 from torchbed.utils.files import replacing, write_text
+from torchbed.utils.links import own_folder
 
 
 class CSVLogger(Logger):
@@ -49,7 +50,10 @@ class CSVLogger(Logger):
 
     def _media_path(self, name: str, step: int, ending: str) -> Path:
         folders = [re.sub(r"^\.|[^\w .-]", "_", part) for part in name.split("/")]
-        return self.path.parent.joinpath("media", *folders, f"{step:08d}.{ending}")
+        folder = self.path.parent
+        for part in ("media", *folders):
+            own_folder(folder := folder / part)
+        return folder / f"{step:08d}.{ending}"
 
     def _rewrite(self, source: Path) -> None:
         rows = 0
@@ -71,6 +75,6 @@ class CSVLogger(Logger):
 
 
 def _read(path: Path) -> Iterator[dict[str, Any]]:
-    if path.exists():
+    if path.is_file():
         with path.open(encoding="utf-8-sig", newline="") as file:
             yield from csv.DictReader(file)

@@ -1,6 +1,8 @@
 import os
+import re
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,6 +21,33 @@ except ImportError:
     raise missing_extra("mlflow") from None
 
 _STATUS = {"finished": "FINISHED", "interrupted": "KILLED", "failed": "FAILED"}
+# By itself, MLflow retries each call for four minutes. The trainer repeats it later instead.
+_IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "4"}
+
+
+@contextmanager
+def _noticing_outages() -> Iterator[None]:
+    added = {name: value for name, value in _IMPATIENT.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    except Exception as error:
+        if _is_outage(error):
+            raise ConnectionError(str(error)) from error
+        raise
+    finally:
+        for name in added:
+            del os.environ[name]
+
+
+def _is_outage(error: Exception) -> bool:
+    """The server can't be reached or is overloaded, as opposed to refusing this one request."""
+    chain: list[Any] = [error, error.__cause__ or error.__context__]
+    for each in chain:
+        if type(each).__module__ == "requests.exceptions":
+            status = getattr(each.response, "status_code", 503)
+            return not isinstance(each, ValueError) and (status in (408, 429) or status > 500)
+    return False
 
 
 class MLflowLogger(Logger):
@@ -31,8 +60,12 @@ class MLflowLogger(Logger):
     ) -> None:
         self.tracking_uri, self.experiment = tracking_uri, experiment
         self.run_id: str | None = None
+        self._names: dict[str, str] = {}  # as MLflow has them
 
+    @_noticing_outages()
     def start(self, folder: Path, config: dict[str, Any], source: Path | None) -> None:
+        if source != folder:
+            self.run_id = None  # now, or a checkpoint during an outage would name the source's
         local = Path(lookup(config, "paths.log_dir") or folder, "mlflow.db")
         uri = self.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{local}"
         artifacts = None
@@ -47,32 +80,51 @@ class MLflowLogger(Logger):
             experiment_id = experiment_id or self.client.create_experiment(
                 self.experiment, artifacts
             )
-        if self.run_id and source == folder:
-            with suppress(mlflow.MlflowException):  # the folder may come from another store
-                self.client.update_run(self.run_id, "RUNNING")
-                return
+        if self.run_id and self._reopen():
+            return
         tags = {"folder": str(folder), "tags": ",".join(map(str, config.get("tags", ())))}
-        self.run_id = self.client.create_run(
-            experiment_id, tags=tags, run_name=folder.name
-        ).info.run_id
-        settings = [Param(key, str(value)) for key, value in flatten(config).items()]
+        run = self.client.create_run(experiment_id, tags=tags, run_name=folder.name)
+        self.run_id = run.info.run_id
+        settings = [Param(self._name(key), str(value)) for key, value in flatten(config).items()]
         self.client.log_batch(self.run_id, params=settings)
 
+    @_noticing_outages()
     def log_scalars(self, scalars: dict[str, float], step: int, epoch: int) -> None:
         now = time.time_ns() // 10**6
-        metrics = [Metric(name, value, now, step) for name, value in scalars.items()]
+        metrics = [Metric(self._name(name), value, now, step) for name, value in scalars.items()]
         self.client.log_batch(self.run_id, metrics=metrics)
 
+    @_noticing_outages()
     def log_image(self, name: str, image: Tensor, step: int) -> None:
-        pixels = as_pixels(image)
-        self.client.log_image(self.run_id, pixels, f"{name}/{step:08d}.png")
+        self.client.log_image(self.run_id, as_pixels(image), f"{self._name(name)}/{step:08d}.png")
 
+    @_noticing_outages()
     def log_text(self, name: str, text: str, step: int) -> None:
-        self.client.log_text(self.run_id, text, f"{name}/{step:08d}.txt")
+        self.client.log_text(self.run_id, text, f"{self._name(name)}/{step:08d}.txt")
 
+    @_noticing_outages()
     def finish(self, status: str, metrics: dict[str, float]) -> None:
         self.log_scalars({f"result/{name}": value for name, value in metrics.items()}, 0, 0)
         self.client.set_terminated(self.run_id, _STATUS[status])
+
+    def _reopen(self) -> bool:
+        try:
+            self.client.update_run(self.run_id, "RUNNING")
+        except mlflow.MlflowException as error:
+            if _is_outage(error):
+                raise
+            return False  # the folder comes from another store
+        return True
+
+    def _name(self, name: str) -> str:
+        """MLflow refuses a whole row for one name that it doesn't allow, such as `recall@5`."""
+        if name not in self._names:
+            parts = re.sub(r"[^\w/. :-]", "_", name.replace("@", "_at_"))[:240].split("/")
+            allowed = "/".join(re.sub(r"^\.\.|^\.?$", "_", part) for part in parts)
+            while allowed in self._names.values():
+                allowed += "_"
+            self._names[name] = allowed
+        return self._names[name]
 
     def state_dict(self) -> dict[str, Any]:
         return {"run_id": self.run_id}

@@ -12,7 +12,12 @@ from torch import Tensor
 from torch.utils.tensorboard import summary
 
 from torchbed.engine import Logger
+from torchbed.utils.files import replacing
+from torchbed.utils.links import own_file, own_folder
 from torchbed.utils.nested import flatten
+
+FILES = "events.out.tfevents.*.run"
+VERSION = "brain.Event:2"
 
 
 class TensorBoardLogger(Logger):
@@ -28,20 +33,26 @@ class TensorBoardLogger(Logger):
 
     def start(self, folder: Path, config: dict[str, Any], source: Path | None) -> None:
         self.config, events = config, folder / "tensorboard"
+        own_folder(events, keep=FILES)
         events.mkdir(parents=True, exist_ok=True)
         if source and source != folder:  # a branch starts with its source's curves
             for name in self.sizes:
-                if (earlier := source / "tensorboard" / name).exists():
-                    shutil.copyfile(earlier, events / name)
-        for path in events.glob("events.out.tfevents.*.run"):
-            if path.name in self.sizes:
-                os.truncate(path, min(self.sizes[path.name], path.stat().st_size))
-            else:
+                if (earlier := source / "tensorboard" / name).is_file():
+                    with replacing(events / name) as copy:
+                        shutil.copyfile(earlier, copy)
+        for path in events.glob(FILES):
+            if path.name not in self.sizes:
                 path.unlink()
+                continue
+            own_file(path, signature=VERSION.encode())
+            if path.exists():
+                os.truncate(path, min(self.sizes[path.name], path.stat().st_size))
         self.name = f"events.out.tfevents.{len(self.sizes):04d}.{time.time_ns()}.run"
-        self.file = (events / self.name).open("wb", buffering=0)
-        self._write(file_version="brain.Event:2")
-        if self.sizes:  # tells a running TensorBoard to drop what it read beyond the checkpoint
+        self.file = (events / self.name).open("xb", buffering=0)
+        self._write(file_version=VERSION)
+        # Tells a running TensorBoard to drop what it read beyond the checkpoint. Its Python reader
+        # ignores the first such event.
+        for _ in range(2):
             self._write(step=self.step + 1, session_log=SessionLog(status=SessionLog.START))
 
     def log_scalars(self, scalars: dict[str, float], step: int, epoch: int) -> None:

@@ -9,6 +9,7 @@ from torchbed.engine import Logger, Role
 from torchbed.engine.loggable import as_pixels
 from torchbed.utils import signals
 from torchbed.utils.errors import UsageError, missing_extra
+from torchbed.utils.links import own_folder
 
 try:
     import wandb
@@ -31,6 +32,10 @@ class WandbLogger(Logger):
     def start(self, folder: Path, config: dict[str, Any], source: Path | None) -> None:
         if not self.run_id or source != folder:
             self.run_id = uuid.uuid4().hex[:12]
+        own_folder(folder / "wandb")
+        for inner in folder.glob("wandb/*/"):
+            if inner.name != "latest-run":  # W&B's own link, which it replaces
+                own_folder(inner)
         try:
             with signals.shielded():  # its service must outlive a Ctrl-C, to close the run
                 self.run = wandb.init(

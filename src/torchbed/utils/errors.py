@@ -10,6 +10,14 @@ class UsageError(Exception):
     """Something that the user can fix. The message names the cause and the fix."""
 
 
+class SystemFault(UsageError):
+    """The machine or the network was at fault, so the same command may work later."""
+
+
+class FolderGone(SystemFault):
+    """The run's folder was deleted or moved while the run was writing to it."""
+
+
 class Diverged(Exception):
     """The loss or the weights are no longer finite."""
 

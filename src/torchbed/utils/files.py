@@ -17,7 +17,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from torchbed.utils.errors import UsageError
+from torchbed.utils.errors import SystemFault
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ def replacing(path: Path) -> Iterator[Path]:
         yield temporary
         os.replace(temporary, path)
     except OSError as error:
-        raise UsageError(
+        raise SystemFault(
             f"Could not write {path}: {error.strerror or error}. "
             "Earlier files are intact: free some space or fix the permissions, then continue."
         ) from error
@@ -73,13 +73,15 @@ def link(source: Path, target: Path) -> None:
         return
     with replacing(target) as temporary:
         try:
-            os.link(source, temporary)
+            os.link(source.resolve(), temporary)
         except OSError:
             shutil.copyfile(source, temporary)
 
 
 def try_lock(path: Path) -> IO[bytes] | None:
     """The open, locked file, or None if another process holds it. Closing it unlocks."""
+    if path.is_symlink() or path.is_fifo():  # in a received folder
+        path.unlink()
     file = path.open("ab")
     try:
         if sys.platform == "win32":

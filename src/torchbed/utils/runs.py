@@ -5,6 +5,7 @@ import filecmp
 import io
 import json
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -13,10 +14,19 @@ from typing import Any
 import yaml
 
 from torchbed.utils.errors import UsageError
+from torchbed.utils.limits import SAFE_LOADER, read_bounded_yaml
 from torchbed.utils.nested import nodes
 from torchbed.utils.text import decode, printable
 
 _RUN_FILES = ("result.json", "config.yaml", "metrics.csv", "checkpoints")
+_RESULT_TYPES: dict[str, Any] = {
+    "status": str,
+    "metrics": dict,
+    "global_step": int,
+    "best_step": int,
+    "optimized_metric": str | None,
+    "files": list,
+}
 
 
 class Run:
@@ -69,7 +79,7 @@ class Run:
     def source_hashes(self) -> set[str]:
         """The hash of the code at each start. Empty where that was not recorded."""
         with suppress(UsageError, KeyError, TypeError):
-            first = _read(self.folder / "provenance.json", json.loads) or {}
+            first = _read(self.folder / "provenance.json", _parse_json) or {}
             return {start["source_hash"] for start in [first, *first.get("continued", ())]}
         return set()
 
@@ -124,6 +134,13 @@ def find_checkpoint(run: Path, prefer: str) -> Path:
     raise UsageError(f"{run} has no last.ckpt. {advice}")
 
 
+def real_path(checkpoint: Path) -> Path:
+    """Without links, but for those within a run: they must not make another folder the run."""
+    if (folder := run_folder_of(checkpoint)) and checkpoint.name != "..":
+        return folder.resolve() / "checkpoints" / checkpoint.name
+    return checkpoint.resolve()
+
+
 def run_folder_of(checkpoint: Path) -> Path | None:
     return checkpoint.parent.parent if checkpoint.parent.name == "checkpoints" else None
 
@@ -141,7 +158,7 @@ def read_config(folder: Path) -> dict[str, Any] | None:
 
 
 def read_result(folder: Path) -> dict[str, Any] | None:
-    return _read(folder / "result.json", json.loads)
+    return _read(folder / "result.json", _parse_result)
 
 
 def follow_renaming(config: dict[str, Any]) -> dict[str, Any]:
@@ -154,16 +171,37 @@ def follow_renaming(config: dict[str, Any]) -> dict[str, Any]:
     return config
 
 
-def _parse_yaml(text: str) -> Any:
-    return yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+def _parse_yaml(path: Path) -> Any:
+    text = read_bounded_yaml(path)
+    try:
+        return yaml.load(text, SAFE_LOADER)
+    except (LookupError, AttributeError, TypeError) as error:  # a tag that doesn't fit its value
+        raise ValueError(error) from error
 
 
-def _read(path: Path, parse: Callable[[str], Any]) -> dict[str, Any] | None:
+def _parse_json(path: Path) -> Any:
+    return json.loads(decode(path.read_bytes()))
+
+
+def _parse_result(path: Path) -> Any:
+    """None if an entry has the wrong type."""
+    if not isinstance(result := _parse_json(path), dict):
+        return None
+    if any(key in result and not isinstance(result[key], x) for key, x in _RESULT_TYPES.items()):
+        return None
+    scores = [score for score in result.get("metrics", {}).values() if score is not None]
+    is_number = [
+        type(x) is float or (type(x) is int and abs(x) < sys.float_info.max) for x in scores
+    ]
+    return result if all(is_number) else None
+
+
+def _read(path: Path, parse: Callable[[Path], Any]) -> dict[str, Any] | None:
     if not path.is_file():
         return None
     try:
-        content = parse(decode(path.read_bytes()))
-    except (OSError, ValueError, yaml.YAMLError):
+        content = parse(path)
+    except (OSError, ValueError, RecursionError, yaml.YAMLError):
         content = None
     if not isinstance(content, dict):
         raise UsageError(f"{path} is damaged. Restore it, or delete it.")

@@ -12,6 +12,9 @@ from torchbed.utils.hints import Amount, Count, Fraction, Positive, Range, check
 from torchbed.utils.roles import ACTS_AT_START, DECIDES_SCORES, Role
 
 Limit = Count | Fraction  # an int counts batches, a float is a share of them
+Duration = Annotated[float, Range(1)] | str | None  # seconds, or as text; None has no end
+
+FOREVER = 20 * 86400  # in seconds; as milliseconds it still fits the 32 bits of gloo's timers
 
 
 @dataclass(kw_only=True)
@@ -29,6 +32,8 @@ class Settings:
     deterministic: bool = False
     find_unused_parameters: bool = False
     sync_batchnorm: bool = False
+    timeout: Annotated[Duration, Role.NEUTRAL] = 1800
+    stop_timeout: Annotated[Duration, Role.NEUTRAL] = 60
 
     accumulate_grad_batches: Positive = 1
     gradient_clip_val: Amount | None = None
@@ -49,17 +54,17 @@ class Settings:
     def __post_init__(self) -> None:
         for name, hint in get_type_hints(Settings, include_extras=True).items():
             check_value(f"trainer.{name}", getattr(self, name), hint)
-        self.max_seconds = _seconds(self.max_time)
+        self.max_seconds = _seconds("max_time", self.max_time)
+        self.timeout_seconds = min(_seconds("timeout", self.timeout) or FOREVER, FOREVER)
+        self.stop_seconds = _seconds("stop_timeout", self.stop_timeout) or FOREVER
         if self.max_epochs and self.min_epochs > self.max_epochs:
             raise UsageError(
                 f"trainer.min_epochs={self.min_epochs} is more than "
                 f"trainer.max_epochs={self.max_epochs}. Raise the second."
             )
-        needs_ddp = self.truncated_bptt_steps or self.sync_batchnorm or self.compile
-        if self.strategy == "dp" and (needs_ddp or self.precision == 64):
+        if self.strategy == "dp" and (self.sync_batchnorm or self.compile or self.precision == 64):
             raise UsageError(
-                "trainer=dp can't do truncated_bptt_steps, sync_batchnorm, compile or "
-                "precision=64. Use trainer=ddp."
+                "trainer=dp can't do sync_batchnorm, compile or precision=64. Use trainer=ddp."
             )
         if isinstance(self.compile, str) and self.accumulate_grad_batches > 1:
             raise UsageError(
@@ -68,10 +73,13 @@ class Settings:
             )
 
 
-def _seconds(max_time: float | str | None) -> float | None:
-    if not isinstance(max_time, str):
-        return max_time
-    if not re.fullmatch(r"(\d+:){2,3}\d+", max_time):
-        raise UsageError(f"trainer.max_time={max_time} must be seconds, HH:MM:SS or DD:HH:MM:SS.")
-    parts = reversed(max_time.split(":"))
+def _seconds(name: str, duration: float | str | None) -> float | None:
+    if not isinstance(duration, str):
+        return duration
+    if not re.fullmatch(r"(\d{1,9}:){2,3}\d{1,9}", duration):
+        problem = "is ambiguous: it " if re.fullmatch(r"\d+:\d+", duration) else ""
+        raise UsageError(
+            f"trainer.{name}={duration} {problem}must be seconds, HH:MM:SS or DD:HH:MM:SS."
+        )
+    parts = reversed(duration.split(":"))
     return sum(int(part) * unit for part, unit in zip(parts, (1, 60, 3600, 86400), strict=False))

@@ -12,7 +12,7 @@ from types import FrameType
 
 STOP_SIGNALS = [
     getattr(signal, name)
-    for name in ("SIGTERM", "SIGINT", "SIGUSR1", "SIGUSR2")
+    for name in ("SIGTERM", "SIGINT", "SIGUSR1", "SIGUSR2", "SIGHUP")
     if hasattr(signal, name)
 ]
 
@@ -29,7 +29,9 @@ def note(signum: int) -> None:
 def listen() -> None:
     """Catches the stop signals from now on."""
     for signum in STOP_SIGNALS:
-        signal.signal(signum, _handle)
+        is_nohup = signum.name == "SIGHUP" and signal.getsignal(signum) == signal.SIG_IGN
+        if not is_nohup:
+            signal.signal(signum, _handle)
     if hasattr(signal, "pthread_sigmask"):  # ranks are started with these signals blocked
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 

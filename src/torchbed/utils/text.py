@@ -5,7 +5,7 @@ import csv
 import io
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -32,6 +32,13 @@ def printable(value: object) -> str:
         char if char.isprintable() or unicodedata.category(char) == "Zs" else ascii(char)[1:-1]
         for char in str(value)
     )
+
+
+def redact(text: str, masks: Mapping[str, str]) -> str:
+    """Replaces each secret with its mask."""
+    for secret in sorted(masks, key=len, reverse=True):
+        text = text.replace(secret, masks[secret])
+    return text
 
 
 def make_table(rows: Sequence[Sequence[object]], box: "Box") -> "Table":

@@ -4,6 +4,7 @@ import copy
 from typing import Any
 
 from torchbed.app.config.graph import graph_nodes
+from torchbed.app.config.masking import may_be_equal
 from torchbed.app.config.paths import rebase
 from torchbed.app.config.roles import Roles
 from torchbed.app.config.values import Config, absolute, normalised
@@ -19,7 +20,8 @@ def differences(old: Config, new: Config) -> Differences:
     roles, found = Roles(new), {}
     for key in before | after:
         pair = before.get(key), after.get(key)
-        if not (_is_same_value(*pair, key, roles) or _is_same_path(*pair, *data_dirs)):
+        is_same = _is_same_value(*pair, key, roles) or _is_same_path(*pair, *data_dirs)
+        if not (is_same or may_be_equal(*pair)):
             found[key] = pair
     return found
 

@@ -9,6 +9,7 @@ from hydra.core.config_loader import ConfigLoader
 
 from torchbed.app.hydra_compat import group_options
 from torchbed.utils.errors import UsageError
+from torchbed.utils.limits import check_override
 
 # By name, not by role: there is no config yet. A sweep's folders are named after the rewritten
 # overrides, so changing these words would make stored sweeps start anew.
@@ -35,6 +36,7 @@ def for_shell(key: str, value: object) -> str:
 def prepare(typed: Sequence[str], loader: ConfigLoader) -> list[str]:
     """Quotes paths, and adds `++` where a signature judges the key and the YAML can't."""
     for override in typed:
+        check_override(override)
         _refuse_misspelling(override, loader)
     is_stored = any(key_of(each) == "ckpt_path" and not each.endswith("=null") for each in typed)
     own_nodes = _nodes_with_typed_target(typed)

@@ -16,6 +16,7 @@ from torchbed.utils.settings import Settings
 from torchbed.utils.text import show
 
 TRAINER = "torchbed.engine.Trainer"
+LIBRARIES = ("torch", "torchvision", "torchmetrics")  # those that are trusted by default
 
 
 def locate(key: str, path: Any) -> Any:
@@ -51,6 +52,11 @@ def _not_found(key: str, parts: list[str], wrong: int) -> UsageError:
     return UsageError(f"{key}={'.'.join(parts)} can't be found. {advice}")
 
 
+def defined_as(target: Any) -> str:
+    """`torch.nn.functional.torch.load`, say, is defined as `torch.serialization.load`."""
+    return f"{getattr(target, '__module__', None)}.{getattr(target, '__qualname__', None)}"
+
+
 def signature_owner(key: str, path: Any) -> Any:
     """Like `locate`, but for the trainer it gives `Settings`, whose signature needs no torch."""
     return Settings if path == TRAINER else locate(key, path)
@@ -82,6 +88,22 @@ def parameters_of(target: Any) -> tuple[dict[str, Parameter], bool]:
             return found, takes_others
         takes_others = takes_others or keywords.annotation != ForBaseClass
     return found, True
+
+
+def positional_names(target: Any) -> list[str]:
+    """The parameters that `_args_` fills, in order. A class's `*args` go on to its base."""
+    names: list[str] = []
+    for function in _initialisers(target):
+        try:
+            parameters = list(inspect.signature(function).parameters.values())
+        except (TypeError, ValueError):  # written in C
+            break
+        parameters = parameters[1:] if isinstance(target, type) else parameters
+        positional = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+        names += [each.name for each in parameters if each.kind in positional]
+        if all(each.kind is not Parameter.VAR_POSITIONAL for each in parameters):
+            break
+    return list(dict.fromkeys(names))
 
 
 def hints_for(target: Any, name: str) -> Iterator[Any]:

@@ -1,30 +1,34 @@
 """Reads a run's stored config, and takes from it only what is safe."""
 
 import copy
-import logging
 import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from torchbed.app.config.conventions import UNDECLARED_PATH
-from torchbed.app.config.graph import graph_nodes, graph_of
+from torchbed.app.config.graph import graph_of
+from torchbed.app.config.kinds import check_kinds
+from torchbed.app.config.masking import mask_retyped
+from torchbed.app.config.outputs import drop_outputs
 from torchbed.app.config.overlay import apply_typed
 from torchbed.app.config.overrides import key_of
 from torchbed.app.config.paths import make_absolute, rebase, require
-from torchbed.app.config.roles import Roles
 from torchbed.app.config.trust import check_trust
 from torchbed.app.config.values import Config
 from torchbed.utils.errors import UsageError
-from torchbed.utils.nested import assign, is_below, join_key, lookup, nodes
-from torchbed.utils.roles import Role
-from torchbed.utils.runs import Run, find_checkpoint, follow_renaming
+from torchbed.utils.limits import TooLarge, check_bounds
+from torchbed.utils.nested import assign, join_key, lookup, nodes
+from torchbed.utils.runs import Run, find_checkpoint, follow_renaming, real_path
 from torchbed.utils.text import printable, show
 
-log = logging.getLogger(__name__)
-
 _NEVER_TAKEN = ("_target_", "paths", "trusted_targets", "ckpt_path", "mode", "input")
+_FORMS: dict[str, Any] = {
+    "choices": dict,
+    "changes": list,
+    "callbacks": dict | None,
+    "logger": dict | None,
+}
 
 
 class Stored(NamedTuple):
@@ -36,17 +40,18 @@ class Stored(NamedTuple):
 def read(path: str, prefer: str) -> Stored:
     require("ckpt_path", path)
     run, checkpoint, saved = Run(path, missing_ok=True), None, {}
-    if not (prefer == "last" and not run.checkpoints and (config := run.config)):
+    try:
+        config = run.config
+    except UsageError as error:
+        if isinstance(error, TooLarge) or not run.checkpoints:
+            raise
+    if run.checkpoints or prefer != "last" or not config:
         from torchbed.engine import checkpoints
 
-        checkpoint = find_checkpoint(run.folder, prefer).resolve()
+        checkpoint = real_path(find_checkpoint(run.folder, prefer))
         saved = checkpoints.read(checkpoint)
         config = saved["config"]
-    groups = ("model", "data", "trainer")
-    if not isinstance(config, dict) or not all(isinstance(config.get(g), dict) for g in groups):
-        raise UsageError(
-            f"{path} has no config, as if from a script. Pass it to Trainer's methods."
-        )
+    check_form(config, checkpoint or path)
     return Stored(follow_renaming(config), checkpoint, saved.get("evaluating_callbacks", []))
 
 
@@ -62,10 +67,12 @@ def adopt(stored: Config, composed: Config, typed: Sequence[str], cwd: str) -> C
         config["name"] = composed["name"]
     _find_data(config, lookup(stored, "paths.data_dir"), "paths.data_dir" in map(key_of, typed))
     own_keys = apply_typed(config, composed, typed)
-    check_trust(_stored_part(config, composed, own_keys), config["trusted_targets"])
+    mask_retyped(config, stored)
+    foreign = _stored_part(config, composed, own_keys)
+    check_trust(foreign, config["trusted_targets"])
+    check_kinds(foreign)
     make_absolute(config, cwd, only=[*own_keys, *_NEVER_TAKEN])  # a stored name stays a name
-    _drop_outputs(config, own_keys)
-    _forbid_downloads(config, own_keys, composed["paths"]["data_dir"])
+    drop_outputs(config, own_keys, composed["paths"]["data_dir"])
     return config
 
 
@@ -98,32 +105,29 @@ def _stored_part(config: Config, composed: Config, own_keys: list[str]) -> Confi
     return part
 
 
-def _drop_outputs(config: Config, own_keys: list[str]) -> None:
-    """Keeps a stored config from choosing where anything is written."""
-    roles = Roles(config)
-    for parent, node in graph_nodes(config):
-        defaults = roles.defaults(node)
+def check_form(config: object, source: object) -> None:
+    """What the code that follows takes for granted. Values are checked later, as typed ones are."""
+    check_bounds(config, source)
+    groups = ("model", "data", "trainer")
+    if not isinstance(config, dict) or not all(isinstance(config.get(g), dict) for g in groups):
+        raise UsageError(
+            f"{source} has no config, as if from a script. Pass it to Trainer's methods."
+        )
+    wrong = [
+        key for key, kind in _FORMS.items() if key in config and not isinstance(config[key], kind)
+    ]
+    wrong += [f"{g}._target_" for g in groups if "_target_" not in config[g]]
+    for key, node in nodes(config):
         for name, value in node.items():
-            key, default = join_key(parent, name), defaults.get(name)
-            if isinstance(value, float | int | None) or value == default or is_below(key, own_keys):
-                continue
-            if Role.OUTPUT_PATH in (found := roles.of(parent, node, name)):
-                node[name] = default
-                log.warning("%s is not taken from a stored config: type it again.", printable(key))
-            elif UNDECLARED_PATH in found:
-                log.warning(
-                    "%s comes from the stored config. If that path is only read, declare it as "
-                    "Role.INPUT_PATH, and else as Role.OUTPUT_PATH: see docs/roles.md.",
-                    printable(f"{key}={show(value)}"),
-                )
+            is_name = isinstance(name, str | float | int) and (bool(key) or isinstance(name, str))
+            is_arguments = name != "_args_" or isinstance(value, list)
+            if not (is_name and is_arguments and _is_plain(value)):
+                wrong.append(join_key(key, name))
+    if wrong:
+        raise UsageError(printable(f"{source} has a damaged config, at {wrong[0]}. Restore it."))
 
 
-def _forbid_downloads(config: Config, own_keys: list[str], own_data_dir: str) -> None:
-    """Except into the user's own data folder. `root` and `download` are torchvision's names."""
-    roles = Roles(config)
-    for key, node in nodes(config["data"], "data"):
-        downloads = node.get("download", "root" in node and roles.defaults(node).get("download"))
-        is_own_folder = Path(os.path.normpath(str(node.get("root")))).is_relative_to(own_data_dir)
-        is_typed = is_below(f"{key}.root", own_keys) or is_below(f"{key}.download", own_keys)
-        if downloads and not (is_own_folder or is_typed):
-            node["download"] = False
+def _is_plain(value: object) -> bool:
+    if type(value) is list:
+        return all(map(_is_plain, value))
+    return type(value) in (dict, str, bytes, float, int, bool, type(None))

@@ -1,10 +1,11 @@
 """A stored config names code to call, and may come from anyone."""
 
+import inspect
 import shlex
 from collections.abc import Sequence
 from typing import Any
 
-from torchbed.app.config.signatures import locate
+from torchbed.app.config.signatures import LIBRARIES, defined_as, locate, parameters_of
 from torchbed.app.config.values import Config
 from torchbed.app.config.yaml_source import CONF, read_yaml
 from torchbed.utils.errors import UsageError
@@ -14,7 +15,6 @@ from torchbed.utils.text import printable, show
 # The default prefixes also hold helpers that write, download or unpickle files.
 _CORE = ("torchbed.app", "torchbed.utils", "torchbed.engine")
 _SAFE_IN_CORE = ("torchbed.engine.trainer.Trainer", "torchbed.engine.contracts.data.Data")
-_LIBRARIES = ("torch", "torchvision", "torchmetrics")
 _UNSAFE_IN_LIBRARIES = ("torch.utils.data.datapipes", "torch.utils.data.graph", "torch.nn.parallel")
 
 
@@ -32,7 +32,8 @@ def check_trust(stored: Config, trusted: Sequence[str]) -> None:
     if refused := list(dict.fromkeys(refused)):
         raise UsageError(
             f"The stored config calls {printable(', '.join(refused))}, which trusted_targets "
-            "doesn't cover. If you trust this run, add:\n"
+            "doesn't cover. To trust your own code or library once and for all, add those names "
+            f"to trusted_targets in {CONF / 'train.yaml'}. To trust just this run, add:\n"
             f"  {printable(_override([*trusted, *refused]))}"
         )
 
@@ -55,26 +56,21 @@ def _is_trusted(key: str, node: Config, trusted: Sequence[str]) -> bool:
     if not isinstance(written, str) or not is_below(written, trusted):
         return False  # before anything is imported
     target = locate(f"{key}._target_", written)
-    name = _defined_as(target)
+    name = defined_as(target)
     if written in trusted or name in trusted:
         return True
     is_private = name.rpartition(".")[2].startswith("_")
-    if not is_below(name, trusted) or is_private:
+    # With an object as its first argument, a method would run: a logger's `start`, say.
+    is_method = inspect.isfunction(target) and next(iter(parameters_of(target)[0]), "") == "self"
+    if not is_below(name, trusted) or is_private or is_method:
         return False
     if is_below(name, _CORE):
         return name in _SAFE_IN_CORE
-    return not is_below(name, _LIBRARIES) or _is_safe_in_library(name, target, node)
+    return not is_below(name, LIBRARIES) or _is_safe_in_library(name, target)
 
 
-def _is_safe_in_library(name: str, target: Any, node: Config) -> bool:
+def _is_safe_in_library(name: str, target: Any) -> bool:
     if name.startswith(_UNSAFE_IN_LIBRARIES):
         return False
-    if name.startswith("torchvision.datasets.") and "_args_" in node:
-        return False  # `download` could hide among them
     builds_model = name.startswith("torchvision.models.") and "models._" not in name
     return isinstance(target, type) or builds_model or name.endswith(".default_collate")
-
-
-def _defined_as(target: Any) -> str:
-    """`torch.nn.functional.torch.load`, say, is defined as `torch.serialization.load`."""
-    return f"{getattr(target, '__module__', None)}.{getattr(target, '__qualname__', None)}"

@@ -9,7 +9,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from torchbed.app.config.habits import advice_for_error
+from torchbed.app.config.masking import mask_secrets
 from torchbed.utils.errors import UsageError
+from torchbed.utils.limits import check_bounds
 from torchbed.utils.nested import assign, lookup
 
 Config = dict[str, Any]
@@ -38,6 +40,8 @@ def resolve(composed: DictConfig, hydra: DictConfig) -> Config:
     except OmegaConfBaseException as error:
         problem = advice_for_error(error) or str(error).splitlines()[0]
         raise UsageError(f"{error.full_key}: {problem}") from error
+    check_bounds(config, "The config")
+    mask_secrets(config, OmegaConf.to_container(composed))
     for group, names in ADDED_KEYS.items():
         if isinstance(node := config.get(group), dict):
             config[group] = {k: x for k, x in node.items() if x is not None or k not in names}

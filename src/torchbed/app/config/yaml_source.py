@@ -16,8 +16,8 @@ from omegaconf import OmegaConf
 
 from torchbed.app import hydra_compat
 from torchbed.utils.errors import UsageError
+from torchbed.utils.limits import read_bounded_yaml
 from torchbed.utils.sources import CHECKOUT, PACKAGE
-from torchbed.utils.text import decode
 
 CONF = (CHECKOUT or PACKAGE) / "conf"
 OVERLAYS = ("experiment", "debug", "hparams_search", "local")
@@ -64,8 +64,9 @@ def read_yaml(path: Path) -> tuple[str, Any]:
 @cache
 def _read_yaml(path: Path) -> tuple[str, Any]:
     try:
-        text = decode(path.read_bytes())
-        content = yaml.load(text, hydra_compat.get_yaml_loader())
+        text, loader = read_bounded_yaml(path), hydra_compat.get_yaml_loader()
+        loader.add_constructor("tag:yaml.org,2002:int", _construct_whole_number)
+        content = yaml.load(text, loader)
     except UnicodeError:
         raise UsageError(f"{path} is not UTF-8. Save it in that encoding.") from None
     except yaml.YAMLError as error:
@@ -79,3 +80,15 @@ def _read_yaml(path: Path) -> tuple[str, Any]:
     if not isinstance(content, dict | list | None):
         raise UsageError(f"{path}, line 1: expected `key: value` lines.")
     return text, {} if content is None else content
+
+
+def _construct_whole_number(loader: yaml.SafeLoader, node: yaml.ScalarNode) -> int:
+    """YAML counts in sixties between colons. Only for HH:MM:SS is that surely what was meant."""
+    number = loader.construct_yaml_int(node)
+    if node.value.count(":") not in (0, 2):
+        problem = (
+            f"{node.value} is ambiguous, and YAML reads it as {number}. Write a plain number, or "
+            'put it in quotes: a time as "HH:MM:SS" or "DD:HH:MM:SS".'
+        )
+        raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+    return number

@@ -25,10 +25,10 @@ def loopback_only() -> dict[str, str]:
 
 
 def join(shared_folder: Path) -> None:
-    """Without MASTER_ADDR, Slurm's ranks meet in a file, so that they need no fixed port."""
+    """Without MASTER_ADDR, Slurm's ranks find the address in a file, and need no fixed port."""
     if world_size() == 1:
         return
-    env, method = os.environ, "env://"
+    env, address_file = os.environ, None
     if "RANK" not in env:
         per_node = -(-world_size() // int(env["SLURM_STEP_NUM_NODES"]))
         env.update(RANK=str(rank()), WORLD_SIZE=str(world_size()), LOCAL_RANK=env["SLURM_LOCALID"])
@@ -39,18 +39,20 @@ def join(shared_folder: Path) -> None:
             step = [
                 env.get(f"SLURM_{name}", "0") for name in ("JOB_ID", "STEP_ID", "RESTART_COUNT")
             ]
-            method = f"file://{shared_folder}/.ranks-{'-'.join(step)}"
+            address_file = shared_folder / f".ranks-{'-'.join(step)}"
     if env.get("LOCAL_WORLD_SIZE") == env["WORLD_SIZE"]:
         env.update({**loopback_only(), **env})
-    from torchbed.engine.runtime import join_ranks  # only now: torch reads the thread count once
+    from torchbed.engine import rendezvous  # only now: torch reads the thread count once
 
-    join_ranks(method)
+    rendezvous.join_ranks(f"{rendezvous.ADDRESS_FILE}{address_file}" if address_file else "env://")
+    if address_file and rank() == 0:
+        address_file.unlink()
 
 
 def from_main(value: Any) -> Any:
     if world_size() == 1:
         return value
-    from torchbed.engine.runtime import Ranks
+    from torchbed.engine.ranks import Ranks
 
     return Ranks().from_main(value)
 

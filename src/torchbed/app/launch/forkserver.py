@@ -1,6 +1,7 @@
 """The server from which ranks are forked. It does the slow imports once for all jobs."""
 
 import atexit
+import logging
 import multiprocessing
 import os
 import signal
@@ -12,6 +13,8 @@ from importlib import import_module
 from typing import Any
 
 from torchbed.utils import signals
+
+log = logging.getLogger(__name__)
 
 _PRELOAD = "torchbed.app.launch.preload"
 
@@ -29,12 +32,12 @@ def process_context(modules: Sequence[str]) -> Any:
     if sys.platform != "linux":
         return multiprocessing.get_context("spawn")
     os.environ["TORCHBED_PRELOAD"] = " ".join(modules)
-    _start_server()
-    return multiprocessing.get_context("forkserver")
+    return multiprocessing.get_context("forkserver" if _start_server() else "spawn")
 
 
 @cache
-def _start_server() -> None:
+def _start_server() -> bool:
+    """False if its processes can't use CUDA, since a module has touched that on import."""
     from multiprocessing import forkserver, resource_tracker
 
     forkserver.set_forkserver_preload([_PRELOAD])
@@ -43,8 +46,25 @@ def _start_server() -> None:
         forkserver.ensure_running()
     # Left alone they would outlive us, the server by as long as it takes to unload torch.
     private: Any = (forkserver, resource_tracker)
-    for pid in (private[1]._resource_tracker._pid, private[0]._forkserver._forkserver_pid):
-        atexit.register(_kill, pid)
+    server = private[0]._forkserver._forkserver_pid
+    atexit.register(_kill, private[1]._resource_tracker._pid)
+    probe = multiprocessing.get_context("forkserver").Process(target=_exit_if_cuda_is_lost)
+    probe.start()
+    probe.join()
+    if probe.exitcode:
+        log.info(
+            "A module touches CUDA on import, so each process imports it anew: that is slower."
+        )
+        _kill(server)
+    else:
+        atexit.register(_kill, server)
+    return not probe.exitcode
+
+
+def _exit_if_cuda_is_lost() -> None:
+    import torch
+
+    sys.exit(torch.cuda._is_in_bad_fork())  # the public way is to start CUDA, which takes seconds
 
 
 def _kill(pid: int | None) -> None:

@@ -1,20 +1,28 @@
 """How a job ended, in a form that can be sent between processes."""
 
+import errno
 import logging
 import os
 import sys
 import traceback
+from bdb import BdbQuit
 from dataclasses import dataclass, field
 from typing import Any
 
-from torchbed.utils.errors import Diverged, Interrupted, UsageError
+from torchbed.utils.errors import Diverged, FolderGone, Interrupted, SystemFault, UsageError
+from torchbed.utils.text import printable
 
 log = logging.getLogger(__name__)
 
+DEBUGGER_ADVICE = (
+    "The debugger works on a terminal, for the main rank of one job at a time. debug=default "
+    "runs in one process."
+)
 MEMORY_ADVICE = (
     "Halve data.batch_size and double trainer.accumulate_grad_batches: "
     "the updates stay the same, BatchNorm aside."
 )
+_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EIO, errno.ESTALE)
 
 
 @dataclass
@@ -25,10 +33,16 @@ class Outcome:
     error: str = ""
     traceback: str = ""
     is_mistake: bool = False  # the config or the input was at fault
+    is_system_fault: bool = False  # the machine was, so another try may succeed
+    has_folder: bool = True
 
     @property
     def exit_code(self) -> int:
         return 128 + self.signum if self.signum else int(self.status != "finished")
+
+    def error_entries(self) -> dict[str, Any]:
+        """For `result.json`."""
+        return {key: getattr(self, key) for key in ("error", "is_mistake", "is_system_fault")}
 
     def report(self) -> None:
         if self.error and self.traceback:
@@ -37,12 +51,32 @@ class Outcome:
             log.error("%s", self.error)
 
 
+class JobFailed(Exception):
+    """How Hydra learns that a job didn't finish. The job has reported it already."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        super().__init__(outcome)
+        self.outcome = outcome
+
+    def __str__(self) -> str:
+        return self.outcome.error or self.outcome.status
+
+
 def outcome_of(error: BaseException) -> Outcome:
     if isinstance(error, Interrupted):
         return Outcome("interrupted", signum=error.signum)
     full = "".join(traceback.format_exception(error))
-    if isinstance(error, UsageError):
+    if isinstance(error, SystemFault):
+        outcome = Outcome("failed", error=str(error), is_system_fault=True)
+        outcome.has_folder = not isinstance(error, FolderGone)
+    elif isinstance(error, UsageError):
         outcome = Outcome("failed", error=str(error), is_mistake=True)
+    elif isinstance(error, OSError) and error.errno in _DISK_FAULTS and error.filename:
+        problem = f"Could not use {printable(error.filename)}: {error.strerror}."
+        advice = "Fix that, or choose another folder."
+        outcome = Outcome("failed", error=f"{problem} {advice}", is_system_fault=True)
+    elif isinstance(error, BdbQuit):
+        outcome = Outcome("failed", error=f"The debugger was quit. {DEBUGGER_ADVICE}")
     elif isinstance(error, Diverged):
         advice = "Lower model.optimizer.lr, or set trainer.gradient_clip_val."
         outcome = Outcome("failed", error=f"{error} {advice}")
@@ -52,9 +86,18 @@ def outcome_of(error: BaseException) -> Outcome:
     else:
         last_line = traceback.format_exception_only(error)[-1].strip()
         outcome = Outcome("failed", error=last_line, traceback=full)
+        outcome.is_system_fault = _is_system_fault(error)
     if os.environ.get("HYDRA_FULL_ERROR") == "1":
         outcome.traceback = full
     return outcome
+
+
+def _is_system_fault(error: BaseException) -> bool:
+    if isinstance(error, OSError):
+        return isinstance(error, ConnectionError | TimeoutError) or error.errno in _DISK_FAULTS
+    # torch raises a plain RuntimeError for a killed loader worker, and for a lost rank.
+    phrases = ("killed by signal: Killed", "exited unexpectedly", "gloo/transport", "No space left")
+    return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
 
 
 def _is_out_of_memory(error: BaseException) -> bool:

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import sys
 import tempfile
 import threading
 import time
@@ -14,6 +15,7 @@ from typing import Any
 
 from torchbed.app import logs
 from torchbed.app.launch import cluster
+from torchbed.app.launch.deadline import StopDeadline
 from torchbed.app.launch.outcome import MEMORY_ADVICE, Outcome
 from torchbed.utils import signals
 
@@ -27,6 +29,7 @@ def run_ranks(
     stop_signal: Callable[[], int],
     variables: Mapping[str, str],
     meanwhile: Callable[[], None] | None,
+    deadline: StopDeadline,
 ) -> Outcome:
     """Passes `stop_signal` on to the ranks once it isn't 0. The first failure ends the others."""
     ranks: dict[Connection, Any] = {}
@@ -38,15 +41,17 @@ def run_ranks(
                 env.update(RANK=str(rank), LOCAL_RANK=str(rank))
                 env.update(WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count))
                 ours, theirs = context.Pipe()
-                arguments = (work, init_method, env, theirs)
+                # Jobs side by side run in workers, and can't share the keyboard.
+                has_stdin = rank == 0 and not multiprocessing.parent_process()
+                arguments = (work, init_method, env, has_stdin, theirs)
                 process = context.Process(target=_rank_main, args=arguments, name=f"Rank {rank}")
                 with signals.shielded(), theirs:
                     process.start()
                 ranks[ours] = process
             if meanwhile:
                 meanwhile()
-            outcome = _watch(ranks, stop_signal)
-            if outcome.status != "failed":
+            outcome = _watch(ranks, stop_signal, deadline)
+            if not outcome.error:
                 _join(list(ranks.values()), seconds=10)
             return outcome
         finally:
@@ -58,12 +63,15 @@ def run_ranks(
                 process.join()
 
 
-def _watch(ranks: dict[Connection, Any], stop_signal: Callable[[], int]) -> Outcome:
+def _watch(
+    ranks: dict[Connection, Any], stop_signal: Callable[[], int], deadline: StopDeadline
+) -> Outcome:
     outcomes: dict[Connection, Outcome] = {}
-    is_signal_sent = False
+    signum = 0
     while waiting := [connection for connection in ranks if connection not in outcomes]:
-        if not is_signal_sent and (signum := stop_signal()):
-            is_signal_sent = True
+        if signum and deadline.has_passed():
+            return deadline.outcome(signum)
+        if not signum and (signum := stop_signal()):
             for connection in waiting:
                 with suppress(OSError):
                     connection.send(signum)
@@ -88,7 +96,10 @@ def _outcome_of_death(process: Any) -> Outcome:
     code = process.exitcode
     how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
     advice = f" If memory ran out: {MEMORY_ADVICE}" if code == -9 else ""
-    return Outcome("failed", error=f"{process.name} {how}.{advice}")
+    is_from_outside = -code in (signal.SIGTERM, 9)  # a crash would come again
+    return Outcome(
+        "failed", error=f"{process.name} {how}.{advice}", is_system_fault=is_from_outside
+    )
 
 
 def _join(processes: list[Any], seconds: float) -> None:
@@ -97,7 +108,12 @@ def _join(processes: list[Any], seconds: float) -> None:
         process.join(max(deadline - time.monotonic(), 0))
 
 
-def _rank_main(work: Work, init_method: str, env: dict[str, str], parent: Connection) -> None:
+def _rank_main(
+    work: Work, init_method: str, env: dict[str, str], has_stdin: bool, parent: Connection
+) -> None:
+    if has_stdin:  # multiprocessing has replaced it, and a debugger needs it
+        with suppress(OSError):
+            sys.stdin = os.fdopen(0, closefd=False)
     os.environ.clear()  # the fork server still has the first job's variables
     os.environ.update(env)
     multiprocessing.set_start_method(None, force=True)  # loader workers start as they do elsewhere

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from typing import Any
 
+from torchbed.app.config.masking import is_masked
 from torchbed.app.config.roles import POOLED, Roles
 from torchbed.app.config.values import normalised
 from torchbed.app.report.runs import RunSummary
@@ -25,6 +26,7 @@ class RunKeys:
         # By the key and the name of the target that they belong to.
         self._defaults: dict[tuple[str, str], Flat] = defaultdict(dict)
         self._floats = {key for run in runs for key in run.floats}
+        self._secrets = {key for run in runs for key, x in run.settings.items() if is_masked(x)}
         for run in runs:
             for key, roles in run.roles.items():
                 self._roles.setdefault(key, set()).update(roles)
@@ -38,7 +40,7 @@ class RunKeys:
         return not self._roles[key].isdisjoint(roles)
 
     def is_setting(self, key: str) -> bool:
-        return not self.has(key, *POOLED)
+        return key not in self._secrets and not self.has(key, *POOLED)
 
     def with_defaults(self, config: Flat) -> Flat:
         """Adds the keys that came with a later version, or that only other runs spelt out."""

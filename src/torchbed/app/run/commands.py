@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def short_path(folder: Path) -> str:
-    return str(folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder)
+    return str(folder.relative_to(Path.cwd()) if Path.cwd() in folder.parents else folder)
 
 
 def program(name: str) -> str:

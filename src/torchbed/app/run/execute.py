@@ -1,27 +1,35 @@
 """Executes a plan, in this process or on ranks: each seeds itself, builds the graph and runs it."""
 
 import logging
+import sys
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from contextlib import chdir, nullcontext
 from functools import partial
 from typing import Any
 
+from torchbed.app import logs
 from torchbed.app.config.build import build
 from torchbed.app.config.checks import check_targets
+from torchbed.app.config.masking import masks_of
 from torchbed.app.launch import cluster, forkserver, supervisor
+from torchbed.app.launch.deadline import StopDeadline, enforcing
 from torchbed.app.launch.outcome import Outcome, outcome_of
 from torchbed.app.run.plan import Plan
 from torchbed.utils import signals
 from torchbed.utils.nested import is_below, nodes
+from torchbed.utils.text import redact
 
 log = logging.getLogger(__name__)
 
-# Not other people's modules: one that touches CUDA on import would rule out forking.
+Conclude = Callable[[Outcome], None]
+
+# Not other people's modules: many touch CUDA on import, which rules out forking.
 _SAFE_TO_PRELOAD = ("torchbed", "torchvision", "torchmetrics")
 _ALWAYS_PRELOADED = ("torchbed.app.cli", "torchbed.app.launch.rank", "torchbed.app.run.record")
 
 
-def execute(plan: Plan) -> Outcome:
+def execute(plan: Plan, conclude: Conclude) -> Outcome:
+    """`conclude` records the outcome of a job that has to be ended together with this process."""
     try:
         ranks = count_ranks(plan)
     except Exception as error:
@@ -29,7 +37,8 @@ def execute(plan: Plan) -> Outcome:
     if ranks > 1:
         return execute_on_ranks(plan, ranks)
     forkserver.preload_here(_slow_imports(plan))
-    return _work(plan, "env://")
+    with enforcing(_deadline(plan), conclude):
+        return _work(plan, "env://")
 
 
 def execute_on_ranks(
@@ -40,8 +49,8 @@ def execute_on_ranks(
     meanwhile: Callable[[], None] | None = None,
 ) -> Outcome:
     context = forkserver.process_context(_slow_imports(plan))
-    work = partial(_work, plan)
-    return supervisor.run_ranks(work, ranks, context, stop_signal, variables, meanwhile)
+    work, deadline = partial(_work, plan), _deadline(plan)
+    return supervisor.run_ranks(work, ranks, context, stop_signal, variables, meanwhile, deadline)
 
 
 def count_ranks(plan: Plan) -> int:
@@ -57,17 +66,24 @@ def count_ranks(plan: Plan) -> int:
     return len(devices.find_devices(accelerator, asked))
 
 
+def _deadline(plan: Plan) -> StopDeadline:
+    return StopDeadline(plan.time_limits().stop_seconds, plan.folder)
+
+
 def _work(plan: Plan, init_method: str) -> Outcome:
     from torchbed.app.launch.rank import run_as_rank  # loads torch, which a supervisor doesn't need
 
-    job = partial(_build_and_run, plan)
-    return run_as_rank(job, init_method, plan.folder / "train.log", plan.verbose)
+    logs.hide(masks := masks_of(plan.config))
+    sys.argv[:] = [redact(argument, masks) for argument in sys.argv]  # trackers record the command
+    job, timeout = partial(_build_and_run, plan), plan.time_limits().timeout_seconds
+    with chdir(plan.folder) if plan.chdir else nullcontext():
+        return run_as_rank(job, init_method, plan.folder / "train.log", plan.verbose, timeout)
 
 
 def _build_and_run(plan: Plan) -> dict[str, Any]:
     from torchbed.engine import seed_everything
     from torchbed.engine.lightning_habits import explaining_members
-    from torchbed.engine.runtime import Ranks
+    from torchbed.engine.ranks import Ranks
 
     log.debug("Config: %s", plan.config)
     graph = plan.graph_to_build()

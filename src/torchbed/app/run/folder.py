@@ -1,12 +1,14 @@
 """Claims a job's folder, and leaves nothing behind if the job never starts."""
 
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from torchbed.app.run.plan import Plan
-from torchbed.utils.errors import UsageError
+from torchbed.utils.errors import SystemFault, UsageError
 from torchbed.utils.files import remove_leftovers, try_lock
+from torchbed.utils.links import own_folder
 
 
 @contextmanager
@@ -16,9 +18,13 @@ def claimed(plan: Plan) -> Iterator[None]:
     try:
         plan.folder.mkdir(parents=True, exist_ok=True)
         is_new = not lock_path.exists()
+        tempfile.TemporaryFile(dir=plan.folder).close()  # an existing lock file proves nothing
         lock = try_lock(lock_path)
     except OSError as error:
-        raise UsageError(f"Could not write to {plan.folder}: {error.strerror}.") from error
+        raise SystemFault(
+            f"Could not write to {plan.folder}: {error.strerror}. Fix that, or choose another "
+            "hydra.run.dir: with ckpt_path, the run goes on there."
+        ) from error
     if lock is None:
         raise UsageError(
             f"{plan.folder} is in use by a live run. Stop it, or choose another folder."
@@ -27,6 +33,7 @@ def claimed(plan: Plan) -> Iterator[None]:
         try:
             plan.enter_folder()
             if not plan.is_done:
+                own_folder(plan.folder / "checkpoints", keep="*.ckpt")
                 remove_leftovers(plan.folder)
                 remove_leftovers(plan.folder / "checkpoints")
             yield

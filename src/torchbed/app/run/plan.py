@@ -9,14 +9,17 @@ from typing import Any, ClassVar, Self
 import yaml
 from omegaconf import DictConfig, OmegaConf
 
-from torchbed.app.config import checks, paths
+from torchbed.app.config import checks, masking, paths
 from torchbed.app.config.build import without_pretrained
 from torchbed.app.config.graph import graph_of
 from torchbed.app.config.roles import Roles
 from torchbed.app.config.values import Config, variables
 from torchbed.app.launch.outcome import Outcome
 from torchbed.utils.files import write_json, write_text
+from torchbed.utils.links import own_folder
 from torchbed.utils.runs import Run
+from torchbed.utils.settings import Settings
+from torchbed.utils.text import redact
 
 
 @dataclass
@@ -29,6 +32,7 @@ class Plan(ABC):
     earlier: Config | None = None  # the config that the checkpoint was trained with
     is_done: bool = False  # the folder holds this job's result already
     verbose: Any = False
+    chdir: bool = False  # whether the job's working directory is its folder
     hydra_files: dict[str, str] = field(default_factory=dict)
     start_id: str = field(default_factory=lambda: secrets.token_hex(4))
 
@@ -48,8 +52,17 @@ class Plan(ABC):
         return graph_of(self.config)
 
     def graph_to_build(self) -> Config:
-        """Less the pretrained weights that a checkpoint replaces, which takes imports to tell."""
-        return without_pretrained(self.graph()) if self.checkpoint else self.graph()
+        """With its secrets, and without the pretrained weights that a checkpoint replaces."""
+        graph = without_pretrained(self.graph()) if self.checkpoint else self.graph()
+        masking.refuse_missing_secrets(graph)
+        return masking.revealed(graph)
+
+    def time_limits(self) -> Settings:
+        """For the processes around the trainer, which need them before it is built."""
+        trainer = self.config["trainer"]
+        return Settings(
+            **{key: trainer[key] for key in ("timeout", "stop_timeout") if key in trainer}
+        )
 
     def next_steps(self, outcome: Outcome) -> list[str]:
         """The lines with which the job's output ends."""
@@ -71,6 +84,7 @@ class Plan(ABC):
         """Ranks have no Hydra, so the plan carries what they need of it."""
         verbose = hydra.verbose
         self.verbose = list(verbose) if OmegaConf.is_list(verbose) else verbose
+        self.chdir = bool(hydra.job.chdir)
         contents = {
             "config.yaml": OmegaConf.to_container(composed, enum_to_str=True),
             "hydra.yaml": {"hydra": OmegaConf.to_container(hydra, enum_to_str=True)},
@@ -79,11 +93,13 @@ class Plan(ABC):
         self.hydra_files = {name: _as_yaml(content) for name, content in contents.items()}
 
     def write_config(self) -> None:
-        text = yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True)
+        config, masks = masking.stored_form(self.config), masking.masks_of(self.config)
+        text = yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
         write_text(self.folder / "config.yaml", text)
+        own_folder(self.folder / ".hydra", keep="*.yaml")
         for name, content in self.hydra_files.items():
             if not (path := self.folder / ".hydra" / name).exists():
-                write_text(path, content)
+                write_text(path, redact(content, masks))
 
     def write_keys(self) -> None:
         write_text(self.folder / "keys.yaml", _as_yaml(Roles(self.config).describe()))

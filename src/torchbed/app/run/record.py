@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from torchbed.app.config.masking import say_what_is_masked, stored_form
 from torchbed.app.run import changes
 from torchbed.app.run.commands import short_path
 from torchbed.app.run.plan import Plan
@@ -51,6 +52,7 @@ class Record(Callback):
         if limit := ended_by(self.settings, progress, progress.seconds):
             changes.refuse_too_late(changed, config, limit, progress.step)
         changes.record_changes(changed, config, progress.step, bool(context.schedulers))
+        context.config.update(stored_form(config))
 
     def _follow_sweep(self) -> None:
         """A sweep that the first release began goes on ranking by a name that now would ask."""
@@ -70,6 +72,7 @@ class Record(Callback):
         if context.is_main:
             self.plan.write_config()
             self.plan.write_keys()
+            say_what_is_masked(self.plan.config)
             self.on_save(context)
             verb = f"Continuing at step {context.progress.step}" if context.parent else "Starting"
             where = printable(short_path(self.plan.folder))

@@ -10,13 +10,16 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from torchbed.app.config import paths, stored
-from torchbed.app.config.checks import check_targets
+from torchbed.app.config.checks import check_arguments, check_targets
 from torchbed.app.config.compare import Differences, differences
 from torchbed.app.config.conventions import UNDECLARED_PATH
+from torchbed.app.config.graph import root_arguments
+from torchbed.app.config.masking import overrides_for_secrets
 from torchbed.app.config.overrides import for_shell, key_of
 from torchbed.app.config.roles import KEEP_THE_RUN, Roles
+from torchbed.app.config.signatures import locate
 from torchbed.app.config.trust import check_trust, trust_override
-from torchbed.app.config.values import Config, absolute, resolve
+from torchbed.app.config.values import GROUPS, Config, absolute, resolve
 from torchbed.app.launch.outcome import Outcome
 from torchbed.app.run.changes import refuse_fixed, warn_of_lost_ties
 from torchbed.app.run.commands import program, short_path
@@ -76,6 +79,7 @@ class TrainingPlan(Plan):
         if not held and self.run.checkpoints:
             held = stored.read(str(self.folder), "last").config
         if held:
+            stored.check_form(held, self.folder)
             self._resume_if_same_run(held)
         if self.config["seed"] is None:
             self.config["seed"] = secrets.randbelow(2**31)
@@ -87,6 +91,7 @@ class TrainingPlan(Plan):
             taken["ckpt_path"] = held.get("ckpt_path")  # where the run came from
         check_trust(taken, config["trusted_targets"])
         config.update(taken)
+        check_arguments("", locate("_target_", config["_target_"]), root_arguments(config))
         for key, value in self.typed_paths.items():
             if lookup(held, key) == value:  # it was a name, although a folder has it by now
                 assign(config, key, value)
@@ -111,15 +116,19 @@ class TrainingPlan(Plan):
                 config["changes"] = held["changes"]
 
     def next_steps(self, outcome: Outcome) -> list[str]:
-        arguments = [for_shell("ckpt_path", short_path(self.folder)), trust_override(self.config)]
-        this_run = printable(" ".join(filter(None, arguments)))
         if outcome.status == "interrupted":
-            return [f"Interrupted. To continue:\n  {program('train')} {this_run}"]
-        best, last = outcome.result["best_step"], outcome.result["global_step"]
+            return [f"Interrupted. To continue:\n  {self._command('train', GROUPS)}"]
+        best, last = outcome.result.get("best_step"), outcome.result.get("global_step")
         return [
             f"\nScores of the weights at step {best} of {last}.",
-            f"Evaluate: {program('eval')} {this_run}",
+            f"Evaluate: {self._command('eval', ('model', 'data'))}",
         ]
+
+    def _command(self, name: str, groups: tuple[str, ...]) -> str:
+        """A command for this run. It builds the `groups`, and so needs their secrets."""
+        arguments = [for_shell("ckpt_path", short_path(self.folder)), trust_override(self.config)]
+        arguments += overrides_for_secrets(self.config, groups)
+        return printable(" ".join([program(name), *filter(None, arguments)]))
 
 
 def _another_experiment(folder: Path, changed: Differences) -> UsageError:

@@ -21,8 +21,8 @@ from omegaconf import DictConfig, OmegaConf
 from torchbed.app.config.checks import check_targets
 from torchbed.app.config.overrides import key_of
 from torchbed.app.config.values import is_evaluation
-from torchbed.app.hydra_compat import is_basic_launcher
-from torchbed.app.launch.outcome import Outcome
+from torchbed.app.hydra_compat import is_basic_launcher, value_of
+from torchbed.app.launch.outcome import JobFailed, Outcome
 from torchbed.app.report import report
 from torchbed.app.run.commands import short_path
 from torchbed.app.run.job import make_plan
@@ -37,6 +37,7 @@ from torchbed.app.sweep.job import run_in_sweep
 from torchbed.utils import signals
 from torchbed.utils.errors import UsageError
 from torchbed.utils.files import try_lock, write_text
+from torchbed.utils.links import own_folder
 from torchbed.utils.runs import Run
 from torchbed.utils.text import printable
 
@@ -97,6 +98,8 @@ class Sweep(Sweeper):
                     return ask_to_stop(self.folder, signals.received)
 
         with lock:
+            for name in (CONTROL, ".submitit", "experiment"):
+                own_folder(self.folder / name)
             shutil.rmtree(control, ignore_errors=True)
             write_text(self.folder / "multirun.yaml", OmegaConf.to_yaml(self.config))
             watcher = threading.Thread(target=pass_on_signals, daemon=True)
@@ -113,10 +116,13 @@ class Sweep(Sweeper):
         named = [
             [*each, f"hydra.sweep.subdir='{name}'"] for each, name in zip(jobs, names, strict=True)
         ]
+        for name in names:
+            own_folder(self.folder / name)
         assert self.launcher
         run = self._launch_here if is_basic_launcher(self.launcher) else self.launcher.launch
         for returned in run(named, self.started):
-            returned.return_value  # noqa: B018  (raises what no job could record)
+            with suppress(JobFailed):
+                value_of(returned)  # raises what no job could record
         self.started += len(jobs)
         signals.note(asked_to_stop(self.folder))
         return [self.run_in(name) for name in names]

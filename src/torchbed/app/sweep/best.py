@@ -9,6 +9,7 @@ from hydra.types import RunMode
 from omegaconf import OmegaConf
 
 from torchbed.app.config.compare import with_same_keys
+from torchbed.app.config.masking import as_interpolations, stored_form
 from torchbed.app.config.paths import make_absolute
 from torchbed.app.config.values import GROUPS, Config, resolve
 from torchbed.utils.nested import flatten
@@ -28,7 +29,7 @@ def as_experiment(config: Config, loader: ConfigLoader, config_name: str) -> str
     # Two rounds: an interpolation stays if setting its source gives it the right value.
     for skipped in (interpolated, ()):
         merged: Any = OmegaConf.merge(base, values)
-        present = resolve(merged, base.hydra)
+        present = stored_form(resolve(merged, base.hydra))
         make_absolute(present, base.hydra.runtime.cwd)
         wanted, present = (
             {key: each[key] for key in _KEYS} for each in with_same_keys(config, present)
@@ -36,7 +37,8 @@ def as_experiment(config: Config, loader: ConfigLoader, config_name: str) -> str
         values.merge_with(_difference(present, wanted, skipped))
     defaults = [{f"override /{group}": option} for group, option in groups.items()]
     head = yaml.safe_dump({"defaults": defaults}, allow_unicode=True)
-    return f"# @package _global_\n{head}{OmegaConf.to_yaml(values) if values else ''}"
+    body = as_interpolations(OmegaConf.to_yaml(values)) if values else ""
+    return f"# @package _global_\n{head}{body}"
 
 
 def _difference(old: Config, new: Config, skipped: Collection[str], prefix: str = "") -> Config:

@@ -5,6 +5,8 @@ from typing import Any
 from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
 from optuna import distributions
 
+from torchbed.utils.errors import UsageError
+
 
 class Dimension:
     """One swept key: Optuna's distribution, and the way back to an override."""
@@ -31,6 +33,13 @@ class Dimension:
     @property
     def is_continuous(self) -> bool:
         return isinstance(self.distribution, distributions.FloatDistribution)
+
+    def values(self) -> list[Any]:
+        """All of them, for a grid."""
+        if self.is_continuous:
+            raise UsageError(f"A grid needs a choice or a range for {self.key}, not an interval.")
+        each = self.distribution
+        return list(self.texts or range(each.low, each.high + 1, each.step))
 
     def override(self, value: Any) -> str:
         return f"{self.key}={self.texts.get(value, value)}"

@@ -1,11 +1,12 @@
 """A job inside a sweep, in whichever process the launcher runs it."""
 
 import hashlib
+import logging
 import os
 import signal
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import count
 from multiprocessing import parent_process
 from pathlib import Path
@@ -14,15 +15,17 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from torchbed.app.launch import cluster
-from torchbed.app.launch.outcome import Outcome, outcome_of
-from torchbed.app.run.execute import count_ranks, execute, execute_on_ranks
+from torchbed.app.launch.outcome import JobFailed, Outcome, outcome_of
+from torchbed.app.run.execute import Conclude, count_ranks, execute, execute_on_ranks
 from torchbed.app.run.folder import remove_if_empty
 from torchbed.app.run.job import run_job
 from torchbed.app.run.plan import Plan
 from torchbed.app.sweep.folders import CONTROL, ask_to_stop, asked_to_stop
 from torchbed.utils import signals
-from torchbed.utils.errors import UsageError
+from torchbed.utils.errors import SystemFault, UsageError
 from torchbed.utils.files import is_first, try_lock, write_json
+
+log = logging.getLogger(__name__)
 
 
 def run_in_sweep(composed: DictConfig, meanwhile: Callable[[], None] | None = None) -> float:
@@ -42,9 +45,9 @@ def run_in_sweep(composed: DictConfig, meanwhile: Callable[[], None] | None = No
         is_orphan = parent_pid is not None and os.getppid() != parent_pid
         return signals.received or asked_to_stop(sweep) or (signal.SIGTERM if is_orphan else 0)
 
-    def execute_apart(plan: Plan) -> Outcome:
+    def execute_apart(plan: Plan, conclude: Conclude) -> Outcome:
         if cluster.world_size() > 1:
-            return execute(plan)
+            return execute(plan, conclude)
         with ExitStack() as stack:
             try:
                 ranks = count_ranks(plan)
@@ -73,6 +76,8 @@ def run_in_sweep(composed: DictConfig, meanwhile: Callable[[], None] | None = No
         ask_to_stop(sweep, outcome.signum)
     if outcome.status == "failed":
         _record_unplanned(folder, outcome)
+    if outcome.status != "finished":
+        raise JobFailed(outcome)  # for Hydra's callbacks
     score = outcome.result.get("metrics", {}).get(outcome.result.get("optimized_metric"))
     return float("nan") if score is None else score
 
@@ -81,8 +86,9 @@ def _record_unplanned(folder: Path, outcome: Outcome) -> None:
     """A job that failed before it had a config, or that its folder refused."""
     is_first(folder.parent / CONTROL / "failed")
     if not (folder / "config.yaml").exists():
-        result = {"status": "failed", "metrics": {}, "global_step": 0, "error": outcome.error}
-        write_json(folder / "result.json", {**result, "is_mistake": outcome.is_mistake})
+        result = {"status": "failed", "metrics": {}, "global_step": 0, **outcome.error_entries()}
+        with suppress(SystemFault):  # the job has met that fault too, and reported it
+            write_json(folder / "result.json", result)
 
 
 def _reserve_gpu(sweep: Path, plan: Plan, stack: ExitStack) -> dict[str, str]:
@@ -90,9 +96,9 @@ def _reserve_gpu(sweep: Path, plan: Plan, stack: ExitStack) -> dict[str, str]:
     if plan.config["trainer"].get("accelerator") not in ("auto", "gpu"):
         return {}
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
-        import torch
+        from torchbed.engine.devices import survey_gpus
 
-        visible = ",".join(map(str, range(torch.cuda.device_count())))
+        visible = ",".join(map(str, survey_gpus()[0]))
     (sweep / CONTROL).mkdir(exist_ok=True)
     gpus = [gpu for gpu in visible.split(",") if gpu]
     if not gpus:
@@ -101,4 +107,8 @@ def _reserve_gpu(sweep: Path, plan: Plan, stack: ExitStack) -> dict[str, str]:
         if lock := try_lock(sweep / CONTROL / f"slot-{slot}"):
             stack.enter_context(lock)
             break
+    if slot >= len(gpus) and is_first(sweep / CONTROL / "shared-gpu"):
+        log.warning(
+            "Jobs share the %d GPU(s). Lower hydra.launcher.n_jobs to avoid that.", len(gpus)
+        )
     return {"CUDA_VISIBLE_DEVICES": gpus[slot % len(gpus)]}

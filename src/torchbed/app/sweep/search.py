@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from hydra.errors import InstantiationException
-from hydra.utils import instantiate
 from omegaconf import OmegaConf
 
 from torchbed.app.config.overrides import key_of
@@ -20,25 +18,29 @@ from torchbed.app.sweep.base import Sweep
 from torchbed.app.sweep.best import as_experiment
 from torchbed.app.sweep.folders import folder_name, share_a_mistake
 from torchbed.utils import signals
-from torchbed.utils.errors import UsageError, missing_extra
+from torchbed.utils.errors import SystemFault, UsageError, missing_extra
 from torchbed.utils.files import write_text
 from torchbed.utils.hints import Positive, check_value
+from torchbed.utils.links import own_file
 from torchbed.utils.monitor import direction_of
 from torchbed.utils.runs import Run
 from torchbed.utils.text import printable, show
 
 try:
     import optuna
+    from optuna.exceptions import StorageInternalError
     from optuna.trial import TrialState
+    from sqlalchemy.exc import DatabaseError
 
     from torchbed.app.sweep.dimension import Dimension
+    from torchbed.app.sweep.sampling import Sampling
 except ImportError:
     raise missing_extra("optuna") from None
 
 log = logging.getLogger(__name__)
 
-MAX_DRAWS_FOR_NEW_POINT = 1000
-MAX_TRIALS_WITH_ONE_MISTAKE = 3  # then the command itself is taken to be wrong
+MAX_FAILURES_ALIKE = 3  # then the command is taken to be wrong, or the machine to be broken
+TO_RETRY = "Mend the cause, and repeat the command with this hydra.sweep.dir."
 
 
 class Search(Sweep):
@@ -54,26 +56,56 @@ class Search(Sweep):
     def sweep(self, arguments: list[str]) -> Outcome:
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         self._read_space(arguments)
+        self.sampling = Sampling(self.sampler, self.space)
         self.check([[*self.fixed, *(each.example() for each in self.space.values())]])
-        direction = self._direction()
-        with self.running():
-            study = self._open_study(direction)
-            while not signals.received and (trials := self._next_trials(study)):
-                jobs = self.launch([trial.user_attrs["overrides"] for trial in trials])
-                for trial, job in zip(trials, jobs, strict=True):
-                    self._tell(study, trial.number, job.result)
-                tried = self._jobs(study)
-                if len(tried) >= MAX_TRIALS_WITH_ONE_MISTAKE and share_a_mistake(tried):
-                    break
-            outcome = self.conclude(self._jobs(study), needs_all=False)
-            if outcome.is_mistake:  # so that the mended command has its whole budget
-                (self.folder / "study.db").unlink()
-            elif study.get_trials(states=[TrialState.COMPLETE]):
-                self._write_best(study.best_trial)
-            return outcome
+        own_file(database := self.folder / "study.db", signature=b"SQLite format")
+        try:
+            direction = self._direction()
+            with self.running():
+                study = self._open_study(direction)
+                return self._conclude_search(study, self._run_trials(study))
+        except (DatabaseError, StorageInternalError) as error:
+            reason = getattr(error.__cause__ or error, "orig", error.__cause__ or error)
+            raise SystemFault(f"Could not use {database}: {reason}. {TO_RETRY}") from error
+
+    def _run_trials(self, study: Any) -> set[int]:
+        """Returns the numbers of the trials that stay open, since the machine failed them."""
+        earlier, postponed = len(study.trials), set[int]()
+        in_a_row = 0  # of new trials: one that fails at every start must not block the search
+        while not signals.received and (trials := self._next_trials(study, postponed)):
+            jobs = self.launch([trial.user_attrs["overrides"] for trial in trials])
+            for trial, job in zip(trials, jobs, strict=True):
+                if self._tell(study, trial.number, job.result):
+                    in_a_row = 0
+                else:
+                    postponed.add(trial.number)
+                    in_a_row += trial.number >= earlier
+            tried = self._jobs(study)
+            is_wrong = len(tried) >= MAX_FAILURES_ALIKE and share_a_mistake(tried)
+            if is_wrong or in_a_row >= MAX_FAILURES_ALIKE:
+                break
+        return postponed
+
+    def _conclude_search(self, study: Any, postponed: set[int]) -> Outcome:
+        outcome = self.conclude(self._jobs(study), needs_all=False)
+        if outcome.is_mistake:  # so that the mended command has its whole budget
+            (self.folder / "study.db").unlink()
+        elif study.get_trials(states=[TrialState.COMPLETE]):
+            self._write_best(study.best_trial)
+        if postponed and not outcome.signum:
+            place = printable(short_path(self.folder))
+            raise SystemFault(
+                f"The search in {place} is not complete: {len(postponed)} trial(s) failed for "
+                f"reasons outside them. {TO_RETRY}"
+            )
+        return outcome
 
     def _jobs(self, study: Any) -> list[Run]:
-        return [self.run_in(trial.user_attrs["folder"]) for trial in _tried(study)]
+        return [self._job(trial) for trial in _tried(study)]
+
+    def _job(self, trial: Any) -> Run:
+        # Not by the study's "folder", which could lead anywhere.
+        return self.run_in(folder_name(trial.user_attrs["overrides"]))
 
     def _read_space(self, arguments: list[str]) -> None:
         latest = {each.key_or_group: each for each in self.parse(self.params, arguments)}
@@ -82,7 +114,6 @@ class Search(Sweep):
         except ValueError as error:
             raise UsageError(f"The search space is not valid: {error}") from error
         self.fixed = [str(o.input_line) for key, o in latest.items() if key not in self.space]
-        self.distributions = {key: each.distribution for key, each in self.space.items()}
         if not self.space:
             raise UsageError("There is nothing to search. Give hydra.sweeper.params a range.")
 
@@ -133,56 +164,35 @@ class Search(Sweep):
         study.set_user_attr("terms", terms)
         return study
 
-    def _next_trials(self, study: Any) -> list[Any]:
-        """First those that a stop left running, which continue in their folders."""
+    def _next_trials(self, study: Any, postponed: set[int]) -> list[Any]:
+        """First those that an earlier start left open, which continue in their folders."""
         for trial in study.get_trials(states=[TrialState.RUNNING]):
             if "overrides" not in trial.user_attrs:  # killed while it was being drawn
                 study.tell(trial.number, state=TrialState.FAIL)
-        trials = study.get_trials(states=[TrialState.RUNNING])
-        while len(trials) < self.n_jobs and len(_tried(study)) < self.n_trials:
-            study.sampler = self._sampler(len(study.trials))
-            if not self._queue_new_point(study):
+        running = study.get_trials(states=[TrialState.RUNNING])
+        trials = [trial for trial in running if trial.number not in postponed]
+        while len(trials) < self.n_jobs and len(tried := _tried(study)) < self.n_trials:
+            if (trial := self.sampling.ask(study, [each.params for each in tried])) is None:
                 break
-            trial = study.ask(self.distributions)
             drawn = [self.space[key].override(value) for key, value in trial.params.items()]
             trial.set_user_attr("folder", folder_name([*self.fixed, *drawn]))
             trial.set_user_attr("overrides", [*self.fixed, *drawn])
             trials.append(trial)
         return trials
 
-    def _sampler(self, number: int) -> Any:
-        """Seeded for each trial: a restart would otherwise draw the first points again."""
-        seed = self.sampler.get("seed")
-        reseeded = {} if seed is None else {"seed": seed * 10**6 % 2**31 + number}
-        try:
-            return instantiate(self.sampler, **reseeded)
-        except InstantiationException as error:
-            raise UsageError(f"hydra.sweeper.sampler: {error.__cause__ or error}") from error
-
-    def _queue_new_point(self, study: Any) -> bool:
-        """Samplers repeat points in a finite space. False if none is left."""
-        if any(each.is_continuous for each in self.space.values()):
-            return True
-        seen = [trial.params for trial in _tried(study)]
-        scratch = optuna.create_study(direction=study.direction, sampler=study.sampler)
-        scratch.add_trials(study.get_trials(states=[TrialState.COMPLETE]))
-        for attempt in range(MAX_DRAWS_FOR_NEW_POINT):
-            if (point := scratch.ask(self.distributions).params) not in seen:
-                study.enqueue_trial(point, skip_if_exists=True)
-                return True
-            if attempt == 10:
-                scratch.sampler = optuna.samplers.RandomSampler(len(seen))
-        return False
-
-    def _tell(self, study: Any, number: int, result: dict[str, Any]) -> None:
+    def _tell(self, study: Any, number: int, result: dict[str, Any]) -> bool:
+        """False for a trial that stays open. On a full disk, not even its failure is recorded."""
+        if result.get("status") not in ("finished", "failed") or result.get("is_system_fault"):
+            return False
         score = result.get("metrics", {}).get(result.get("optimized_metric"))
-        if result.get("status") == "finished" and score is not None and math.isfinite(score):
+        if result["status"] == "finished" and score is not None and math.isfinite(score):
             study.tell(number, score)
-        elif not signals.received or result.get("status") in ("finished", "failed"):
+        else:
             study.tell(number, state=TrialState.FAIL)
+        return True
 
     def _write_best(self, best: Any) -> None:
-        config = self.run_in(best.user_attrs["folder"]).config
+        config = self._job(best).config
         text = as_experiment(config, self.loader, self.config.hydra.job.config_name)
         write_text(self.folder / "experiment/best.yaml", text)
         point = " ".join(self.space[key].override(value) for key, value in best.params.items())

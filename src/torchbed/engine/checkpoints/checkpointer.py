@@ -10,6 +10,7 @@ from torchbed.engine.checkpoints.parts import ProgressState, TaskState
 from torchbed.engine.checkpoints.weights import progress_of
 from torchbed.engine.containers import on_host, without_numpy
 from torchbed.engine.contracts import Context
+from torchbed.engine.folder_watch import FolderWatch
 from torchbed.engine.hooks import Hooks
 from torchbed.engine.runtime import Runtime
 from torchbed.utils.errors import Diverged
@@ -38,16 +39,18 @@ class Checkpointer:
         seed: int,
         shared: dict[str, Any],
         per_rank: dict[str, Any],
+        folder_watch: FolderWatch,
     ) -> None:
         self.context, self.runtime, self.hooks, self.seed = context, runtime, hooks, seed
         self._task_state = TaskState(context.task)
         self.shared = {"task": self._task_state, "progress": ProgressState(context), **shared}
-        self.per_rank = per_rank
+        self.per_rank, self.folder_watch = per_rank, folder_watch
         self._absent_loggers: dict[str, Any] = {}  # kept, since they may come back to their files
 
     def save(self) -> None:
         """Writes `last.ckpt` if the run has a folder, and tells the callbacks."""
         if self.context.folder:
+            self.folder_watch.check()
             self.write(checkpoint_path(self.context.folder, "last"))
             self.hooks.observe("on_save")
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from torchbed.utils.errors import UsageError
 from torchbed.utils.files import link
-from torchbed.utils.runs import checkpoint_path, find_checkpoint, is_newest
+from torchbed.utils.runs import checkpoint_path, find_checkpoint, is_newest, real_path
 
 
 def add_name(checkpoint: Path, folder: Path, name: str) -> None:
@@ -19,7 +19,7 @@ def remove(folder: Path, name: str) -> None:
 
 def find_parent(ckpt_path: str | Path | None, folder: Path | None) -> Path | None:
     """The checkpoint that a fit continues. Refuses a fit that would overwrite another run."""
-    parent = find_checkpoint(Path(ckpt_path), "last").resolve() if ckpt_path else None
+    parent = real_path(find_checkpoint(Path(ckpt_path), "last")) if ckpt_path else None
     holds_run = folder and checkpoint_path(folder, "last").exists()
     if folder and holds_run and not (parent and is_newest(parent, folder)):
         raise UsageError(f"{folder} holds a run. Continue it with ckpt_path, or choose another.")

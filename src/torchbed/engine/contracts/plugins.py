@@ -116,7 +116,10 @@ class Callback(Stateful):
 
 
 class Logger(Stateful):
-    """Runs on the main rank only. An exception in mid-run becomes a warning."""
+    """Runs on the main rank only. An exception in mid-run becomes a warning.
+
+    After a `ConnectionError` or a `TimeoutError` the call is repeated later, `start` too.
+    """
 
     def start(self, folder: Path, config: dict[str, Any], source: Path | None) -> None:
         """`source` is the folder of the run that is continued: `folder`, unless it branches."""

@@ -44,7 +44,7 @@ def _given_asked(
         return asked, first not in (None, asked)
     if any(shape[:2] == (asked, options[0]) for shape in shapes):
         return min(asked, options[0]), True  # time first, or beside a constant as long as a row
-    if _may_be_samples(batch, is_whole_batch=True) and len(batch) < asked:
+    if may_be_samples(batch, is_whole_batch=True) and len(batch) < asked:
         return len(batch), len(batch) <= 3 and first is not None
     return None
 
@@ -53,7 +53,7 @@ def _by_layout(batch: Any, options: list[int], first: int | None) -> tuple[int, 
     if len(options) == 1:
         return options[0], False
     fields = _fields(batch) or []
-    if len(fields) > 1 and all(_may_be_samples(field, False) for field in fields):
+    if len(fields) > 1 and all(may_be_samples(field, False) for field in fields):
         return options[0], first is not None and options[0] != 1  # samples, or views of `first`?
     if first is None:
         return options[0], True
@@ -101,18 +101,18 @@ def _allowed(value: Any, is_whole_batch: bool = False) -> list[int] | None:
     for allowed in map(_allowed, fields):
         if allowed is not None:
             shared = allowed if shared is None else [each for each in shared if each in allowed]
-    if _may_be_samples(value, is_whole_batch):
+    if may_be_samples(value, is_whole_batch):
         return list(dict.fromkeys([len(value), *(shared or ())]))
     return shared
 
 
 def _has_list_of(value: Any, length: int, is_whole_batch: bool = True) -> bool:
-    if _may_be_samples(value, is_whole_batch) and len(value) == length:
+    if may_be_samples(value, is_whole_batch) and len(value) == length:
         return True
     return any(_has_list_of(field, length, False) for field in _fields(value) or ())
 
 
-def _may_be_samples(value: Any, is_whole_batch: bool) -> bool:
+def may_be_samples(value: Any, is_whole_batch: bool) -> bool:
     """Whether it is a list with an entry per sample, rather than one per field."""
     if not isinstance(value, list | tuple) or hasattr(value, "_fields"):
         return False

@@ -68,12 +68,14 @@ class TimeChunkCursor(Cursor):
 
     def state_dict(self) -> dict[str, Any]:
         hidden = self.hidden if self.chunks_done else []
-        return {**super().state_dict(), "chunk": self.chunks_done, "hidden": hidden}
+        own = {"chunk": self.chunks_done, "hidden": hidden, "devices": len(self.runtime.devices)}
+        return super().state_dict() | own
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self.chunks_done, self.hidden = state["chunk"], self.runtime.move(state["hidden"])
-        same_ranks = state["world_size"] == self.runtime.world_size
+        then = state["world_size"], state.get("devices", 1)
+        same_ranks = then == (self.runtime.world_size, len(self.runtime.devices))
         if self.chunks_done and not (same_ranks and state["layout"] == self._layout()):
             log.warning("The batches are divided anew, so this one's hidden state starts afresh.")
             self.hidden = []

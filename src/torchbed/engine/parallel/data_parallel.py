@@ -1,18 +1,19 @@
 """`trainer=dp`: one process divides each batch among its GPUs."""
 
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property, partial
-from itertools import pairwise
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torchbed.engine.containers import map_leaves
 from torchbed.engine.contracts import Mean, StepOutput, Sum, Task
+from torchbed.engine.feeds import MicroBatch
 from torchbed.engine.feeds.counting import count_samples
+from torchbed.engine.parallel.division import divide, even_counts, move_to
 from torchbed.engine.parallel.strategy import Strategy
 from torchbed.engine.runtime import Runtime
+from torchbed.engine.step_output import RESERVED, PerDevice
 from torchbed.utils.errors import UsageError
 
 
@@ -20,6 +21,11 @@ class DataParallel(Strategy):
     def setup(self) -> None:
         super().setup()
         self.task.trainer_gather = _refuse_gather
+
+    def training_step(self, micro_batch: MicroBatch, objective: str | None) -> StepOutput:
+        # Not its number of samples: a time chunk weighs as much as its steps.
+        kwargs = {**micro_batch.kwargs, "batch_weight": micro_batch.size}
+        return super().training_step(micro_batch._replace(kwargs=kwargs), objective)
 
     @cached_property
     def _forward(self) -> Callable[..., StepOutput]:
@@ -37,26 +43,34 @@ class WeightedStep(nn.Module):
         super().__init__()
         self.task, self.runtime = task, runtime
 
-    def forward(self, batch: Any, **kwargs: Any) -> StepOutput:
+    def forward(self, batch: Any, batch_weight: float, **kwargs: Any) -> StepOutput:
         with self.runtime.autocast():  # DataParallel's threads would fall back to float16
             output = self.task.training_step(batch, **kwargs)
         if output is None:
             return None
         values = output if isinstance(output, Mapping) else {"loss": output}
-        return {"weight": count_samples(batch)[0], **values}
+        return {"weight": batch_weight, **values}
 
 
 class WeightedDataParallel(nn.DataParallel[WeightedStep]):
     """Joins the devices' outputs by their weights, where DataParallel would stack them."""
 
     def scatter(self, inputs: Any, kwargs: Any, device_ids: Any) -> tuple[Any, Any]:
+        devices = self.module.runtime.devices
         # A checkpoint holds the generators of the host and of the first device only.
-        for index in device_ids[1:]:
-            torch.cuda.default_generators[index].manual_seed(int(torch.randint(2**62, ())))
-        parts = divide(inputs[0], [torch.device("cuda", index) for index in device_ids])
-        return [(part,) for part in parts], [kwargs] * len(parts)
+        for device in [each for each in devices[1:] if each.type == "cuda"]:
+            torch.cuda.default_generators[device.index].manual_seed(int(torch.randint(2**62, ())))
+        parts = divide(inputs[0], devices)
+        counts = even_counts(count_samples(inputs[0])[0], len(parts))
+        own_kwargs = [dict(kwargs) for _ in parts]
+        for index, own in enumerate(own_kwargs):
+            own["batch_weight"] = own["batch_weight"] * counts[index] / sum(counts)
+            if own.get("hidden") is not None:
+                own["hidden"] = move_to(devices[index], own["hidden"][index])
+        return [(part,) for part in parts], own_kwargs
 
     def gather(self, outputs: Any, output_device: Any) -> dict[str, Any] | None:
+        hidden = [output and output.get("hidden") for output in outputs]
         if not (outputs := [output for output in outputs if output is not None]):
             return None
 
@@ -64,37 +78,28 @@ class WeightedDataParallel(nn.DataParallel[WeightedStep]):
             return torch.stack([torch.as_tensor(x).to(output_device).squeeze() for x in values])
 
         def mean(values: Tensor, weights: Tensor) -> Tensor:
-            return (values * weights).sum() / weights.sum().clamp(min=1e-30)
+            # A mean of nothing may be NaN.
+            return (values.where(weights != 0, 0) * weights).sum() / weights.sum().clamp(min=1e-30)
 
-        weights = stack(output["weight"] for output in outputs)
-        joined: dict[str, Any] = {"weight": weights.sum()}
-        for name in outputs[0].keys() - {"weight", "preds", "target"}:
-            values = [output[name] for output in outputs]
-            if name == "outputs":
-                parts = (torch.as_tensor(value).to(output_device) for value in values)
-                joined[name] = torch.cat(list(map(torch.atleast_1d, parts)))
-            elif isinstance(values[0], Sum):
+        joined: dict[str, Any] = {"weight": stack(each["weight"] for each in outputs).sum()}
+        for name in dict.fromkeys(
+            name for each in outputs for name in each if name not in RESERVED
+        ):
+            having = [output for output in outputs if name in output]
+            values = [output[name] for output in having]
+            if isinstance(values[0], Sum):
                 joined[name] = Sum(stack(each.value for each in values).sum())
-            elif isinstance(values[0], Mean):
-                means, own_weights = map(stack, zip(*values, strict=True))
-                joined[name] = Mean(mean(means, own_weights), own_weights.sum())
+            elif isinstance(values[0], Mean) or len(having) < len(outputs):
+                pairs = [
+                    x[name] if isinstance(x[name], Mean) else (x[name], x["weight"]) for x in having
+                ]
+                means, weights = map(stack, zip(*pairs, strict=True))
+                joined[name] = Mean(mean(means, weights), weights.sum())
             else:
-                joined[name] = mean(stack(values), weights)
+                joined[name] = mean(stack(values), stack(each["weight"] for each in outputs))
+        # Neither is joined, since only the task knows their layout.
+        if collected := [output["outputs"] for output in outputs if "outputs" in output]:
+            joined["outputs"] = PerDevice(collected)
+        if any(each is not None for each in hidden):
+            joined["hidden"] = hidden
         return joined
-
-
-def divide(batch: Any, devices: list[torch.device]) -> list[Any]:
-    """Splits the batch evenly. BatchNorm can't take a lone sample, so devices may stay idle."""
-    size, _ = count_samples(batch)
-    active = max(1, min(len(devices), size // 2))
-
-    def cut(leaf: Any, own: slice, device: torch.device) -> Any:
-        is_sized = isinstance(leaf, list | tuple) or getattr(leaf, "ndim", 0) > 0
-        leaf = leaf[own] if is_sized and len(leaf) == size else leaf
-        return leaf.to(device) if isinstance(leaf, Tensor) else leaf
-
-    bounds = pairwise(size * index // active for index in range(active + 1))
-    return [
-        map_leaves(partial(cut, own=slice(*own), device=device), batch)
-        for own, device in zip(bounds, devices, strict=False)
-    ]

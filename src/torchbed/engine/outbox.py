@@ -1,0 +1,78 @@
+"""The calls to one logger. Neither its faults nor its tracker's outages hold up the training."""
+
+import logging
+import time
+from collections import deque
+from typing import Any
+
+from torchbed.engine.contracts import Logger
+
+log = logging.getLogger(__name__)
+
+FIRST_PAUSE = 30  # seconds after a failed attempt; it doubles with each further one
+SLOW_FAILURE = 2  # seconds; a call that fails only after these has waited for something
+MAX_WAITING_ROWS = 100_000
+MAX_WAITING_MEDIA = 100
+
+
+class Outbox:
+    """While the tracker is down, calls wait here in their order."""
+
+    def __init__(self, name: str, logger: Logger) -> None:
+        self.name, self.logger = name, logger
+        self._waiting: deque[tuple[str, tuple[Any, ...]]] = deque()
+        self._waiting_media = 0
+        self._pause, self._next_attempt = 0.0, 0.0
+        self._warned: set[str] = set()
+
+    def send(self, method: str, *args: Any) -> None:
+        is_media = method in ("log_image", "log_text")
+        is_full = len(self._waiting) >= MAX_WAITING_ROWS and method != "finish"
+        if is_full or (is_media and self._waiting_media >= MAX_WAITING_MEDIA):
+            self._warn("Logger %s has too much waiting, and loses some: %s", method)
+        else:
+            self._waiting.append((method, args))
+            self._waiting_media += is_media
+        if method == "finish" or time.monotonic() >= self._next_attempt:
+            self._deliver()
+        if method == "finish" and self._waiting:
+            rows = sum(each == "log_scalars" for each, _ in self._waiting)
+            log.warning("Logger %s is still down, and misses %d row(s).", self.name, rows)
+
+    def _deliver(self) -> None:
+        while self._waiting:
+            (method, args), started = self._waiting[0], time.monotonic()
+            try:
+                getattr(self.logger, method)(*args)
+            except Exception as error:
+                log.debug("Logger %s failed", self.name, exc_info=True)
+                if isinstance(error, ConnectionError | TimeoutError):
+                    self._warn("Logger %s is down, and its rows wait for it: %s", error)
+                    return self._back_off()
+                if method == "start":
+                    self._fail_to_start(error)
+                    return None
+                self._warn("Logger %s failed, and training goes on: %s", error)
+                if time.monotonic() - started > SLOW_FAILURE:
+                    self._waiting.popleft()
+                    return self._back_off()
+            self._waiting.popleft()
+        self._pause, self._waiting_media = 0, 0
+        return None
+
+    def _fail_to_start(self, error: Exception) -> None:
+        """At the run's start that is the user's to mend. After an outage it is too late."""
+        if not self._pause:
+            self._waiting.clear()
+            raise error
+        self._warn("Logger %s failed, and training goes on: %s", error)
+        self._back_off()
+
+    def _back_off(self) -> None:
+        self._pause = max(2 * self._pause, FIRST_PAUSE)
+        self._next_attempt = time.monotonic() + self._pause
+
+    def _warn(self, message: str, detail: object) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            log.warning(message, self.name, detail)

@@ -1,0 +1,58 @@
+"""Cuts a batch of any layout into one part for each device, for `trainer=dp`."""
+
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
+
+from torchbed.engine.containers import map_leaves
+from torchbed.engine.feeds.counting import count_samples, may_be_samples
+from torchbed.utils.errors import warn_once
+
+
+def divide(batch: Any, devices: list[torch.device]) -> list[Any]:
+    """Splits the batch evenly. BatchNorm can't take a lone sample, so devices may stay idle."""
+    size, is_guessed = count_samples(batch)
+    active = max(1, min(len(devices), size // 2))
+    counts = even_counts(size, active)
+    parts = [_cut(batch, size, slice(*own)) for own in pairwise([0, *accumulate(counts)])]
+    is_divided = all(count_samples(x, n)[0] == n for x, n in zip(parts, counts, strict=True))
+    if active > 1 and (is_guessed or not is_divided):
+        warn_once(
+            "trainer=dp can't tell how to divide these batches, so one GPU takes them whole. "
+            "Put the samples first in each tensor, or use trainer=ddp."
+        )
+        parts = [batch]
+    return [move_to(device, part) for part, device in zip(parts, devices, strict=False)]
+
+
+def even_counts(size: int, parts: int) -> list[int]:
+    return [size * (index + 1) // parts - size * index // parts for index in range(parts)]
+
+
+def move_to(device: torch.device, tree: Any) -> Any:
+    return map_leaves(lambda leaf: leaf.to(device) if hasattr(leaf, "to") else leaf, tree)
+
+
+def _cut(batch: Any, size: int, own: slice) -> Any:
+    def is_whole(value: Any) -> bool:
+        """What is cut as one, such as a list of images, rather than field by field."""
+        is_list = may_be_samples(value, is_whole_batch=value is batch) and len(value) == size
+        return is_list or isinstance(value, PackedSequence)
+
+    return map_leaves(partial(_cut_leaf, size=size, own=own), batch, is_whole)
+
+
+def _cut_leaf(leaf: Any, size: int, own: slice) -> Any:
+    if isinstance(leaf, PackedSequence):
+        return pack_sequence(unpack_sequence(leaf)[own], enforce_sorted=False)
+    is_sized = isinstance(leaf, list | tuple) or getattr(leaf, "ndim", 0) > 0
+    if not (is_sized and len(leaf) == size):
+        return leaf
+    part = leaf[own]
+    # torchvision's images and masks come out of indexing as plain tensors.
+    is_plain_now = isinstance(leaf, Tensor) and type(part) is not type(leaf) and not vars(leaf)
+    return part.as_subclass(type(leaf)) if is_plain_now else part
