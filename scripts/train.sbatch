@@ -1,9 +1,10 @@
 #!/bin/bash
 # One task per GPU: sbatch scripts/train.sbatch experiment=fashion_cnn
-# Options before the script's name replace these: sbatch --nodes=2 --ntasks-per-node=4 ...
+# Options before the script's name replace these:
+#   sbatch --nodes=2 --ntasks-per-node=4 --gpus-per-node=4 scripts/train.sbatch ...
 #SBATCH --nodes=1
 #SBATCH --ntasks-per-node=2
-##SBATCH --gpus-per-node=2
+#SBATCH --gpus-per-node=2
 #SBATCH --time=04:00:00
 #SBATCH --signal=USR1@120
 #SBATCH --requeue

@@ -1,5 +1,6 @@
 """Small tasks, data sets and callbacks. Tests also name them as `_target_`s."""
 
+import ctypes
 import os
 import random
 import signal
@@ -144,6 +145,10 @@ class Tripwire(Classifier):
             os.kill(os.getpid(), signal.SIGKILL)
         if action == "refuse":
             raise UsageError("No space left on device.")
+        if action == "block":  # in C, where no handler of Python's runs
+            mutex = ctypes.create_string_buffer(64)
+            for _ in range(2):
+                ctypes.CDLL(None).pthread_mutex_lock(mutex)
         while not (signals.received if action == "listen" else Path("go").exists()):
             time.sleep(0.01)
 

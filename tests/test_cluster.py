@@ -35,20 +35,39 @@ def assert_like_unbroken(shell, run, ranks):
     assert_same_run(shell.folder / "unbroken", run)
 
 
-def test_two_nodes_agree_on_one_config_seed_and_folder(shell):
+def two_nodes(shell):
+    """Each node's prefix. They are 10.9.0.1 and 10.9.0.2 on the interface `wire`."""
     (_, first), (pid, second) = namespace(shell), namespace(shell)
     wire = f"ip link add wire type veth peer name wire netns {pid}"
     shell.start(*first, *wire.split()).succeeds()
-    commands = []
     for node, inside in enumerate([first, second]):
         script = f"ip addr add 10.9.0.{node + 1}/24 dev wire; ip link set wire up"
         shell.start(*inside, "sh", "-c", script).succeeds()
+    return first, second
+
+
+def test_two_nodes_agree_on_one_config_seed_and_folder(shell):
+    commands = []
+    for node, inside in enumerate(two_nodes(shell)):
         where = f"--nnodes 2 --node-rank {node} --nproc-per-node {node + 1} --master-addr 10.9.0.1"
-        script = (*TORCHRUN, *where.split(), ROOT / "train.py", *RUN)
+        # As if only one of the nodes had counted a restart.
+        program = ("--no-python", "env", f"TORCHELASTIC_RESTART_COUNT={node}", sys.executable)
+        script = (*TORCHRUN, *where.split(), *program, ROOT / "train.py", *RUN)
         commands.append(shell.start(*inside, *script, GLOO_SOCKET_IFNAME="wire"))
     assert [command.succeeds().count("epoch 1/3") for command in commands] == [1, 0]
     (run,) = shell.folder.glob("logs/train/*")
     assert_like_unbroken(shell, run, 3)
+
+
+def test_a_failure_to_connect_names_the_interface(shell):
+    commands = []
+    for node, inside in enumerate(two_nodes(shell)):
+        env = {"RANK": str(node), "WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo"}
+        env |= {"MASTER_ADDR": "10.9.0.1", "MASTER_PORT": "29500"}
+        commands.append(shell.start(*inside, sys.executable, ROOT / "train.py", *RUN, **env))
+    # The rank that listens goes on waiting for two minutes.
+    first = wait_until(lambda: [command for command in commands if command.poll() is not None])[0]
+    first.is_refused("used the interface lo. Set GLOO_SOCKET_IFNAME", "lo, wire")
 
 
 def test_torchrun_restarts_a_killed_worker(shell):
@@ -91,7 +110,8 @@ StateSaveLocation={folder}/state
 SlurmdSpoolDir={folder}/spool
 SlurmctldPidFile={folder}/slurmctld.pid
 SlurmdPidFile={folder}/slurmd.pid
-NodeName={host} NodeAddr=127.0.0.1 CPUs=8
+GresTypes=gpu
+NodeName={host} NodeAddr=127.0.0.1 CPUs=8 Gres=gpu:2
 PartitionName=all Nodes=ALL Default=YES State=UP
 """
 
@@ -124,6 +144,8 @@ def slurm(tmp_path_factory):
     folder = tmp_path_factory.mktemp("slurm")
     host = socket.gethostname().partition(".")[0]
     (folder / "slurm.conf").write_text(SLURM_CONF.format(host=host, folder=folder))
+    # Slurm hands out any device files as GPUs. torch finds none, so the jobs run on the CPU.
+    (folder / "gres.conf").write_text("Name=gpu File=/dev/null\nName=gpu File=/dev/zero\n")
     (folder / "key").write_bytes(os.urandom(128))
     for name in ("state", "spool"):
         (folder / name).mkdir()
@@ -159,7 +181,8 @@ def test_an_sbatch_job_is_requeued_and_ends_the_same(shell, slurm, tasks, option
     shell.start(*slurm.prefix, *submit, PYTHON=sys.executable, TRIP="train:30:1:listen").succeeds()
     interrupt(shell, slurm, event)
     wait_until(lambda: not slurm.jobs())
-    assert "Continuing at step 30" in next(shell.folder.glob("slurm-*.out")).read_text()
+    output = next(shell.folder.glob("slurm-*.out")).read_text()
+    assert "Continuing at step 30" in output and "asked for no GPU" not in output
     (run,) = shell.folder.glob("logs/slurm/[!.]*")
     assert_like_unbroken(shell, run, 2)
 
@@ -174,4 +197,21 @@ def test_a_submitit_job_is_requeued_and_ends_the_same(shell, slurm, event):
     assert "val/acc" in command.succeeds()
     (run,) = shell.folder.glob("sweep/seed-5*")
     assert "Continuing at step 30" in (run / "train.log").read_text()
+    assert_like_unbroken(shell, run, 2)
+
+
+NO_LOCKS = """
+#include <errno.h>
+extern "C" int flock(int, int) { errno = ENOSYS; return -1; }
+"""
+
+
+def test_srun_needs_no_flock_and_says_that_it_has_no_gpu(shell, slurm):
+    need(shutil.which("g++"), "needs g++")
+    (shell.folder / "no_locks.cc").write_text(NO_LOCKS)
+    shell.start("g++", "-shared", "-fPIC", "-o", "no_locks.so", "no_locks.cc").succeeds()
+    program = ("env", f"LD_PRELOAD={shell.folder}/no_locks.so", sys.executable, ROOT / "train.py")
+    output = shell.start(*slurm.prefix, "srun", "-n2", *program, *RUN).succeeds()
+    assert output.count("asked for no GPU, and runs on the CPU") == 1
+    (run,) = shell.folder.glob("logs/train/*")
     assert_like_unbroken(shell, run, 2)

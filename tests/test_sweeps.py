@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import sys
 import time
 
 import pytest
@@ -11,6 +12,7 @@ from harness import (
     assert_same_run,
     checkpoint_of,
     contents_of,
+    need_namespaces,
     result_of,
     rows_of,
     wait_until,
@@ -18,9 +20,11 @@ from harness import (
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hypothesis import given
 from hypothesis import strategies as st
+from omegaconf import OmegaConf
 
 from torchbed.app.config.overrides import quote
 from torchbed.app.sweep import folder_name
+from torchbed.utils.errors import UsageError
 
 SWEEP = ("-m", "trainer.max_epochs=2", "hydra.sweep.dir=sweep")
 SEARCH = (*SWEEP, "hparams_search=optuna", "seed=0")
@@ -237,3 +241,76 @@ def test_a_search_under_ddp(shell):
         saved = checkpoint_of(shell.folder / "sweep" / trial.user_attrs["folder"])
         assert saved["config"]["model"]["optimizer"]["lr"] == trial.params["model.optimizer.lr"]
         assert len(saved["ranks"]) == 2
+
+
+def states(shell):
+    return [trial.state.name for trial in trials(shell).trials]
+
+
+@pytest.mark.slow
+def test_a_killed_trial_is_retried_at_the_next_start(shell):
+    search = (*SEARCH, TRIPPED, "hydra.sweeper.n_trials=2")
+    assert "1 trial(s) failed for reasons outside" in shell.train(
+        *search, TRIP="val:4:0:kill"
+    ).exits(1)
+    assert states(shell) == ["RUNNING", "COMPLETE"]
+    shell.train(*search).succeeds()
+    assert states(shell) == ["COMPLETE"] * 2 and statuses(shell) == ["finished"] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", ["300k", "1500k"])
+def test_a_full_disk_costs_a_search_no_budget(shell, size):
+    need_namespaces()
+    search = (*SEARCH, "hydra.sweeper.n_trials=4", "callbacks.provenance.snapshot=false")
+    mount = f"mkdir sweep; mount -t tmpfs -o size={size} tmpfs sweep"
+    script = f'{mount}; "$@"; status=$?; cp -r sweep copy; exit $status'
+    train = (sys.executable, ROOT / "train.py", *search)
+    output = shell.start("unshare", "-m", "sh", "-c", script, "sh", *train).exits(1)
+    assert "No space left" in output and "Traceback" not in output
+    (shell.folder / "copy").rename(shell.folder / "sweep")
+    shell.train(*search).succeeds()
+    assert states(shell).count("COMPLETE") == 4 and statuses(shell) == ["finished"] * 4
+
+
+TPE = {"_target_": "optuna.samplers.TPESampler", "seed": 0}
+SAMPLERS = {
+    **{
+        name: {}
+        for name in ("TPE", "Random", "Grid", "BruteForce", "QMC", "GP", "NSGAII", "NSGAIII")
+    },
+    "PartialFixed": {"fixed_params": {}, "base_sampler": TPE},
+}
+
+
+@pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning")
+@pytest.mark.parametrize("name", SAMPLERS)
+@pytest.mark.parametrize("first", ["range(0,3)", "interval(0,1)"])
+def test_every_sampler_goes_on_after_a_restart_and_repeats_no_point(name, first):
+    optuna = pytest.importorskip("optuna")
+    from torchbed.app.sweep.dimension import Dimension
+    from torchbed.app.sweep.sampling import Sampling
+
+    parsed = OverridesParser.create().parse_overrides([f"a={first}", "b=x,y"])
+    space = {each.key_or_group: Dimension(each) for each in parsed}
+    config = OmegaConf.create(
+        {**TPE, "_target_": f"optuna.samplers.{name}Sampler", **SAMPLERS[name]}
+    )
+    study, is_finite = optuna.create_study(), first.startswith("range")
+    if name in ("Grid", "BruteForce") and not is_finite:
+        with pytest.raises(UsageError):
+            Sampling(config, space).ask(study, [])
+        return
+    for _ in range(8):
+        if trial := Sampling(config, space).ask(study, [each.params for each in study.trials]):
+            study.tell(trial.number, trial.params["a"])
+    points = [tuple(sorted(trial.params.items())) for trial in study.trials]
+    assert len(points) == len(set(points)) == (6 if is_finite else 8)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["Grid", "BruteForce"])
+def test_a_search_ends_with_its_samplers_last_point(shell, name):
+    sampler = f"hydra.sweeper.sampler._target_=optuna.samplers.{name}Sampler"
+    shell.train(*SEARCH, sampler, "model.optimizer.lr=0.01,0.02", "data.batch_size=256").succeeds()
+    assert states(shell) == ["COMPLETE"] * 2

@@ -1,6 +1,7 @@
 """Turns a collective's timeout into an error that names the rank which didn't come."""
 
 import os
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,6 +13,10 @@ from torchbed.utils.text import list_some
 
 ANSWER_SECONDS = 5  # for the ranks that were waiting too
 
+# gloo's errors are plain RuntimeErrors, which only their text tells apart.
+_TIMEOUT = re.compile("Timed out waiting|Application timeout")
+_FROM_GLOO = re.compile("gloo/transport|caused pair closure")
+
 
 @contextmanager
 def naming_hung_ranks() -> Iterator[None]:
@@ -22,10 +27,9 @@ def naming_hung_ranks() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        # Only the text tells gloo's errors, and a timeout among them.
-        if rendezvous.store is None or "gloo/transport" not in str(error):
+        if rendezvous.store is None or not _FROM_GLOO.search(str(error)):
             raise
-        if (hung := _hung_ranks("Timed out" in str(error))) is None:
+        if (hung := _hung_ranks(bool(_TIMEOUT.search(str(error))))) is None:
             raise
         who = f"Rank {list_some(list(map(str, hung)))} hangs, or is slow"
         raise SystemFault(

@@ -17,6 +17,8 @@ from torchbed.utils.nested import flatten, lookup
 try:
     import mlflow
     from mlflow.entities import Metric, Param
+    from mlflow.exceptions import RestException
+    from requests import exceptions
 except ImportError:
     raise missing_extra("mlflow") from None
 
@@ -26,13 +28,13 @@ _IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEO
 
 
 @contextmanager
-def _noticing_outages() -> Iterator[None]:
+def _noticing_outages(is_artifact: bool = False) -> Iterator[None]:
     added = {name: value for name, value in _IMPATIENT.items() if name not in os.environ}
     os.environ.update(added)
     try:
         yield
     except Exception as error:
-        if _is_outage(error):
+        if _is_outage(error, is_artifact):
             raise ConnectionError(str(error)) from error
         raise
     finally:
@@ -40,14 +42,15 @@ def _noticing_outages() -> Iterator[None]:
             del os.environ[name]
 
 
-def _is_outage(error: Exception) -> bool:
+def _is_outage(error: Exception, is_artifact: bool = False) -> bool:
     """The server can't be reached or is overloaded, as opposed to refusing this one request."""
-    chain: list[Any] = [error, error.__cause__ or error.__context__]
-    for each in chain:
-        if type(each).__module__ == "requests.exceptions":
-            status = getattr(each.response, "status_code", 503)
-            return not isinstance(each, ValueError) and (status in (408, 429) or status > 500)
-    return False
+    kinds = (exceptions.ConnectionError, exceptions.Timeout, exceptions.RetryError)
+    if any(isinstance(each, kinds) for each in (error, error.__cause__, error.__context__)):
+        # A server that can't store files must not hold up the rows behind them for good.
+        return not (is_artifact and "too many 500" in str(error))
+    is_answer = isinstance(error, RestException) or str(error).startswith("API request to endpoint")
+    status = error.get_http_status_code() if is_answer else 0  # type: ignore[attr-defined]
+    return status == 429 or status > 500 or (status == 500 and not is_artifact)
 
 
 class MLflowLogger(Logger):
@@ -94,11 +97,11 @@ class MLflowLogger(Logger):
         metrics = [Metric(self._name(name), value, now, step) for name, value in scalars.items()]
         self.client.log_batch(self.run_id, metrics=metrics)
 
-    @_noticing_outages()
+    @_noticing_outages(is_artifact=True)
     def log_image(self, name: str, image: Tensor, step: int) -> None:
         self.client.log_image(self.run_id, as_pixels(image), f"{self._name(name)}/{step:08d}.png")
 
-    @_noticing_outages()
+    @_noticing_outages(is_artifact=True)
     def log_text(self, name: str, text: str, step: int) -> None:
         self.client.log_text(self.run_id, text, f"{self._name(name)}/{step:08d}.txt")
 

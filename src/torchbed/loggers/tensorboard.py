@@ -41,12 +41,9 @@ class TensorBoardLogger(Logger):
                     with replacing(events / name) as copy:
                         shutil.copyfile(earlier, copy)
         for path in events.glob(FILES):
-            if path.name not in self.sizes:
-                path.unlink()
-                continue
             own_file(path, signature=VERSION.encode())
-            if path.exists():
-                os.truncate(path, min(self.sizes[path.name], path.stat().st_size))
+            if path.is_file():  # never deleted: a running TensorBoard would get stuck at it
+                os.truncate(path, min(self.sizes.get(path.name, 0), path.stat().st_size))
         self.name = f"events.out.tfevents.{len(self.sizes):04d}.{time.time_ns()}.run"
         self.file = (events / self.name).open("xb", buffering=0)
         self._write(file_version=VERSION)

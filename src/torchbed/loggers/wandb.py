@@ -1,4 +1,6 @@
 import html
+import logging
+import os
 import uuid
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,6 +17,11 @@ try:
     import wandb
 except ImportError:
     raise missing_extra("wandb") from None
+
+log = logging.getLogger(__name__)
+
+# By itself, W&B waits for its server 90 seconds at the start, and for ever at the end.
+_TIMEOUTS = {"WANDB_INIT_TIMEOUT": "20", "WANDB_FINISH_TIMEOUT": "30"}
 
 
 class WandbLogger(Logger):
@@ -36,28 +43,37 @@ class WandbLogger(Logger):
         for inner in folder.glob("wandb/*/"):
             if inner.name != "latest-run":  # W&B's own link, which it replaces
                 own_folder(inner)
+        for name, seconds in _TIMEOUTS.items():
+            os.environ.setdefault(name, seconds)
         try:
-            with signals.shielded():  # its service must outlive a Ctrl-C, to close the run
-                self.run = wandb.init(
-                    project=self.project,
-                    entity=self.entity,
-                    mode="offline" if self.offline else None,
-                    id=self.run_id,
-                    resume=None if self.offline else "allow",
-                    name=folder.name,
-                    group=config.get("name"),
-                    tags=[str(tag) for tag in config.get("tags", ())],
-                    config=config,
-                    dir=folder,
-                    reinit="create_new",
-                    settings=wandb.Settings(console="off"),
-                )
+            try:
+                self._open_run(folder, config, self.offline)
+            except wandb.errors.CommError as error:
+                log.warning("W&B is down, so the run stays on disk for `wandb sync`: %s", error)
+                self._open_run(folder, config, offline=True)
         except wandb.Error as error:
             raise UsageError(
                 f"W&B can't start: {error}\nOr set logger.wandb.offline=true."
             ) from error
         # W&B's own step can't go back, and a run that was killed repeats some steps.
         self.run.define_metric("*", step_metric="global_step")
+
+    def _open_run(self, folder: Path, config: dict[str, Any], offline: bool) -> None:
+        with signals.shielded():  # its service must outlive a Ctrl-C, to close the run
+            self.run = wandb.init(
+                project=self.project,
+                entity=self.entity,
+                mode="offline" if offline else None,
+                id=self.run_id,
+                resume=None if offline else "allow",
+                name=folder.name,
+                group=config.get("name"),
+                tags=[str(tag) for tag in config.get("tags", ())],
+                config=config,
+                dir=folder,
+                reinit="create_new",
+                settings=wandb.Settings(console="off"),
+            )
 
     def log_scalars(self, scalars: dict[str, float], step: int, epoch: int) -> None:
         self.run.log({**scalars, "global_step": step, "epoch": epoch})

@@ -1,6 +1,7 @@
 """Bounds on a config's depth and size. A few lines of YAML can stand for billions of values."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +44,7 @@ def read_bounded_yaml(path: Path) -> str:
     anchors: dict[str, tuple[int, int, int]] = {}  # each one's height, values and characters
     opened: list[tuple[str | None, int, int]] = []  # each collection's anchor, and the tally then
     deepest = [0]  # the greatest depth reached in the file, and in each open collection
-    for event in yaml.parse(text, SAFE_LOADER):
+    for event in _events(text, path):
         size = 0, 0, 0
         if isinstance(event, yaml.ScalarEvent):
             size = 0, 1, len(event.value)
@@ -66,6 +67,15 @@ def read_bounded_yaml(path: Path) -> str:
         tally.add(len(opened) + size[0], *size[1:])
         deepest[-1] = max(deepest[-1], len(opened) + size[0])
     return text
+
+
+def _events(text: str, path: Path) -> Iterator[yaml.Event]:
+    try:
+        yield from yaml.parse(text, SAFE_LOADER)
+    except yaml.MarkedYAMLError as error:
+        if "nesting depth" in str(error.problem):  # libyaml looks ahead, and has a limit too
+            _Tally(path).add(MAX_DEPTH + 1, 0, 0)
+        raise
 
 
 def check_bounds(tree: Any, source: object) -> None:

@@ -166,7 +166,7 @@ def follow_renaming(config: dict[str, Any]) -> dict[str, Any]:
     old, new = (str(name).partition(".")[0] for name in (config.get("_target_"), __name__))
     if old != new:
         for _, node in nodes(config):
-            if str(node.get("_target_")).startswith(f"{old}."):
+            if isinstance(node.get("_target_"), str) and node["_target_"].startswith(f"{old}."):
                 node["_target_"] = new + node["_target_"].removeprefix(old)
     return config
 

@@ -43,8 +43,8 @@ def check_kinds(stored: Config) -> None:
         takes_object = is_below(key, GROUPS) and key not in ("callbacks", "logger")
         if not takes_object or (wanted and not _may_be(locate(key, node["_target_"]), wanted)):
             raise UsageError(
-                f"The stored config puts {printable(node['_target_'])} at {printable(key)}, which "
-                f"takes {f'a {wanted}' if wanted else 'a plain value'}. Type another for that key."
+                f"The stored config puts {printable(node['_target_'])} at {printable(key)}, but "
+                f"that is no {wanted or 'plain value'}. Type another for that key."
             )
 
 

@@ -17,6 +17,7 @@ from torchbed.app.config.paths import make_absolute, rebase, require
 from torchbed.app.config.trust import check_trust
 from torchbed.app.config.values import Config
 from torchbed.utils.errors import UsageError
+from torchbed.utils.hints import check_value
 from torchbed.utils.limits import TooLarge, check_bounds
 from torchbed.utils.nested import assign, join_key, lookup, nodes
 from torchbed.utils.runs import Run, find_checkpoint, follow_renaming, real_path
@@ -29,6 +30,7 @@ _FORMS: dict[str, Any] = {
     "callbacks": dict | None,
     "logger": dict | None,
 }
+_HYDRA_FORMS: dict[Any, type] = {"_target_": str, "_args_": list}
 
 
 class Stored(NamedTuple):
@@ -52,7 +54,9 @@ def read(path: str, prefer: str) -> Stored:
         saved = checkpoints.read(checkpoint)
         config = saved["config"]
     check_form(config, checkpoint or path)
-    return Stored(follow_renaming(config), checkpoint, saved.get("evaluating_callbacks", []))
+    names = saved.get("evaluating_callbacks")
+    evaluating = [name for name in names if isinstance(name, str)] if type(names) is list else []
+    return Stored(follow_renaming(config), checkpoint, evaluating)
 
 
 def adopt(stored: Config, composed: Config, typed: Sequence[str], cwd: str) -> Config:
@@ -67,6 +71,7 @@ def adopt(stored: Config, composed: Config, typed: Sequence[str], cwd: str) -> C
         config["name"] = composed["name"]
     _find_data(config, lookup(stored, "paths.data_dir"), "paths.data_dir" in map(key_of, typed))
     own_keys = apply_typed(config, composed, typed)
+    check_value("trusted_targets", config["trusted_targets"], list[str])
     mask_retyped(config, stored)
     foreign = _stored_part(config, composed, own_keys)
     check_trust(foreign, config["trusted_targets"])
@@ -120,8 +125,9 @@ def check_form(config: object, source: object) -> None:
     for key, node in nodes(config):
         for name, value in node.items():
             is_name = isinstance(name, str | float | int) and (bool(key) or isinstance(name, str))
-            is_arguments = name != "_args_" or isinstance(value, list)
-            if not (is_name and is_arguments and _is_plain(value)):
+            if not (
+                is_name and isinstance(value, _HYDRA_FORMS.get(name, object)) and _is_plain(value)
+            ):
                 wrong.append(join_key(key, name))
     if wrong:
         raise UsageError(printable(f"{source} has a damaged config, at {wrong[0]}. Restore it."))

@@ -41,7 +41,7 @@ def check_trust(stored: Config, trusted: Sequence[str]) -> None:
 def trust_override(config: Config) -> str:
     """The override with which the user's own config loads again, if it needs one."""
     trusted = config["trusted_targets"]
-    names = [node["_target_"] for _, node in nodes(config) if "_target_" in node]
+    names = [str(node["_target_"]) for _, node in nodes(config) if "_target_" in node]
     own = [name for name in dict.fromkeys(names) if not is_below(name, trusted)]
     default = read_yaml(CONF / "train.yaml")[1]["trusted_targets"]
     return _override([*trusted, *own]) if own or list(trusted) != default else ""

@@ -40,6 +40,8 @@ def resolve(composed: DictConfig, hydra: DictConfig) -> Config:
     except OmegaConfBaseException as error:
         problem = advice_for_error(error) or str(error).splitlines()[0]
         raise UsageError(f"{error.full_key}: {problem}") from error
+    if "_target_" not in config:
+        raise UsageError("The config has no _target_. Keep the one in conf/train.yaml.")
     check_bounds(config, "The config")
     mask_secrets(config, OmegaConf.to_container(composed))
     for group, names in ADDED_KEYS.items():

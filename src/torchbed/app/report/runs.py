@@ -105,8 +105,8 @@ def _read(folder: Path) -> RunSummary:
         raise UsageError(f"{folder} lacks {'config.yaml' if result else 'result.json'}.")
     try:
         metrics = {k: math.nan if x is None else float(x) for k, x in result["metrics"].items()}
-        roles = {key: list(map(str, names)) for key, names in keys.get("roles", {}).items()}
-        defaults = dict(keys.get("defaults", {}))
+        roles = {str(key): list(map(str, names)) for key, names in keys.get("roles", {}).items()}
+        defaults = {str(key): value for key, value in keys.get("defaults", {}).items()}
         floats = set(keys.get("floats", ()))
         status = str(result["status"])
     except (KeyError, AttributeError, TypeError, ValueError):

@@ -60,7 +60,7 @@ class WeightedDataParallel(nn.DataParallel[WeightedStep]):
         # A checkpoint holds the generators of the host and of the first device only.
         for device in [each for each in devices[1:] if each.type == "cuda"]:
             torch.cuda.default_generators[device.index].manual_seed(int(torch.randint(2**62, ())))
-        parts = divide(inputs[0], devices)
+        parts = divide(inputs[0], devices, None if "hidden" in kwargs else kwargs["batch_weight"])
         counts = even_counts(count_samples(inputs[0])[0], len(parts))
         own_kwargs = [dict(kwargs) for _ in parts]
         for index, own in enumerate(own_kwargs):
