@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from torchbed.app.config.masking import say_what_is_masked, stored_form, stored_form
+from torchbed.app.config.masking import say_what_is_masked, stored_form
 from torchbed.app.run import changes
 from torchbed.app.run.commands import short_path
 from torchbed.app.run.plan import Plan
@@ -52,7 +52,6 @@ class Record(Callback):
         if limit := ended_by(self.settings, progress, progress.seconds):
             changes.refuse_too_late(changed, config, limit, progress.step)
         changes.record_changes(changed, config, progress.step, bool(context.schedulers))
-        context.config.update(stored_form(config))
         context.config.update(stored_form(config))
 
     def _follow_sweep(self) -> None:

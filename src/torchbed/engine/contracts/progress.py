@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchbed.engine import devices
+
 from torchbed.utils.errors import UsageError, warn_once
 
 
@@ -80,7 +82,7 @@ class TaskProgress:
         return {"step": self._step, "epoch": self._epoch, **totals}
 
     def keep_tensors_on(self, device: torch.device) -> None:
-        exact = torch.float32 if device.type == "mps" else torch.float64
+        exact = torch.float64 if devices.has_float64(device) else torch.float32
         dtypes = {"step": torch.long, "epoch": torch.long, "fraction": exact}
         self._tensors = {n: torch.zeros((), dtype=t, device=device) for n, t in dtypes.items()}
         self._fill_tensors()
