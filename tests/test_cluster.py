@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -68,6 +69,17 @@ def test_a_failure_to_connect_names_the_interface(shell):
     # The rank that listens goes on waiting for two minutes.
     first = wait_until(lambda: [command for command in commands if command.poll() is not None])[0]
     first.is_refused("used the interface lo. Set GLOO_SOCKET_IFNAME", "lo, wire")
+
+
+def test_a_stop_signal_ends_a_rank_that_waits_for_the_others_to_start(shell):
+    env = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
+    _, inside = namespace(shell)
+    command = shell.start(
+        *inside, sys.executable, ROOT / "train.py", "trainer.stop_timeout=1", **env
+    )
+    wait_until(lambda: ":29500" in shell.start(*inside, "ss", "-ltn").succeeds())
+    os.kill(command.pid, signal.SIGTERM)
+    assert "trainer.stop_timeout" in command.exits(143)
 
 
 def test_torchrun_restarts_a_killed_worker(shell):

@@ -32,6 +32,7 @@ from torchbed.app.run.training_plan import TrainingPlan
 from torchbed.utils.errors import UsageError
 from torchbed.utils.nested import flatten, nodes
 from torchbed.utils.runs import Run
+from torchbed.utils.settings import time_limits
 
 fuzz = settings(max_examples=int(os.environ.get("TORCHBED_FUZZ", 12)))
 
@@ -85,7 +86,7 @@ def plan(kind, config, folder):
         made = kind.make(config, config.hydra, folder)
         with claimed(made):
             check_targets(made.graph_to_build())
-            made.time_limits()
+            time_limits(made.config["trainer"])
             if made.is_done:
                 log_summary(made, Outcome("finished", made.run.result))
     except UsageError as error:

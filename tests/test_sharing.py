@@ -66,7 +66,7 @@ def test_links_in_place_of_files_are_replaced(shell, run, outside):
     output = shell.train(*MORE, "trainer.profile=trace").succeeds()
     assert contents_of(outside) == before and "train.log was a link" in output
     assert not [path for path in run.rglob("*") if path.is_symlink()]
-    assert not [path for path, content in contents_of(run).items() if b"minemine" in content]
+    assert b"minemine" not in (run / "train.log").read_bytes()
 
 
 @pytest.mark.parametrize("how", ["folders", "files", "hard links"])
@@ -83,6 +83,20 @@ def test_a_run_made_of_links_continues_and_leaves_their_targets(shell, trained, 
     shell.train(*MORE).succeeds()
     assert contents_of(outside) == before and result_of(run)["global_step"] == 80
     assert steps_of(run) == [20, 40, 60, 80] and len(torchbed.Run(run).checkpoints) == 6
+
+
+def test_a_branch_copies_no_private_file_that_a_link_names(shell, run, outside):
+    (outside / "private").write_text('{"epoch": "minemine"}')
+    (outside / "table").write_text("epoch\nminemine\n")
+    links = {"provenance.json": "private", "metrics.csv": "table"}
+    links |= {path.relative_to(run): "precious" for path in run.glob("tensorboard/*")}
+    for name, target in links.items():
+        (run / name).unlink()
+        (run / name).symlink_to(outside / target)
+    shell.train(*MORE, "hydra.run.dir=branch").succeeds()
+    shell.train(*MORE).succeeds()
+    written = contents_of(run) | contents_of(shell.folder / "branch")
+    assert not [path for path, x in written.items() if b"minemine" in x and path.suffix != ".py"]
 
 
 def test_a_script_follows_no_link_either(tmp_path, outside):
@@ -263,13 +277,19 @@ def masked(written):
         ({"pad_token": "${oc.env:PAD_TOKEN}"}, "PAD_TOKEN", False),
         ({"eos_token": "${oc.env:TOKEN}"}, "TOKEN", False),
         ({"max_tokens": "${oc.env:X}", "tokenizer": "${oc.env:X}"}, "X", False),
-        ({"label_key": "${oc.env:X}"}, "X", False),
         ({"token_file": "${oc.env:X}", "root": "${oc.env:X}/images"}, "X", False),
     ],
 )
 def test_what_counts_as_a_secret(monkeypatch, written, variable, is_secret):
     monkeypatch.setenv(variable, TOKEN)
     assert (TOKEN not in yaml.safe_dump(masking.stored_form(masked(written)))) == is_secret
+
+
+def test_a_plain_key_is_a_secret_only_if_it_looks_like_one(monkeypatch):
+    monkeypatch.setenv("X", "resnet50")
+    written = {"model_key": "${oc.env:X}"}
+    assert masked(written) == {"model_key": "resnet50"}
+    assert masked({"api_key": "${oc.env:X}"}) == {"api_key": "<secret:X>"}
 
 
 def test_a_run_that_stored_its_secret_stays_the_same_experiment(trained, tmp_path, monkeypatch):

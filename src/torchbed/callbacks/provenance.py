@@ -15,6 +15,7 @@ import torch
 from torchbed.engine import Callback, Context
 from torchbed.utils import sources
 from torchbed.utils.files import replacing, write_json
+from torchbed.utils.links import own_folder
 from torchbed.utils.nested import flatten
 
 PACKAGES = ("torchbed", "torch", "torchvision", "torchmetrics", "numpy", "pillow", "hydra-core")
@@ -33,13 +34,20 @@ class Provenance(Callback):
         if not (context.folder and context.is_main):
             return
         path, record = context.folder / "provenance.json", _describe(context)
-        first: dict[str, Any] = {}
-        with suppress(OSError, ValueError):
-            first = json.loads(path.read_text(encoding="utf-8"))
+        first = _earlier_record(path)
         if self.snapshot:
             record |= _copy_source(context, context.folder, first.get("source_hash"))
         continued = [*first.get("continued", []), record]
         write_json(path, {**first, "continued": continued} if first else record)
+
+
+def _earlier_record(path: Path) -> dict[str, Any]:
+    """Empty if the file holds anything else: it may be a link to a private one."""
+    with suppress(OSError, ValueError, RecursionError):
+        record = json.loads(path.read_text(encoding="utf-8")) if path.is_file() else None
+        if isinstance(record, dict) and {"command", "packages"} <= record.keys():
+            return record if isinstance(record.get("continued", []), list) else {}
+    return {}
 
 
 def _describe(context: Context) -> dict[str, Any]:
@@ -77,6 +85,7 @@ def _copy_source(context: Context, folder: Path, first_hash: str | None) -> dict
     is_first = first_hash == digest or not (folder / "code").exists()
     name = "code" if is_first else f"code-{digest}"
     if not (folder / name).exists():
+        own_folder(folder / name)
         with replacing(folder / name) as copy:
             for inner in {os.path.dirname(relative) for relative in files}:
                 (copy / inner).mkdir(parents=True, exist_ok=True)

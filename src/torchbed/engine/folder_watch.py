@@ -4,6 +4,7 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
+from torchbed.engine.contracts import Context
 from torchbed.utils.errors import FolderGone
 from torchbed.utils.files import write_text
 from torchbed.utils.links import own_folder
@@ -16,12 +17,14 @@ class FolderWatch:
     and the curves.
     """
 
-    def __init__(self, folder: Path | None) -> None:
-        self.folder = folder  # None on the ranks that write nothing
+    def __init__(self, context: Context) -> None:
+        self.folder, self.parent = context.folder if context.is_main else None, context.parent
         self._marker: Path | None = None
 
     def __enter__(self) -> None:
         if self.folder:
+            if self.parent and self.folder in self.parent.parents and not self.parent.exists():
+                raise _gone(self.folder)  # during the set-up
             own_folder(checkpoints := self.folder / "checkpoints", keep="*.ckpt")
             for stale in checkpoints.glob(".in-use-*"):
                 stale.unlink()
@@ -38,8 +41,12 @@ class FolderWatch:
 
     def check(self) -> None:
         if self._marker and not self._marker.exists():
-            gone = self._marker.parent if self._marker.parents[1].exists() else self.folder
-            raise FolderGone(
-                f"{gone} was deleted or moved while the run was using it. If it was moved, "
-                "continue it there with ckpt_path."
-            )
+            checkpoints = self._marker.parent
+            raise _gone(checkpoints if checkpoints.parent.exists() else checkpoints.parent)
+
+
+def _gone(folder: Path) -> FolderGone:
+    return FolderGone(
+        f"{folder} was deleted or moved while the run was using it. If it was moved, continue it "
+        "there with ckpt_path."
+    )

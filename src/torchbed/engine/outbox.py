@@ -41,36 +41,31 @@ class Outbox:
 
     def _deliver(self) -> None:
         while self._waiting:
-            (method, args), started = self._waiting[0], time.monotonic()
-            try:
-                getattr(self.logger, method)(*args)
-            except Exception as error:
-                log.debug("Logger %s failed", self.name, exc_info=True)
-                if isinstance(error, ConnectionError | TimeoutError):
-                    self._warn("Logger %s is down, and its rows wait for it: %s", error)
-                    return self._back_off()
-                if method == "start":
-                    self._fail_to_start(error)
-                    return None
-                self._warn("Logger %s failed, and training goes on: %s", error)
-                if time.monotonic() - started > SLOW_FAILURE:
-                    self._waiting.popleft()
-                    return self._back_off()
-            self._waiting.popleft()
+            if not self._try_first():
+                self._pause = max(2 * self._pause, FIRST_PAUSE)
+                self._next_attempt = time.monotonic() + self._pause
+                return
         self._pause, self._waiting_media = 0, 0
-        return None
 
-    def _fail_to_start(self, error: Exception) -> None:
-        """At the run's start that is the user's to mend. After an outage it is too late."""
-        if not self._pause:
-            self._waiting.clear()
-            raise error
-        self._warn("Logger %s failed, and training goes on: %s", error)
-        self._back_off()
-
-    def _back_off(self) -> None:
-        self._pause = max(2 * self._pause, FIRST_PAUSE)
-        self._next_attempt = time.monotonic() + self._pause
+    def _try_first(self) -> bool:
+        """Makes the oldest call, and says whether to go on with the next."""
+        (method, args), started = self._waiting[0], time.monotonic()
+        try:
+            getattr(self.logger, method)(*args)
+        except (ConnectionError, TimeoutError) as error:
+            self._warn("Logger %s is down, and its rows wait for it: %s", error)
+            return False
+        except Exception as error:
+            if method == "start" and not self._pause:
+                raise  # the run hasn't begun, so the user can still mend it
+            log.debug("Logger %s failed", self.name, exc_info=True)
+            self._warn("Logger %s failed, and training goes on: %s", error)
+            if method == "start":
+                return False
+            self._waiting.popleft()
+            return time.monotonic() - started < SLOW_FAILURE
+        self._waiting.popleft()
+        return True
 
     def _warn(self, message: str, detail: object) -> None:
         if message not in self._warned:

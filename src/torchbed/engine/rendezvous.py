@@ -17,6 +17,7 @@ from torchbed.utils.files import write_text
 from torchbed.utils.text import list_some
 
 ADDRESS_FILE = "address-file://"  # an `init_method`: the main rank writes its address there
+START_SECONDS = 120  # the least wait for a rank to start: importing torch from a busy disk is slow
 CONNECT_SECONDS = 30  # counted once all ranks are known to be there
 
 store: Any = None  # the keys that this attempt's ranks share, while they are joined
@@ -28,6 +29,7 @@ def join_ranks(init_method: str = "env://", seconds: float = 1800) -> None:
     size = int(os.environ.get("WORLD_SIZE", 1))
     if size == 1 or dist.is_initialized():
         return
+    seconds = max(seconds, START_SECONDS)
     rank, timeout = int(os.environ["RANK"]), timedelta(seconds=seconds)
     try:
         if init_method.startswith(ADDRESS_FILE):

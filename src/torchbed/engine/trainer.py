@@ -159,7 +159,7 @@ def _make_loop(
     if isinstance(cursor, TimeChunkCursor):
         updater = TruncatedBPTT(updater, cursor, task)
     evaluator = Evaluator(context.data, strategy, hooks, cursor.feed)
-    folder_watch = FolderWatch(context.folder if runtime.is_main else None)
+    folder_watch = FolderWatch(context)
     metrics = MetricBuffer(context, runtime, loggers, folder_watch)
 
     # A checkpoint keeps each part's state under its name, beside the task and the progress.

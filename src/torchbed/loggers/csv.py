@@ -11,7 +11,7 @@ from torch import Tensor
 from torchbed.engine import Logger
 from torchbed.engine.loggable import as_pixels
 from torchbed.utils.files import replacing, write_text
-from torchbed.utils.links import own_folder
+from torchbed.utils.links import has_signature, own_folder
 
 
 class CSVLogger(Logger):
@@ -75,6 +75,6 @@ class CSVLogger(Logger):
 
 
 def _read(path: Path) -> Iterator[dict[str, Any]]:
-    if path.is_file():
+    if has_signature(path, b"step"):  # else it may be a link to a private file
         with path.open(encoding="utf-8-sig", newline="") as file:
             yield from csv.DictReader(file)

@@ -13,7 +13,7 @@ from torch.utils.tensorboard import summary
 
 from torchbed.engine import Logger
 from torchbed.utils.files import replacing
-from torchbed.utils.links import own_file, own_folder
+from torchbed.utils.links import has_signature, own_file, own_folder
 from torchbed.utils.nested import flatten
 
 FILES = "events.out.tfevents.*.run"
@@ -37,7 +37,7 @@ class TensorBoardLogger(Logger):
         events.mkdir(parents=True, exist_ok=True)
         if source and source != folder:  # a branch starts with its source's curves
             for name in self.sizes:
-                if (earlier := source / "tensorboard" / name).is_file():
+                if has_signature(earlier := source / "tensorboard" / name, VERSION.encode()):
                     with replacing(events / name) as copy:
                         shutil.copyfile(earlier, copy)
         for path in events.glob(FILES):

@@ -16,12 +16,12 @@ log = logging.getLogger(__name__)
 def own_file(path: Path, signature: bytes | None = None) -> None:
     """Call it before changing a file in place. `replacing` needs none: it follows no link.
 
-    A linked file is copied only if it begins with `signature` in it. Any other might be a private
-    one, which would then be shared with the run.
+    A linked file is copied only if it has the `signature`. Any other might be a private one,
+    which would then be shared with the run.
     """
     if path.is_symlink():
         with _replacing_link(path) as target:
-            if signature and target.is_file() and signature in _beginning_of(target):
+            if signature and has_signature(target, signature):
                 _copy(target, path)
     elif path.is_file():
         if path.stat().st_nlink > 1:  # as `cp -al` leaves it
@@ -39,17 +39,20 @@ def own_folder(path: Path, keep: str | None = None) -> None:
                 (path / each.name).symlink_to(each)
 
 
+def has_signature(path: Path, signature: bytes) -> bool:
+    """Whether it is a file with these bytes near its beginning."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return signature in file.read(64)
+
+
 @contextmanager
 def _replacing_link(path: Path) -> Iterator[Path]:
     target = Path(os.path.realpath(path))
     path.unlink()
     yield target
     log.warning("%s", printable(f"{path} was a link, and is replaced. {target} stays as it is."))
-
-
-def _beginning_of(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(64)
 
 
 def _copy(source: Path, target: Path) -> None:

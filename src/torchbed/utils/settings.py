@@ -4,8 +4,9 @@
 """
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Literal, get_type_hints
+from typing import Annotated, Any, Literal, get_type_hints
 
 from torchbed.utils.errors import UsageError
 from torchbed.utils.hints import Amount, Count, Fraction, Positive, Range, check_value
@@ -71,6 +72,11 @@ class Settings:
                 f"trainer.compile={self.compile} uses CUDA graphs, which overwrite accumulated "
                 "gradients. Use trainer.compile=true with trainer.accumulate_grad_batches."
             )
+
+
+def time_limits(trainer: Mapping[str, Any]) -> Settings:
+    """For the processes around a trainer, which need its two timeouts before it is built."""
+    return Settings(**{key: trainer[key] for key in ("timeout", "stop_timeout") if key in trainer})
 
 
 def _seconds(name: str, duration: float | str | None) -> float | None:

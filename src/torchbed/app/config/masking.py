@@ -23,13 +23,12 @@ SHORTEST = 4  # a shorter value would be found in other texts by chance
 _VARIABLE = re.compile(r"\$\{\s*oc\.env\s*:\s*['\"]?(\w+)")
 _PASSWORD_IN_URL = re.compile(r"://[^/@\s:]*:([^/@\s]+)@")
 _SECRET_WORD = re.compile(r"secrets?|pass(word|wd|phrase)|credentials?|auth(orization)?|webhook")
-_SECRET_ENDING = re.compile(r"(api|access|auth)?(token|key)|pass|pw|pat|dsn")
+_SECRET_ENDING = re.compile(r"(api|access|private|license|signing)key|\w*token|pass|pw|pat|dsn")
 _HARMLESS_ENDING = re.compile(r"path|file|dir|folder|root|user(name)?")
-# Before "token" or "key", these make it a vocabulary's or a batch's.
-_HARMLESS_KIND = re.compile(
-    r"pad(ding)?|bos|eos|sos|unk|sep|cls|mask|start|end|stop|special|blank|prefix|suffix|max|min"
-    r"|num|label|input|output|target|image|text|feature|metric|monitor|sort|column|index|split"
+_OF_A_VOCABULARY = re.compile(
+    r"pad(ding)?|bos|eos|sos|unk|sep|cls|mask|start|end|stop|special|blank|image|prefix|max|min"
 )
+_RANDOM_TEXT = re.compile(r"(?=.*\d)[\w+/=.-]{20,}")
 
 
 class Secret(str):
@@ -164,11 +163,11 @@ def _is_secret(name: str, text: str, reached: list[_Slot]) -> bool:
     values = " ".join(str(revealed(slot.container[slot.index])) for slot in reached)
     if _PASSWORD_IN_URL.search(text) or text in _PASSWORD_IN_URL.findall(values):
         return True
-    by_keys = {_sounds_secret(slot.key) for slot in reached}
-    return True in by_keys or (_sounds_secret(name) is True and by_keys != {False})
+    by_keys = {_sounds_secret(slot.key, text) for slot in reached}
+    return True in by_keys or (_sounds_secret(name, text) is True and by_keys != {False})
 
 
-def _sounds_secret(name: str) -> bool | None:
+def _sounds_secret(name: str, text: str) -> bool | None:
     """None for a name that says nothing either way."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
     *others, before, last = ["", "", *re.findall(r"[a-z]+", spaced)]
@@ -176,7 +175,14 @@ def _sounds_secret(name: str) -> bool | None:
         return None
     if any(map(_SECRET_WORD.fullmatch, [*others, before, last])):
         return True
-    return not _HARMLESS_KIND.fullmatch(before) if _SECRET_ENDING.fullmatch(last) else None
+    if last == "token" and _OF_A_VOCABULARY.fullmatch(before):
+        return False
+    if _SECRET_ENDING.fullmatch(last) or (
+        last == "key" and _SECRET_ENDING.fullmatch(before + last)
+    ):
+        return True
+    # A plain key may name a column or a model, and masking that would pool different runs.
+    return True if last == "key" and _RANDOM_TEXT.fullmatch(text) else None
 
 
 def _masked(value: Any, name: str, text: str) -> Secret:

@@ -5,8 +5,9 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from torchbed.app.config.form import check_form
 from torchbed.app.config.graph import graph_of
 from torchbed.app.config.kinds import check_kinds
 from torchbed.app.config.masking import mask_retyped
@@ -18,19 +19,12 @@ from torchbed.app.config.trust import check_trust
 from torchbed.app.config.values import Config
 from torchbed.utils.errors import UsageError
 from torchbed.utils.hints import check_value
-from torchbed.utils.limits import TooLarge, check_bounds
-from torchbed.utils.nested import assign, join_key, lookup, nodes
+from torchbed.utils.limits import TooLarge
+from torchbed.utils.nested import assign, lookup, nodes
 from torchbed.utils.runs import Run, find_checkpoint, follow_renaming, real_path
-from torchbed.utils.text import printable, show
+from torchbed.utils.text import show
 
 _NEVER_TAKEN = ("_target_", "paths", "trusted_targets", "ckpt_path", "mode", "input")
-_FORMS: dict[str, Any] = {
-    "choices": dict,
-    "changes": list,
-    "callbacks": dict | None,
-    "logger": dict | None,
-}
-_HYDRA_FORMS: dict[Any, type] = {"_target_": str, "_args_": list}
 
 
 class Stored(NamedTuple):
@@ -53,6 +47,11 @@ def read(path: str, prefer: str) -> Stored:
         checkpoint = real_path(find_checkpoint(run.folder, prefer))
         saved = checkpoints.read(checkpoint)
         config = saved["config"]
+    groups = [lookup(config, group) for group in ("model", "data", "trainer")]
+    if not all(isinstance(group, dict) and "_target_" in group for group in groups):
+        raise UsageError(
+            f"{path} has no config, as if from a script. Pass it to Trainer's methods."
+        )
     check_form(config, checkpoint or path)
     names = saved.get("evaluating_callbacks")
     evaluating = [name for name in names if isinstance(name, str)] if type(names) is list else []
@@ -108,32 +107,3 @@ def _stored_part(config: Config, composed: Config, own_keys: list[str]) -> Confi
         if lookup(part, key) is not None:
             assign(part, key, None)
     return part
-
-
-def check_form(config: object, source: object) -> None:
-    """What the code that follows takes for granted. Values are checked later, as typed ones are."""
-    check_bounds(config, source)
-    groups = ("model", "data", "trainer")
-    if not isinstance(config, dict) or not all(isinstance(config.get(g), dict) for g in groups):
-        raise UsageError(
-            f"{source} has no config, as if from a script. Pass it to Trainer's methods."
-        )
-    wrong = [
-        key for key, kind in _FORMS.items() if key in config and not isinstance(config[key], kind)
-    ]
-    wrong += [f"{g}._target_" for g in groups if "_target_" not in config[g]]
-    for key, node in nodes(config):
-        for name, value in node.items():
-            is_name = isinstance(name, str | float | int) and (bool(key) or isinstance(name, str))
-            if not (
-                is_name and isinstance(value, _HYDRA_FORMS.get(name, object)) and _is_plain(value)
-            ):
-                wrong.append(join_key(key, name))
-    if wrong:
-        raise UsageError(printable(f"{source} has a damaged config, at {wrong[0]}. Restore it."))
-
-
-def _is_plain(value: object) -> bool:
-    if type(value) is list:
-        return all(map(_is_plain, value))
-    return type(value) in (dict, str, bytes, float, int, bool, type(None))

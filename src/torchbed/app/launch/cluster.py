@@ -24,7 +24,7 @@ def loopback_only() -> dict[str, str]:
     return {f"{backend}_SOCKET_IFNAME": device for backend in ("GLOO", "NCCL")} if device else {}
 
 
-def join(shared_folder: Path) -> None:
+def join(shared_folder: Path, timeout: float = 1800) -> None:
     """Without MASTER_ADDR, Slurm's ranks find the address in a file, and need no fixed port."""
     if world_size() == 1:
         return
@@ -44,7 +44,8 @@ def join(shared_folder: Path) -> None:
         env.update({**loopback_only(), **env})
     from torchbed.engine import rendezvous  # only now: torch reads the thread count once
 
-    rendezvous.join_ranks(f"{rendezvous.ADDRESS_FILE}{address_file}" if address_file else "env://")
+    method = f"{rendezvous.ADDRESS_FILE}{address_file}" if address_file else "env://"
+    rendezvous.join_ranks(method, timeout)
     if address_file and rank() == 0:
         address_file.unlink()
 

@@ -33,7 +33,7 @@ def run_as_rank(
         try:
             if cluster.rank() == 0:
                 stack.enter_context(logs.also_to(log_file))
-            join_ranks(init_method)
+            join_ranks(init_method, timeout)
             Ranks().set_timeout(timeout)
             with naming_hung_ranks():
                 outcome = Outcome("finished", job())

@@ -96,7 +96,7 @@ def _outcome_of_death(process: Any) -> Outcome:
     code = process.exitcode
     how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
     advice = f" If memory ran out: {MEMORY_ADVICE}" if code == -9 else ""
-    is_from_outside = -code in (signal.SIGTERM, 9)  # a crash would come again
+    is_from_outside = code in (-9, -15)  # SIGKILL or SIGTERM; a crash would come again
     return Outcome(
         "failed", error=f"{process.name} {how}.{advice}", is_system_fault=is_from_outside
     )

@@ -17,6 +17,7 @@ from torchbed.app.launch.outcome import Outcome, outcome_of
 from torchbed.app.run.plan import Plan
 from torchbed.utils import signals
 from torchbed.utils.nested import is_below, nodes
+from torchbed.utils.settings import time_limits
 from torchbed.utils.text import redact
 
 log = logging.getLogger(__name__)
@@ -36,8 +37,8 @@ def execute(plan: Plan, conclude: Conclude) -> Outcome:
         return outcome_of(error)
     if ranks > 1:
         return execute_on_ranks(plan, ranks)
-    forkserver.preload_here(_slow_imports(plan))
     with enforcing(_deadline(plan), conclude):
+        forkserver.preload_here(_slow_imports(plan))
         return _work(plan, "env://")
 
 
@@ -67,7 +68,7 @@ def count_ranks(plan: Plan) -> int:
 
 
 def _deadline(plan: Plan) -> StopDeadline:
-    return StopDeadline(plan.time_limits().stop_seconds, plan.folder)
+    return StopDeadline(time_limits(plan.config["trainer"]).stop_seconds, plan.folder)
 
 
 def _work(plan: Plan, init_method: str) -> Outcome:
@@ -75,7 +76,8 @@ def _work(plan: Plan, init_method: str) -> Outcome:
 
     logs.hide(masks := masks_of(plan.config))
     sys.argv[:] = [redact(argument, masks) for argument in sys.argv]  # trackers record the command
-    job, timeout = partial(_build_and_run, plan), plan.time_limits().timeout_seconds
+    job = partial(_build_and_run, plan)
+    timeout = time_limits(plan.config["trainer"]).timeout_seconds
     with chdir(plan.folder) if plan.chdir else nullcontext():
         return run_as_rank(job, init_method, plan.folder / "train.log", plan.verbose, timeout)
 

@@ -16,6 +16,7 @@ from torchbed.app import logs
 from torchbed.app.config.masking import masks_of
 from torchbed.app.config.values import is_evaluation
 from torchbed.app.launch import cluster
+from torchbed.app.launch.deadline import StopDeadline, enforcing
 from torchbed.app.launch.outcome import JobFailed, Outcome, outcome_of
 from torchbed.app.run.evaluation_plan import EvaluationPlan
 from torchbed.app.run.execute import Conclude, execute
@@ -25,6 +26,7 @@ from torchbed.app.run.summary import log_summary
 from torchbed.app.run.training_plan import TrainingPlan
 from torchbed.utils.errors import SystemFault, UsageError
 from torchbed.utils.files import is_first
+from torchbed.utils.settings import time_limits
 from torchbed.utils.text import printable, redact
 
 log = logging.getLogger(__name__)
@@ -84,7 +86,10 @@ def _plan_for_all_ranks(
     folder = Path(hydra.runtime.output_dir)
     plan: Plan | Outcome | None = None
     try:
-        cluster.join(folder.parent)
+        if cluster.world_size() > 1:
+            limits = time_limits(composed.get("trainer") or {})
+            with enforcing(StopDeadline(limits.stop_seconds, folder), report):
+                cluster.join(folder.parent, limits.timeout_seconds)
     except SystemFault as error:  # every rank reports, since each has its own network interface
         report(outcome := outcome_of(error))
         return outcome

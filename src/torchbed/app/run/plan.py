@@ -18,7 +18,6 @@ from torchbed.app.launch.outcome import Outcome
 from torchbed.utils.files import write_json, write_text
 from torchbed.utils.links import own_folder
 from torchbed.utils.runs import Run
-from torchbed.utils.settings import Settings
 from torchbed.utils.text import redact
 
 
@@ -56,13 +55,6 @@ class Plan(ABC):
         graph = without_pretrained(self.graph()) if self.checkpoint else self.graph()
         masking.refuse_missing_secrets(graph)
         return masking.revealed(graph)
-
-    def time_limits(self) -> Settings:
-        """For the processes around the trainer, which need them before it is built."""
-        trainer = self.config["trainer"]
-        return Settings(
-            **{key: trainer[key] for key in ("timeout", "stop_timeout") if key in trainer}
-        )
 
     def next_steps(self, outcome: Outcome) -> list[str]:
         """The lines with which the job's output ends."""

@@ -13,6 +13,7 @@ from torchbed.app.config import paths, stored
 from torchbed.app.config.checks import check_arguments, check_targets
 from torchbed.app.config.compare import Differences, differences
 from torchbed.app.config.conventions import UNDECLARED_PATH
+from torchbed.app.config.form import check_form
 from torchbed.app.config.graph import root_arguments
 from torchbed.app.config.masking import overrides_for_secrets
 from torchbed.app.config.overrides import for_shell, key_of
@@ -79,7 +80,7 @@ class TrainingPlan(Plan):
         if not held and self.run.checkpoints:
             held = stored.read(str(self.folder), "last").config
         if held:
-            stored.check_form(held, self.folder)
+            check_form(held, self.folder)
             self._resume_if_same_run(held)
         if self.config["seed"] is None:
             self.config["seed"] = secrets.randbelow(2**31)

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from torchbed.engine import devices
-
 from torchbed.utils.errors import UsageError, warn_once
 
 
