@@ -22,8 +22,6 @@ _RUN_FILES = ("result.json", "config.yaml", "metrics.csv", "checkpoints")
 _RESULT_TYPES: dict[str, Any] = {
     "status": str,
     "metrics": dict,
-    "global_step": int,
-    "best_step": int,
     "optimized_metric": str | None,
     "files": list,
 }
@@ -184,25 +182,25 @@ def _parse_json(path: Path) -> Any:
 
 
 def _parse_result(path: Path) -> Any:
-    """None if an entry has the wrong type."""
-    if not isinstance(result := _parse_json(path), dict):
-        return None
-    if any(key in result and not isinstance(result[key], x) for key, x in _RESULT_TYPES.items()):
-        return None
-    scores = [score for score in result.get("metrics", {}).values() if score is not None]
-    is_number = [
-        type(x) is float or (type(x) is int and abs(x) < sys.float_info.max) for x in scores
-    ]
-    return result if all(is_number) else None
+    result = _parse_json(path)
+    entries = result if isinstance(result, dict) else {}
+    for key, kind in _RESULT_TYPES.items():
+        if key in entries and not isinstance(entries[key], kind):
+            raise ValueError(f"{key} has the wrong type")
+    for name, score in entries.get("metrics", {}).items():
+        is_number = type(score) is float or (type(score) is int and abs(score) < sys.float_info.max)
+        if not (is_number or score is None):
+            raise ValueError(f"{name} is no number")
+    return result
 
 
 def _read(path: Path, parse: Callable[[Path], Any]) -> dict[str, Any] | None:
     if not path.is_file():
         return None
     try:
-        content = parse(path)
-    except (OSError, ValueError, RecursionError, yaml.YAMLError):
-        content = None
-    if not isinstance(content, dict):
-        raise UsageError(f"{path} is damaged. Restore it, or delete it.")
-    return content
+        if isinstance(content := parse(path), dict):
+            return content
+        problem = "it holds no keys"
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+        problem = printable(" ".join(str(error).split())[:200])
+    raise UsageError(f"{path} is damaged: {problem}. Restore it, or delete it.")

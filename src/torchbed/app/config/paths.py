@@ -89,8 +89,9 @@ def require(key: str, path: str) -> None:
         raise UsageError(f"{key}={path} does not exist.{advice}")
 
 
-def rebase(value: Any, old: str | None, new: str | None) -> Any:
+def rebase(value: Any, old: Any, new: Any) -> Any:
     """A path below `old` as the same path below `new`. Other values stay."""
-    if old and new and isinstance(value, str) and (value + os.sep).startswith(old + os.sep):
+    are_paths = all(each and isinstance(each, str) for each in (value, old, new))
+    if are_paths and (value + os.sep).startswith(old + os.sep):
         return new + value.removeprefix(old)
     return value

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -61,7 +62,8 @@ def normalised(value: Any, is_float: bool) -> Any:
         return [normalised(each, is_float) for each in value]
     if isinstance(value, dict):
         return {name: normalised(value[name], is_float) for name in sorted(value, key=str)}
-    return float(value) if type(value) is int and (is_float or value == 0) else value
+    is_whole = type(value) is int and abs(value) < sys.float_info.max
+    return float(value) if is_whole and (is_float or value == 0) else value
 
 
 def is_evaluation(config: Mapping[Any, Any]) -> bool:
