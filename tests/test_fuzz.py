@@ -11,6 +11,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+import pytest
 import torch
 import yaml
 from hydra.types import RunMode
@@ -151,6 +152,25 @@ def test_a_checkpoints_config(trained, data, program):
         config.ckpt_path = f"{folder}/shared.ckpt"
         kind = TrainingPlan if program == "train" else EvaluationPlan
         plan(kind, config, Path(folder, "runs/new"))
+
+
+@pytest.mark.parametrize("group", ["model", "data", "trainer", "paths"])
+def test_a_stored_run_keeps_its_groups(trained, tmp_path, group):
+    config = compose("train", [f"~{group}", f"ckpt_path={trained}"])
+    with pytest.raises(UsageError, match=f"~{group}: a run needs"):
+        TrainingPlan.make(config, config.hydra, tmp_path)
+
+
+def test_an_override_that_a_later_one_replaces_is_not_resolved(trained, tmp_path):
+    run = copy_without_checkpoints(trained, tmp_path)
+    config = compose("train", ["seed=${nothing}", "seed=0", f"ckpt_path={run}"])
+    assert plan(TrainingPlan, config, run / "new")
+
+
+def test_null_is_none_in_a_sweep_over_a_group():
+    with yaml_source.private_loader() as loader:
+        typed = prepare(["logger=null,csv", "seed=null,1"], loader)
+    assert typed == ["logger=none,csv", "seed=null,1"]
 
 
 @fuzz

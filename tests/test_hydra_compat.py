@@ -8,6 +8,7 @@ import pytest
 import yaml
 from harness import ROOT
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.utils import JobReturn, JobStatus
 from hydra.errors import InstantiationException
 from hydra.types import RunMode
 from hydra.utils import instantiate
@@ -86,6 +87,13 @@ def test_replace_file_source(loader):
     sources = {type(each).__module__ for each in loader.get_sources() if each.provider == "main"}
     assert sources == {"torchbed.app.config.yaml_source"}
     assert loader.load_configuration("train", ["seed=3"], RunMode.RUN).seed == 3
+
+
+def test_value_of(compat, capsys):
+    assert compat.value_of(JobReturn(status=JobStatus.COMPLETED, _return_value=3)) == 3
+    with pytest.raises(KeyError):
+        compat.value_of(JobReturn(status=JobStatus.FAILED, _return_value=KeyError()))
+    assert not capsys.readouterr().err
 
 
 def test_get_object(compat, caplog):

@@ -28,6 +28,8 @@ LINEAR = "model=classifier model.net._target_=torch.nn.Linear"
         ("model.net._target_=.mlp", ["no class or function"]),
         ("model=mpl", ["model=mpl", "mlp?"]),
         ("callbacks=[default,emma]", ["ema?"]),
+        ("-m model=cnn,1", ["model=1 is not an option", "mlp"]),
+        ("seed=1 ~trusted_targets.0", ["~trusted_targets.0", "list"]),
         ("model.optimizer=sgd", ["model/optimizer=sgd"]),
         ("seed=0,1", ["-m"]),
         ("seed", ["key=value"]),

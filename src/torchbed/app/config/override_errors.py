@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from hydra.core.config_loader import ConfigLoader
@@ -40,6 +40,15 @@ def explaining(loader: ConfigLoader, config_name: str, typed: Sequence[str]) -> 
             raise UsageError(f"In the config, {problem}") from error
         lines = [*str(error).splitlines()[:3], *str(error.__cause__ or "").splitlines()[:1]]
         raise UsageError("\n".join(lines)) from error
+    except (TypeError, ValueError) as error:  # all that Hydra has for `model=1` or `~tags.0`
+        if not (override := _first_misfit(loader, config_name, typed)):
+            raise
+        if options := loader.get_group_options(key_of(override)):
+            advice = suggest(override.partition("=")[2], options)
+            raise UsageError(f"{override} is not an option. {advice}") from error
+        raise UsageError(
+            f"{override} can't be applied. To change a list, type all of it."
+        ) from error
 
 
 def refuse_sweeps(typed: Sequence[str]) -> None:
@@ -76,6 +85,19 @@ def _with_unknown_key(
     known = _known_keys(loader, config_name, typed) if deletions and not cause else []
     unknown = (each for each in deletions if not any(is_below(k, [key_of(each)]) for k in known))
     return next(unknown, None) if known else None
+
+
+def _first_misfit(loader: ConfigLoader, config_name: str, typed: Sequence[str]) -> str | None:
+    for count, override in enumerate(typed):
+        key, _, values = override.partition("=")
+        # Composing passes over a sweep, so its options are tried one by one.
+        for each in [override, *(f"{key}={value}" for value in values.split(",") if value)]:
+            try:
+                with suppress(HydraException, OmegaConfBaseException):  # it may need a later one
+                    loader.load_configuration(config_name, [*typed[:count], each], RunMode.MULTIRUN)
+            except (TypeError, ValueError):
+                return each
+    return None
 
 
 def _known_keys(loader: ConfigLoader, config_name: str, typed: Sequence[str]) -> list[str]:

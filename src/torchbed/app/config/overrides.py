@@ -4,14 +4,11 @@ import os
 import re
 import shlex
 from collections.abc import Sequence
-from contextlib import suppress
 
 from hydra.core.config_loader import ConfigLoader
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException
 
 from torchbed.app.hydra_compat import group_options
-from torchbed.utils.errors import UsageError, suggest
+from torchbed.utils.errors import UsageError
 from torchbed.utils.limits import check_override
 from torchbed.utils.text import printable
 
@@ -47,9 +44,9 @@ def prepare(typed: Sequence[str], loader: ConfigLoader) -> list[str]:
     prepared = []
     for override in map(_quote_path, typed):
         key = key_of(override)
-        if override == f"{key}=null" and "none" in group_options(loader, key):
-            override = f"{key}=none"  # Hydra takes no null for a group on the command line
-        _refuse_number_as_option(override, group_options(loader, key))
+        if override.startswith(key) and "none" in group_options(loader, key):
+            # Hydra takes no null for a group on the command line.
+            override = re.sub(r"(?<=[=,])null(?=,|\Z)", "none", override)
         is_value = not key.startswith("hydra") and not group_options(loader, key)
         if is_value and override.startswith("~"):
             override = f"++{key}=null" if is_stored else override
@@ -76,15 +73,6 @@ def _refuse_misspelling(override: str, loader: ConfigLoader) -> None:
         raise UsageError(f"{override} has no key. Did you mean ckpt_path={override}?")
     if "." in key and value in group_options(loader, group := key.replace(".", "/")):
         raise UsageError(f"{override} chooses from a group, so it is written {group}={value}")
-
-
-def _refuse_number_as_option(override: str, options: list[str]) -> None:
-    """Hydra has only a traceback for that, and for a truth value or null."""
-    with suppress(HydraException):  # it is explained later
-        parsed = options and OverridesParser.create().parse_override(override)
-        if parsed and not parsed.is_delete() and isinstance(parsed.value(), float | int | None):
-            advice = suggest(override.partition("=")[2], options)
-            raise UsageError(f"{override} is not an option. {advice}")
 
 
 def _nodes_with_typed_target(typed: Sequence[str]) -> tuple[str, ...]:

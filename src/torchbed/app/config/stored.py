@@ -64,6 +64,9 @@ def adopt(stored: Config, composed: Config, typed: Sequence[str], cwd: str) -> C
     `composed` is the default config with the typed values. It also supplies the keys that are
     never taken from a stored config, and those that are newer than it.
     """
+    for group in ("model", "data", "trainer", "paths"):
+        if group in map(key_of, typed) and group not in composed:
+            raise UsageError(f"~{group}: a run needs its {group}. Leave it out, to keep the run's.")
     taken = {key: value for key, value in stored.items() if key not in _NEVER_TAKEN}
     config = copy.deepcopy({**composed, **taken})
     if not re.fullmatch(r"\w[\w .-]*", str(config["name"])):  # it becomes part of a path

@@ -56,6 +56,11 @@ def resolve(composed: DictConfig, hydra: DictConfig) -> Config:
     return config
 
 
+def typed_overrides(hydra: DictConfig, part: str = "task") -> list[str]:
+    """As they were typed. Iterating over Hydra's list would resolve their interpolations."""
+    return [str(each) for each in OmegaConf.to_container(hydra.overrides[part]) or ()]
+
+
 def normalised(value: Any, is_float: bool) -> Any:
     """Gives values that mean the same one `repr`. 1 and 1.0 differ, unless the key `is_float`."""
     if isinstance(value, list | tuple):

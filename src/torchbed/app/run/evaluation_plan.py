@@ -10,7 +10,7 @@ from torchbed.app.config import stored
 from torchbed.app.config.compare import differences
 from torchbed.app.config.overrides import key_of
 from torchbed.app.config.roles import Roles
-from torchbed.app.config.values import Config, absolute, is_evaluation, resolve
+from torchbed.app.config.values import Config, absolute, is_evaluation, resolve, typed_overrides
 from torchbed.app.run.plan import Plan
 from torchbed.utils.errors import UsageError
 from torchbed.utils.nested import is_below, lookup
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 class EvaluationPlan(Plan):
     @classmethod
     def make(cls, composed: DictConfig, hydra: DictConfig, folder: Path) -> Self:
-        config, typed = resolve(composed, hydra), hydra.overrides.task
+        config, typed = resolve(composed, hydra), typed_overrides(hydra)
         if not config.get("ckpt_path"):
             raise UsageError("Evaluation needs trained weights: ckpt_path=RUN")
         cwd = hydra.runtime.cwd

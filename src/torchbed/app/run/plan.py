@@ -13,7 +13,7 @@ from torchbed.app.config import checks, masking, paths
 from torchbed.app.config.build import without_pretrained
 from torchbed.app.config.graph import graph_of
 from torchbed.app.config.roles import Roles
-from torchbed.app.config.values import Config, variables
+from torchbed.app.config.values import Config, typed_overrides, variables
 from torchbed.app.launch.outcome import Outcome
 from torchbed.utils.files import write_json, write_text
 from torchbed.utils.links import own_folder
@@ -80,7 +80,7 @@ class Plan(ABC):
         contents = {
             "config.yaml": OmegaConf.to_container(composed, enum_to_str=True),
             "hydra.yaml": {"hydra": OmegaConf.to_container(hydra, enum_to_str=True)},
-            "overrides.yaml": list(hydra.overrides.task),
+            "overrides.yaml": typed_overrides(hydra),
         }
         self.hydra_files = {name: _as_yaml(content) for name, content in contents.items()}
 

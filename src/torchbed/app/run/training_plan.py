@@ -20,7 +20,7 @@ from torchbed.app.config.overrides import for_shell, key_of
 from torchbed.app.config.roles import KEEP_THE_RUN, Roles
 from torchbed.app.config.signatures import locate
 from torchbed.app.config.trust import check_trust, trust_override
-from torchbed.app.config.values import GROUPS, Config, absolute, resolve
+from torchbed.app.config.values import GROUPS, Config, absolute, resolve, typed_overrides
 from torchbed.app.launch.outcome import Outcome
 from torchbed.app.run.changes import refuse_fixed, warn_of_lost_ties
 from torchbed.app.run.commands import program, short_path
@@ -53,7 +53,7 @@ class TrainingPlan(Plan):
             return plan
         path = absolute(ckpt_path, cwd)
         plan.earlier, plan.checkpoint, _ = stored.read(path, "last")
-        plan.config = stored.adopt(plan.earlier, plan.config, hydra.overrides.task, cwd)
+        plan.config = stored.adopt(plan.earlier, plan.config, typed_overrides(hydra), cwd)
         plan.check(composed)
         check_targets(plan.graph_to_build())  # first, or a misspelt key would count as a fixed one
         refuse_fixed(plan.earlier, plan.config)
@@ -67,7 +67,7 @@ class TrainingPlan(Plan):
     def _choose_folder(self, source: Path | None, composed: DictConfig, hydra: DictConfig) -> None:
         """A run goes on in its own folder from its newest checkpoint. All else is a branch."""
         is_at_newest = source and (not self.checkpoint or is_newest(self.checkpoint, source))
-        typed = map(key_of, hydra.overrides.hydra)
+        typed = map(key_of, typed_overrides(hydra, "hydra"))
         is_chosen = hydra.mode == RunMode.MULTIRUN or "hydra.run.dir" in typed
         if source and is_at_newest and (not is_chosen or source == self.folder):
             self.folder, self.in_place = source, True
