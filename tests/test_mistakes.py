@@ -35,6 +35,7 @@ LINEAR = "model=classifier model.net._target_=torch.nn.Linear"
         ("seed", ["key=value"]),
         ("model.net._target_=torchbed.nets.mlp.MPL", ["torchbed.nets.mlp.MLP?"]),
         ("model.net._target_=torchbed.net.mlp.MLP", ["torchbed.nets.mlp.MLP?"]),
+        ("+model.metrics.own._target_=fractions.Fraction", ["model.metrics.own", "Metric"]),
         ("model=classifier", ["model.net._target_"]),
         ("trainer.max_epochs=ten", ["trainer.max_epochs=ten", "whole number"]),
         ("trainer.precision=bf16", ["bf16-mixed?"]),

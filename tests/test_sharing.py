@@ -5,6 +5,7 @@ import os
 import shlex
 import shutil
 import signal
+import warnings
 
 import pytest
 import torch
@@ -20,7 +21,7 @@ from harness import (
 from hypothesis import given
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
-from parts import Toy, points, trainer
+from parts import Toy, Tripwire, points, trainer
 
 import torchbed
 from torchbed.app.config import masking
@@ -252,6 +253,49 @@ def test_a_secret_reaches_no_tracker_no_search_and_no_error(shell):
     output = shell.train(*PRIVATE, "hydra.run.dir=bad", DEMO_TOKEN=f"old-{TOKEN}").exits(1)
     assert "refuses <secret:DEMO_TOKEN>" in output and not leaks(shell)
     assert "refuses <secret:DEMO_TOKEN>" in result_of(shell.folder / "bad")["error"]
+
+
+class Telling(Data):
+    def __init__(self, api_token):
+        super().__init__()
+        self.api_token = api_token
+
+    def setup(self, trained_on=None):
+        warnings.warn(f"{self.api_token} expires soon", stacklevel=1)
+        self.train = points()
+        return {"input_shape": [4], "num_classes": 3, "source": f"//host?t={self.api_token}"}
+
+
+def test_a_secret_in_a_warning_is_masked_and_one_in_the_spec_is_named(shell):
+    data = ("~data", "+data._target_=test_sharing.Telling", "+data.api_token=${oc.env:DEMO_TOKEN}")
+    options = (*data, "trainer.max_steps=1", "callbacks=none", "optimized_metric=null")
+    output = shell.train(*options, DEMO_TOKEN=TOKEN).succeeds()
+    assert "<secret:DEMO_TOKEN> expires soon" in output and TOKEN not in output
+    assert "spec holds <secret:DEMO_TOKEN>" in output
+
+
+class WithCriterion(Tripwire):
+    def __init__(self, criterion, **others):
+        super().__init__(**others)
+
+
+@pytest.mark.slow
+def test_the_printed_command_trusts_a_function_and_finds_the_trackers_store(shell):
+    mlflow = pytest.importorskip("mlflow")
+    options = (*PRIVATE, "logger=mlflow", "paths.log_dir=big", "hydra.run.dir=run")
+    loss = "+model.criterion={_target_:torch.nn.functional.cross_entropy,_partial_:true}"
+    options += ("model._target_=test_sharing.WithCriterion", loss)
+    command = shell.train(*options, DEMO_TOKEN=TOKEN, TRIP="train:2:0:listen")
+    os.kill(command.await_file(shell.folder / "tripped").pid, signal.SIGTERM)
+    printed = shlex.split(command.exits(143).splitlines()[-1])[2:]
+    assert "Warning" not in shell.train(*printed, DEMO_TOKEN=TOKEN).succeeds()
+    client = mlflow.MlflowClient(f"sqlite:///{shell.folder}/big/mlflow.db")
+    (run,) = client.search_runs([client.get_experiment_by_name("train").experiment_id])
+    assert run.info.status == "FINISHED"
+
+    elsewhere = [each for each in printed if not each.startswith("paths.log_dir")]
+    output = shell.train(*elsewhere, "trainer.max_epochs=4", DEMO_TOKEN=TOKEN).succeeds()
+    assert "a new MLflow run begins" in output
 
 
 def masked(written):

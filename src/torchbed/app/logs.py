@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,6 +14,7 @@ from torchbed.utils.terminal import ERASE_LINE, table_for_terminal
 from torchbed.utils.text import redact
 
 _masks: dict[str, str] = {}
+_format_warning = warnings.formatwarning
 
 
 class _MaskingFormatter(logging.Formatter):
@@ -39,8 +41,10 @@ class _FileHandler(logging.FileHandler):
 
 
 def hide(masks: Mapping[str, str]) -> None:
-    """From now on, messages show each secret's mask in its place."""
+    """From now on, messages and warnings show each secret's mask in its place."""
     _masks.update(masks)
+    if masks:
+        warnings.formatwarning = lambda *a, **k: redact(_format_warning(*a, **k), _masks)
 
 
 def set_up(verbose: Any = False, is_main: bool = True) -> None:

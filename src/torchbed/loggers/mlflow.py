@@ -1,3 +1,4 @@
+import logging
 import os
 import re
 import time
@@ -21,6 +22,8 @@ try:
     from requests import exceptions
 except ImportError:
     raise missing_extra("mlflow") from None
+
+log = logging.getLogger(__name__)
 
 _STATUS = {"finished": "FINISHED", "interrupted": "KILLED", "failed": "FAILED"}
 # By itself, MLflow retries each call for four minutes. The trainer repeats it later instead.
@@ -116,7 +119,11 @@ class MLflowLogger(Logger):
         except mlflow.MlflowException as error:
             if _is_outage(error):
                 raise
-            return False  # the folder comes from another store
+            log.warning(
+                "This MLflow store lacks the run's earlier steps, so a new MLflow run begins. "
+                "To go on in the first, continue with its paths.log_dir or tracking_uri."
+            )
+            return False
         return True
 
     def _name(self, name: str) -> str:

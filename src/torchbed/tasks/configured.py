@@ -56,6 +56,11 @@ class ConfiguredTask(Task):
         """A module as it is, or from its factory, which is offered what the data decides."""
         if isinstance(part, nn.Module):
             return part
+        if not callable(part):
+            raise UsageError(
+                f"model.{key} is a {type(part).__name__}. Derive it from nn.Module, or for a "
+                "metric from torchmetrics.Metric."
+            )
         sizes = {name: self.spec.get(name) for name in FROM_THE_DATA}
         return build(f"model.{key}", part, **sizes, **offered)
 

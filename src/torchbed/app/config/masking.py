@@ -132,6 +132,16 @@ def say_what_is_masked(config: dict[str, Any]) -> None:
         log.info("Kept out of the run's files, as secret: %s.", printable(", ".join(keys)))
 
 
+def warn_of_secrets_in(spec: Any, config: dict[str, Any]) -> None:
+    """A spec is stored as it is: with a mask in it, a continued run would see another one."""
+    if found := [mask for text, mask in masks_of(config).items() if text in str(spec)]:
+        log.warning(
+            "The data's spec holds %s, and checkpoints store the spec unmasked. Before you share "
+            "a run, leave that out of what your data's setup returns, and train anew.",
+            ", ".join(found),
+        )
+
+
 def _override(key: str, value: Any) -> str:
     def typed(value: Any) -> str:
         if isinstance(value, list):

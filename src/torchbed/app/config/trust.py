@@ -30,9 +30,11 @@ def check_trust(stored: Config, trusted: Sequence[str]) -> None:
     targets = [(key, node) for key, node in nodes(stored) if "_target_" in node]
     refused = [str(n["_target_"]) for key, n in targets if not _is_trusted(key, n, trusted)]
     if refused := list(dict.fromkeys(refused)):
+        is_covered = any(is_below(name, trusted) for name in refused)
+        reason = "admits only by the whole name" if is_covered else "doesn't cover"
         raise UsageError(
             f"The stored config calls {printable(', '.join(refused))}, which trusted_targets "
-            "doesn't cover. To trust your own code or library once and for all, add those names "
+            f"{reason}. To trust your own code or library once and for all, add those names "
             f"to trusted_targets in {CONF / 'train.yaml'}. To trust just this run, add:\n"
             f"  {printable(_override([*trusted, *refused]))}"
         )
@@ -42,9 +44,16 @@ def trust_override(config: Config) -> str:
     """The override with which the user's own config loads again, if it needs one."""
     trusted = config["trusted_targets"]
     names = [str(node["_target_"]) for _, node in nodes(config) if "_target_" in node]
-    own = [name for name in dict.fromkeys(names) if not is_below(name, trusted)]
+    own = [name for name in dict.fromkeys(names) if _needs_listing(name, trusted)]
     default = read_yaml(CONF / "train.yaml")[1]["trusted_targets"]
     return _override([*trusted, *own]) if own or list(trusted) != default else ""
+
+
+def _needs_listing(name: str, trusted: Sequence[str]) -> bool:
+    """Imports only a library's functions: a supervisor has loaded neither torch nor users' code."""
+    if is_below(name, LIBRARIES) and name.rpartition(".")[2].islower():
+        return not _is_trusted("", {"_target_": name}, trusted)
+    return not is_below(name, trusted)
 
 
 def _override(trusted: Sequence[str]) -> str:

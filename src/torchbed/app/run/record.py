@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from torchbed.app.config.masking import say_what_is_masked, stored_form
+from torchbed.app.config.masking import say_what_is_masked, stored_form, warn_of_secrets_in
 from torchbed.app.run import changes
 from torchbed.app.run.commands import short_path
 from torchbed.app.run.plan import Plan
@@ -73,6 +73,7 @@ class Record(Callback):
             self.plan.write_config()
             self.plan.write_keys()
             say_what_is_masked(self.plan.config)
+            warn_of_secrets_in(context.task.spec, self.plan.config)
             self.on_save(context)
             verb = f"Continuing at step {context.progress.step}" if context.parent else "Starting"
             where = printable(short_path(self.plan.folder))

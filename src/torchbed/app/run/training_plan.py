@@ -21,6 +21,7 @@ from torchbed.app.config.roles import KEEP_THE_RUN, Roles
 from torchbed.app.config.signatures import locate
 from torchbed.app.config.trust import check_trust, trust_override
 from torchbed.app.config.values import GROUPS, Config, absolute, resolve, typed_overrides
+from torchbed.app.config.yaml_source import CONF, read_yaml
 from torchbed.app.launch.outcome import Outcome
 from torchbed.app.run.changes import refuse_fixed, warn_of_lost_ties
 from torchbed.app.run.commands import program, short_path
@@ -128,8 +129,15 @@ class TrainingPlan(Plan):
     def _command(self, name: str, groups: tuple[str, ...]) -> str:
         """A command for this run. It builds the `groups`, and so needs their secrets."""
         arguments = [for_shell("ckpt_path", short_path(self.folder)), trust_override(self.config)]
+        log_dir = self.config["paths"]["log_dir"]
+        if "logger" in groups and log_dir != absolute(_default_log_dir()):
+            arguments.append(for_shell("paths.log_dir", log_dir))  # a tracker's store may be there
         arguments += overrides_for_secrets(self.config, groups)
         return printable(" ".join([program(name), *filter(None, arguments)]))
+
+
+def _default_log_dir() -> str:
+    return read_yaml(CONF / "paths/default.yaml")[1].get("log_dir", "")
 
 
 def _another_experiment(folder: Path, changed: Differences) -> UsageError:
