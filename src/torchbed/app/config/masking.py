@@ -133,7 +133,7 @@ def say_what_is_masked(config: dict[str, Any]) -> None:
 
 
 def warn_of_secrets_in(spec: Any, config: dict[str, Any]) -> None:
-    """A spec is stored as it is: with a mask in it, a continued run would see another one."""
+    """The spec can't be masked: on continuing, it would differ from what `setup` returns."""
     if found := [mask for text, mask in masks_of(config).items() if text in str(spec)]:
         log.warning(
             "The data's spec holds %s, and checkpoints store the spec unmasked. Before you share "

@@ -40,7 +40,7 @@ def explaining(loader: ConfigLoader, config_name: str, typed: Sequence[str]) -> 
             raise UsageError(f"In the config, {problem}") from error
         lines = [*str(error).splitlines()[:3], *str(error.__cause__ or "").splitlines()[:1]]
         raise UsageError("\n".join(lines)) from error
-    except (TypeError, ValueError) as error:  # all that Hydra has for `model=1` or `~tags.0`
+    except (TypeError, ValueError) as error:  # Hydra raises these for `model=1` and `~tags.0`
         if not (override := _first_misfit(loader, config_name, typed)):
             raise
         if options := loader.get_group_options(key_of(override)):
@@ -88,12 +88,14 @@ def _with_unknown_key(
 
 
 def _first_misfit(loader: ConfigLoader, config_name: str, typed: Sequence[str]) -> str | None:
+    """Finds the override behind an error that doesn't name it, by adding one at a time."""
     for count, override in enumerate(typed):
         key, _, values = override.partition("=")
         # Composing passes over a sweep, so its options are tried one by one.
         for each in [override, *(f"{key}={value}" for value in values.split(",") if value)]:
             try:
-                with suppress(HydraException, OmegaConfBaseException):  # it may need a later one
+                # These only mean that the config is not complete without a later override.
+                with suppress(HydraException, OmegaConfBaseException):
                     loader.load_configuration(config_name, [*typed[:count], each], RunMode.MULTIRUN)
             except (TypeError, ValueError):
                 return each

@@ -50,7 +50,8 @@ def trust_override(config: Config) -> str:
 
 
 def _needs_listing(name: str, trusted: Sequence[str]) -> bool:
-    """Imports only a library's functions: a supervisor has loaded neither torch nor users' code."""
+    # A library's function may need listing though its package is trusted. All else goes by name,
+    # since the full check imports the target, and the process that starts the ranks must not.
     if is_below(name, LIBRARIES) and name.rpartition(".")[2].islower():
         return not _is_trusted("", {"_target_": name}, trusted)
     return not is_below(name, trusted)
