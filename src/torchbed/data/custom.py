@@ -6,10 +6,10 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from torchbed.data.samples import UNLABELLED, inputs_and_labels
-from torchbed.data.splits import hold_out
+from torchbed.data.splits import hold_out, hold_out_computed
 from torchbed.engine import Data, Fixed, Role, Spec, UsageError
 from torchbed.engine.contracts.data import Sharded
-from torchbed.engine.feeds import is_map_style, peek_at
+from torchbed.engine.feeds import is_map_style, peek_at, permutation
 from torchbed.engine.feeds.order import checked_weights
 from torchbed.engine.runtime import Ranks
 from torchbed.utils.hints import Count, Fraction, Positive
@@ -61,14 +61,29 @@ class Custom(Data):
         self.whole, self.num_classes = train, num_classes
         if is_map_style(train) and len(train) == 0:
             raise UsageError("data.train is empty. Check its arguments.")
+        self._split = val_fraction, split_seed, "data.val_fraction"
+        self._split_spec: Spec = {}
         if val is None and val_fraction and is_map_style(train):
-            splits = hold_out(len(train), val_fraction, split_seed, "data.val_fraction")
-            self.train, self.val = (Subset(train, indices.tolist()) for indices in splits)
+            is_computed = len(train) > permutation.LARGEST_STORED and sample_weights is None
+            kept = self._hold_out(is_computed)
             if sample_weights is not None:
-                self.sample_weights = checked_weights(sample_weights, len(train))[splits[0]]
+                self.sample_weights = checked_weights(sample_weights, len(train))[kept]
+
+    def _hold_out(self, is_computed: bool) -> Any:
+        """Sets both splits, and returns the indices of the training split."""
+        splits: Any
+        if is_computed:
+            splits = hold_out_computed(len(self.whole), *self._split)
+        else:
+            splits = [indices.tolist() for indices in hold_out(len(self.whole), *self._split)]
+        self.train, self.val = (Subset(self.whole, indices) for indices in splits)
+        self._split_spec = {"computed_split": True} if is_computed else {}
+        return splits[0]
 
     def setup(self, trained_on: Spec | None) -> Spec:
-        spec = trained_on or self._describe_all() | self.stated
+        if trained_on and self._split_spec and "computed_split" not in trained_on:
+            self._hold_out(is_computed=False)  # a run of the first release keeps its split
+        spec = trained_on or self._describe_all() | self.stated | self._split_spec
         for name, value in self.stated.items():
             if spec.get(name) != value:
                 raise UsageError(

@@ -37,7 +37,7 @@ class Evaluator:
         self.data, self.strategy, self.hooks, self.seed = data, strategy, hooks, hooks.seed
         self.task, self.runtime = strategy.task, strategy.runtime
         self.higher_is_better: dict[str, bool] = {}  # of the metrics whose objects say it
-        self._recorded = training_feed if isinstance(training_feed, RecordedFeed) else None
+        self._training_feed = training_feed
         self._feeds: dict[str, tuple[Any, Feed]] = {}  # each with the split that it reads
 
     def feeds(self, stage: str) -> dict[str, Feed]:
@@ -46,10 +46,12 @@ class Evaluator:
         splits = getattr(self.data, stage)
         options = FeedOptions(stage, self.seed, getattr(settings, f"limit_{stage}_batches"))
         if stage == "val" and settings.overfit_batches and options.limit:
-            if self._recorded:
-                return {"val/": self._recorded}
+            if isinstance(self._training_feed, RecordedFeed):
+                return {"val/": self._training_feed}
             splits, limit = self.data.train_split(0), settings.overfit_batches
             options = FeedOptions("train", self.seed, limit, shuffle=self.data.shuffle)
+            if self._training_feed:
+                options = options._replace(stores_order=self._training_feed.options.stores_order)
         if splits is None or not options.limit:
             return {}
         named = splits if isinstance(splits, Mapping) else {"": splits}

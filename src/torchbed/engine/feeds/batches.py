@@ -36,6 +36,7 @@ class FeedOptions(NamedTuple):
     training: bool = False
     shuffle: bool = False
     smallest: int = 1  # the fewest samples that a micro-batch may have
+    stores_order: bool = False  # also of a large set, as the first release did
 
     @property
     def is_limited(self) -> bool:

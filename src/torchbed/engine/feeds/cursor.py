@@ -27,6 +27,7 @@ class Cursor(Stateful):
         self.data, self.runtime, self.options = data, runtime, options
         self.window_size = runtime.settings.accumulate_grad_batches
         self.updates_per_window = 1
+        self.samples = 0  # this rank's, in the window that was yielded last
         self.split: Any = None
         self.start_epoch(0)
 
@@ -51,6 +52,7 @@ class Cursor(Stateful):
         """The rest of the epoch."""
         for window, is_last in self._read_windows():
             self.position, self.exhausted = window[-1].position, is_last
+            self.samples = sum([each.size for each in window])
             yield window
         self._end_epoch()
 
@@ -124,9 +126,14 @@ class Cursor(Stateful):
             "feed": self._feed_state(),
             "layout": self._layout(),
             "world_size": self.runtime.world_size,
+            "stores_order": self.options.stores_order,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state.get("stores_order", True):  # a run of the first release keeps its order
+            self.options = self.options._replace(stores_order=True)
+            if isinstance(self.feed, DatasetFeed):
+                self.feed.options = self.options
         self.start_epoch(state["epoch"])
         self.position, self.exhausted = state["position"], state["exhausted"]
         self._had_samples = self.position > 0

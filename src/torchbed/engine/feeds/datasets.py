@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from torchbed.engine import rng
 from torchbed.engine.contracts import BatchedDataset, Data, Stateful
 from torchbed.engine.contracts.data import Collate
+from torchbed.engine.feeds import permutation
 from torchbed.engine.feeds.batches import (
     FeedOptions,
     MicroBatch,
@@ -18,7 +19,7 @@ from torchbed.engine.feeds.batches import (
     own_collate,
     own_share,
 )
-from torchbed.engine.feeds.order import draw_order
+from torchbed.engine.feeds.order import ComputedOrder, StoredOrder
 from torchbed.engine.runtime import Runtime
 from torchbed.utils import signals
 from torchbed.utils.errors import UsageError, say_once, warn_once
@@ -57,20 +58,8 @@ class DatasetFeed(Stateful):
             )
 
     def batches(self, epoch: int, position: int = 0) -> Generator[MicroBatch, None, None]:
-        seed = rng.derive(self.options.seed, self.options.name, epoch)
-        generator = torch.Generator().manual_seed(seed)
-        size = len(self.dataset)
-        weights = self.data.sample_weights if self.options.name == "train" else None
-        order = draw_order(size, self.options.shuffle, weights, generator)
-        seeds = torch.randint(2**62, (size,), generator=generator)
-        if self.on_device:
-            order, seeds = order.to(self.runtime.device), seeds.to(self.runtime.device)
-        requests = (
-            (order[own.start : own.stop], seeds[own.start : own.stop])
-            for own, _, _ in self._shards(position)
-            if own
-        )
-        loaded = self._load(requests)
+        order = self._order(epoch)
+        loaded = self._load(order.take(own) for own, _, _ in self._shards(position) if own)
         keeps_count = not (self.collate or isinstance(self.dataset, BatchedDataset))
         for own, stop, global_size in self._shards(position):
             batch = next(loaded) if own else None
@@ -88,6 +77,15 @@ class DatasetFeed(Stateful):
         if isinstance(batch, UsageError):
             raise batch
         return batch
+
+    def _order(self, epoch: int) -> StoredOrder | ComputedOrder:
+        size, options = len(self.dataset), self.options
+        seed = rng.derive(options.seed, options.name, epoch)
+        device = self.runtime.device if self.on_device else rng.CPU
+        weights = self.data.sample_weights if options.name == "train" else None
+        if size > permutation.LARGEST_STORED and weights is None and not options.stores_order:
+            return ComputedOrder(size, options.shuffle, seed, device)
+        return StoredOrder(size, options.shuffle, weights, seed, device)
 
     def _starts(self, position: int) -> range:
         """The position at which each remaining batch starts."""

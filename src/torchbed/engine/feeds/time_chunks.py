@@ -30,6 +30,7 @@ class TimeChunkCursor(Cursor):
                 self.hidden = [None] * len(window)
             for chunk in chunks[min(self.chunks_done, len(chunks) - 1) :]:
                 self.chunks_done += 1
+                self.samples = sum(each.size for each in window) if chunk is chunks[-1] else 0
                 if chunk is chunks[-1]:
                     self.position, self.exhausted = window[-1].position, is_last
                     self.chunks_done = 0
