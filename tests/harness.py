@@ -247,6 +247,10 @@ def assert_identical(first, second):
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
+def _without_timings(values):
+    return {name: x for name, x in values.items() if not name.startswith(("speed/", "memory/"))}
+
+
 def assert_same_run(first, second):
     """Weights, optimizer state, kept files and logs, bit for bit."""
     names = sorted(path.stem for path in first.glob("checkpoints/*.ckpt"))
@@ -260,9 +264,10 @@ def assert_same_run(first, second):
         for key in [key for key in one["state"] if key.startswith("optimizer/")]:
             states = [each["state"][key]["optimizer"]["state"] for each in (one, other)]
             assert_identical(*states)
-    assert rows_of(first / "metrics.csv") == rows_of(second / "metrics.csv")
+    rows = [list(map(_without_timings, rows_of(run / "metrics.csv"))) for run in (first, second)]
+    assert rows[0] == rows[1]
     if (first / "tensorboard").exists():
-        assert curves_of(first) == curves_of(second)
+        assert _without_timings(curves_of(first)) == _without_timings(curves_of(second))
     if (first / "result.json").exists():
         assert result_of(first)["metrics"] == result_of(second)["metrics"]
         assert result_of(second)["status"] == "finished"

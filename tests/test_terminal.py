@@ -58,4 +58,4 @@ def test_a_notebook_gets_the_table_and_one_bar(tmp_path):
     shown = [each["data"]["text/html"] for each in notebook.cells[0].outputs if "data" in each]
     table, bar = shown
     assert "net.4" in table and "parameters" in table
-    assert "epoch 2/2" in bar and "] 5/5" in bar and "val/[bold]&lt;i&gt;" in bar
+    assert "epoch 2/2" in bar and "] 10/10" in bar and "val/[bold]&lt;i&gt;" in bar

@@ -102,7 +102,7 @@ def test_a_terminal_gets_a_live_bar(shell):
             shown = b""
             while chunk := terminal.read(4096):
                 shown += chunk
-    assert b"] 1/20" in shown and b"steps/s" in shown and b" left" in shown
+    assert b"] 1/40" in shown and b"steps/s" in shown and b" left" in shown
 
 
 @pytest.mark.parametrize(

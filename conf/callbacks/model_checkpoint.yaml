@@ -5,3 +5,4 @@ model_checkpoint:
   save_top_k: 1 # -1 keeps all, 0 only last.ckpt
   every_n_steps: null # also saves last.ckpt every so many updates
   every_minutes: 10 # and after so long without a save
+  keep_every_n_steps: null # keeps a checkpoint for good every so many updates, as step_NUMBER.ckpt

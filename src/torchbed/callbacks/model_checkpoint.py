@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 from typing import Annotated, Any
 
-from torchbed.engine import Callback, Context, Mode, Monitor
+from torchbed.engine import Callback, Context, Mode, Monitor, Role
 from torchbed.engine.checkpoints import add_name, checkpoint_path, remove
 from torchbed.utils.hints import Amount, Positive, Range
 from torchbed.utils.roles import DECIDES_SCORES
@@ -16,6 +16,7 @@ class ModelCheckpoint(Callback):
     """Asks for saves, and keeps the best `save_top_k` of them. With no monitor, the newest.
 
     Of several, the first that ranks gives `best.ckpt`, and the others `best-NAME.ckpt`.
+    Those of `keep_every_n_steps` are called `step_NUMBER.ckpt`, and are never removed.
     """
 
     monitor: Monitor
@@ -27,9 +28,11 @@ class ModelCheckpoint(Callback):
         save_top_k: Annotated[int, Range(-1)] = 1,
         every_n_steps: Positive | None = None,
         every_minutes: Amount | None = 10,
+        keep_every_n_steps: Annotated[Positive | None, Role.NEUTRAL] = None,
     ) -> None:
         self.monitor = Monitor(monitor, mode)
         self.save_top_k, self.every_n_steps = save_top_k, every_n_steps
+        self.keep_every_n_steps = keep_every_n_steps
         self.every_seconds = 60 * every_minutes if every_minutes else math.inf
         self.kept: list[dict[str, Any]] = []  # name, step and score; the best first
         self.evicted: list[str] = []
@@ -37,12 +40,19 @@ class ModelCheckpoint(Callback):
 
     def on_fit_start(self, context: Context) -> None:
         self._due = time.monotonic() + self.every_seconds
+        wants_all = self.every_n_steps and self.save_top_k == -1
+        if wants_all and not self.keep_every_n_steps:
+            log.warning(
+                "every_n_steps only renews last.ckpt, also with save_top_k=-1. To keep those "
+                "checkpoints, set callbacks.%s.keep_every_n_steps.",
+                context.caller,
+            )
         if context.parent and context.folder and context.is_main:
             self._recover(context, context.folder, context.parent)
 
     def on_step_end(self, context: Context) -> None:
         by_steps = self.every_n_steps and context.progress.step % self.every_n_steps == 0
-        if by_steps or time.monotonic() >= self._due:
+        if by_steps or self._keeps_for_good(context) or time.monotonic() >= self._due:
             context.request_save()
 
     def on_validation_end(self, context: Context) -> None:
@@ -72,6 +82,10 @@ class ModelCheckpoint(Callback):
             best = checkpoint_path(context.folder, name)
             context.best_path = best if best.exists() else None
 
+    def _keeps_for_good(self, context: Context) -> bool:
+        every, step = self.keep_every_n_steps, context.progress.step
+        return every is not None and step > 0 and step % every == 0
+
     def _best_name(self, context: Context) -> str:
         keepers = _all_of_this_kind(context) or [self]
         ranking = [each for each in keepers if each.monitor.name and each.save_top_k]
@@ -96,6 +110,8 @@ class ModelCheckpoint(Callback):
 
     def _update_names(self, context: Context, folder: Path, current: Path) -> None:
         """Makes the folder's names match `kept`. It can be repeated, so a kill does no harm."""
+        if self._keeps_for_good(context):
+            add_name(current, folder, f"step_{context.progress.step:06d}")
         for entry in self.kept:
             if entry["step"] == context.progress.step:
                 add_name(current, folder, entry["name"])

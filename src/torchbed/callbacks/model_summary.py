@@ -27,16 +27,23 @@ class ModelSummary(Callback):
         task = context.task
         parts = {n: part for n, part in task.named_modules() if n and n.count(".") < self.depth}
         shapes = _trace_shapes(task, parts)
-        rows = [
-            (name, type(part).__name__, f"{_count(part):,}", *shapes.get(name, ("", "")))
-            for name, part in parts.items()
-        ]
-        log_table(log, [("name", "type", "parameters", "input", "output"), *rows])
-        log.info("%s parameters\n", f"{_count(task):,}")
+        rows = [["name", "type", "parameters", "trainable", "input", "output"]]
+        for name, part in parts.items():
+            counts = f"{_count(part):,}", f"{_count_trainable(part):,}"
+            rows.append([name, type(part).__name__, *counts, *shapes.get(name, ("", ""))])
+        total, trainable = _count(task), _count_trainable(task)
+        if trainable == total:  # the column would only repeat its neighbour
+            rows = [row[:3] + row[4:] for row in rows]
+        log_table(log, rows)
+        log.info("%s parameters, %s trainable\n", f"{total:,}", f"{trainable:,}")
 
 
 def _count(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _count_trainable(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters() if parameter.requires_grad)
 
 
 def _trace_shapes(task: Task, parts: dict[str, nn.Module]) -> dict[str, tuple[str, str]]:

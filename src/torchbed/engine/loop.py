@@ -156,7 +156,7 @@ class Loop:
         results = self.updater.update(window)
 
         self.task_progress.finish_step()
-        self.metrics.add(results)
+        self.metrics.add(results, self.cursor.samples)
         if context.logging:  # the only updates at which the host waits for the device
             self.metrics.record(self.metrics.step_values())
         self.hooks.call("on_step_end")

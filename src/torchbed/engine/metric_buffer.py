@@ -28,7 +28,8 @@ class MetricBuffer:
         self.context, self.runtime, self.folder_watch = context, runtime, folder_watch
         self.loggers = dict(loggers) if runtime.is_main else {}
         self.epoch_means = Means()
-        self._pending: list[tuple[int, list[StepResult]]] = []  # by step, still on the device
+        # For each update: its number, this rank's samples, and its results, still on the device.
+        self._pending: list[tuple[int, int, list[StepResult]]] = []
         self._outboxes: list[Outbox] = []  # of the loggers that have been started
 
     def start_loggers(self) -> None:
@@ -39,26 +40,28 @@ class MetricBuffer:
             outbox.send("start", context.folder or Path(), context.config, source)
             self._outboxes.append(outbox)
 
-    def add(self, results: list[StepResult]) -> None:
+    def add(self, results: list[StepResult], samples: int) -> None:
         """Takes one update's results, without reading them."""
-        self._pending.append((self.context.progress.step, results))
+        self._pending.append((self.context.progress.step, samples, results))
 
     def flush(self) -> list[StepResult]:
         """Adds all ranks' pending results to the epoch's means, and returns the latest update's."""
         if not self._pending:
             return []
-        own = [(step, [each.on_host() for each in results]) for step, results in self._pending]
-        self._pending = []
+        own = [(step, n, [x.on_host() for x in results]) for step, n, results in self._pending]
+        self._pending, progress = [], self.context.progress
         results: list[StepResult] = []
         # Step by step, so that the sums don't depend on when the buffer is flushed.
         for entries in zip(*self.runtime.all_gather_object(own), strict=True):
             step = entries[0][0]
-            results = [result for _, of_rank in entries for result in of_rank]
+            results = [result for _, _, of_rank in entries for result in of_rank]
             losses = [result.loss for result in results if result.weight != 0]
             for loss in losses:
                 if not math.isfinite(loss):
                     raise Diverged(f"The loss is {loss} at step {step}.")
-            self.context.progress.empty_steps += not losses
+            progress.empty_steps += not losses
+            progress.samples += sum(samples for _, samples, _ in entries)
+            progress.loss_weight += sum(result.weight or 0 for result in results)
             self.epoch_means.add(results)
         return results
 

@@ -27,6 +27,8 @@ ADDED_KEYS = {
         *("drop_last", "train_collate_fn", "sample_weights", "sharded"),
         *("input_keys", "label_key", "ignore_index"),
     ],
+    "callbacks.model_checkpoint": ["keep_every_n_steps"],
+    "callbacks.progress_bar": ["log_seconds"],
 }
 
 
@@ -45,9 +47,11 @@ def resolve(composed: DictConfig, hydra: DictConfig) -> Config:
         raise UsageError("The config has no _target_. Keep the one in conf/train.yaml.")
     check_bounds(config, "The config")
     mask_secrets(config, OmegaConf.to_container(composed))
-    for group, names in ADDED_KEYS.items():
-        if isinstance(node := config.get(group), dict):
-            config[group] = {k: x for k, x in node.items() if x is not None or k not in names}
+    for parent, names in ADDED_KEYS.items():
+        if isinstance(node := lookup(config, parent), dict):
+            assign(
+                config, parent, {k: x for k, x in node.items() if x is not None or k not in names}
+            )
     for key in FOLDERS:
         if (path := lookup(config, key)) not in (None, "", "???"):
             assign(config, key, absolute(path, hydra.runtime.cwd))

@@ -1,22 +1,32 @@
 """Settings that change when a run is continued: which may, and how that is recorded."""
 
 import logging
+import re
 
 from torchbed.app.config.compare import Differences, differences
 from torchbed.app.config.roles import KEEP_THE_RUN, Roles
 from torchbed.app.config.stored import refuse_change
 from torchbed.app.config.values import GROUPS, Config
 from torchbed.utils.errors import UsageError
-from torchbed.utils.nested import flatten, lookup
+from torchbed.utils.nested import flatten, is_below, lookup
 from torchbed.utils.roles import DECIDES_SCORES, Role
 from torchbed.utils.text import printable, show
 
 log = logging.getLogger(__name__)
 
 
-def refuse_fixed(earlier: Config, config: Config) -> None:
-    roles = Roles(config)
-    for key, (old, new) in differences(earlier, config).items():
+def refuse_fixed(earlier: Config, config: Config, is_branch: bool) -> None:
+    roles, changed = Roles(config), differences(earlier, config)
+    targets = [key for key in changed if re.fullmatch(r"model\.\w*scheduler\w*\._target_", key)]
+    new_schedulers = [key.removesuffix("._target_") for key in targets]
+    if new_schedulers and not is_branch:
+        raise UsageError(
+            f"Another {new_schedulers[0]} can't replace the run's in its own folder. To branch "
+            "from here with the optimizer's state, add hydra.run.dir=NEW_FOLDER."
+        )
+    for key, (old, new) in changed.items():
+        if is_below(key, new_schedulers):
+            continue
         if key.startswith("callbacks."):
             callback = ".".join(key.split(".")[:2])
             is_added, is_dropped = not lookup(earlier, callback), not lookup(config, callback)

@@ -22,6 +22,8 @@ class Progress:
     seconds: float = 0.0  # of training, up to the last save
     stop_requests: list[str] = field(default_factory=list)  # the callbacks that asked
     empty_steps: int = 0  # those of `step` in which no batch counted; known after a logging step
+    samples: int = 0  # of all ranks; known after a logging step
+    loss_weight: float = 0.0  # likewise: the sum of the steps' `weight`, such as their tokens
 
     @property
     def full_epochs(self) -> int:

@@ -16,6 +16,9 @@ from torchbed.utils.nested import nodes
 
 log = logging.getLogger(__name__)
 
+# In an optimizer's groups. OneCycle also cycles the momentum.
+SET_BY_SCHEDULERS = ("lr", "initial_lr", "max_lr", "min_lr", UNSCALED_RATE, "betas", "momentum")
+
 
 class Schedule(Stateful):
     def __init__(self, optimization: Optimization, length: RunLength, progress: Progress) -> None:
@@ -61,6 +64,7 @@ class Schedule(Stateful):
         return {
             **optimizer_state(self.optimizer),
             "scheduler": self._scheduler_state(),
+            "scheduler_class": self._scheduler_class(),
             "count": self.count,
             "interval": self.interval,
             "steps_per_epoch": self.length.steps_per_epoch,
@@ -72,6 +76,9 @@ class Schedule(Stateful):
         """A setting that differs from the saved run's wins over the saved value."""
         load_optimizer_state(self.optimizer, state)
         changed_options = self._apply_new_options(state["initial_groups"])
+        if self._had_another_scheduler(state):
+            self._start_scheduler_here()
+            return
         if not self.scheduler:
             return
         self.count = self._present_count(state, self.scheduler)
@@ -99,6 +106,33 @@ class Schedule(Stateful):
     def _scheduler_state(self) -> dict[str, Any]:
         return self.scheduler.state_dict() if self.scheduler else {}
 
+    def _scheduler_class(self) -> str | None:
+        return type(self.scheduler.inner).__name__ if self.scheduler else None
+
+    def _had_another_scheduler(self, state: dict[str, Any]) -> bool:
+        if "scheduler_class" in state:
+            return state["scheduler_class"] != self._scheduler_class()
+        # The first release saved no class, but each has attributes of its own.
+        differing = state["scheduler"].keys() ^ self._scheduler_state().keys()
+        return any(not name.startswith("_") and name != "lr_scheduler" for name in differing)
+
+    def _start_scheduler_here(self) -> None:
+        """Leaves the optimizer's state, with the rates that this scheduler would have reached."""
+        before = self.optimizer.param_groups[0]["lr"]
+        for group, initial in zip(self.optimizer.param_groups, self._initial, strict=True):
+            for name in SET_BY_SCHEDULERS:
+                group.pop(name, None)
+            group.update({name: x for name, x in initial.items() if name not in group})
+        if self.scheduler and not self.monitor:
+            self.count = self._count_by_progress()
+            self._replay()
+        now = self.optimizer.param_groups[0]["lr"]
+        log.info("The scheduler is another: the learning rate goes from %.3g to %.3g.", before, now)
+
+    def _count_by_progress(self) -> int:
+        by_step = max(self.progress.step - 1, 0) // self.every
+        return by_step if self.interval == "step" else self.progress.full_epochs
+
     def _apply_new_options(self, initial_then: list[dict[str, Any]]) -> set[str]:
         """Sets the optimizer's options that differ from the saved run's, and names them."""
         changed = set()
@@ -120,8 +154,7 @@ class Schedule(Stateful):
             )
             state = {**state, "interval": "epoch"}
         if state.get("interval", self.interval) not in (self.interval, None):
-            by_step = max(self.progress.step - 1, 0) // self.every
-            return by_step if self.interval == "step" else self.progress.full_epochs
+            return self._count_by_progress()
         # Another batch size changes an epoch's updates, but not how far the run has come.
         count, per_epoch = state["count"], self.length.steps_per_epoch
         spans_run = self.interval == "step" and scheduler.total and self.length.ends_by_epochs
