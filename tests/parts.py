@@ -193,6 +193,10 @@ def broken_net():
     raise ValueError("the user's own bug")
 
 
+def hub_net(trust_remote_code=False):
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
+
+
 def huge_net():
     return nn.Linear(10**7, 10**7)
 

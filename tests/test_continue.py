@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import shutil
 from contextlib import suppress
 
@@ -276,6 +277,17 @@ def test_a_target_must_really_belong_to_a_trusted_prefix(trained, target):
         check_trust({"net": {"_target_": fine}}, config["trusted_targets"])
     with pytest.raises(UsageError, match="trusted_targets"):
         check_trust({"net": {"_target_": target}}, config["trusted_targets"])
+
+
+def test_only_the_user_can_turn_on_remote_code(shell):
+    typed = "model.net.trust_remote_code=true"
+    net = ("model=classifier", "model.net._target_=parts.hub_net", typed)
+    output = shell.train(*net, "debug=fdr", "hydra.run.dir=run").succeeds()
+    trusted = "trusted_targets=[torchbed,torch.optim,parts]"
+    for program in (shell.eval, shell.train):
+        program("ckpt_path=run", trusted).is_refused(typed)
+    shell.eval("ckpt_path=run", trusted, typed).succeeds()
+    assert re.search(f"Evaluate: .* {typed}", output)
 
 
 def test_a_format_1_run_still_evaluates_and_continues(shell):

@@ -19,7 +19,7 @@ _UNSAFE_IN_LIBRARIES = ("torch.utils.data.datapipes", "torch.utils.data.graph", 
 
 
 def check_trust(stored: Config, trusted: Sequence[str]) -> None:
-    """Refuses interpolations and untrusted targets, anywhere in the given part of a config."""
+    """Refuses interpolations, remote code and untrusted targets in the given part of a config."""
     for key, node in nodes(stored):
         for name, value in node.items():
             if "${" in repr(value) and not isinstance(value, dict):
@@ -27,6 +27,11 @@ def check_trust(stored: Config, trusted: Sequence[str]) -> None:
                     f"The stored config has an interpolation in {printable(join_key(key, name))}, "
                     "which is never evaluated. Type a value for that key."
                 )
+    for key in _remote_code_keys(stored):
+        raise UsageError(
+            f"The stored config sets {printable(key)}, which runs code from a download. If you "
+            f"trust that code, type it yourself: {printable(shlex.quote(f'{key}=true'))}"
+        )
     targets = [(key, node) for key, node in nodes(stored) if "_target_" in node]
     refused = [str(n["_target_"]) for key, n in targets if not _is_trusted(key, n, trusted)]
     if refused := list(dict.fromkeys(refused)):
@@ -47,6 +52,17 @@ def trust_override(config: Config) -> str:
     own = [name for name in dict.fromkeys(names) if _needs_listing(name, trusted)]
     default = read_yaml(CONF / "train.yaml")[1]["trusted_targets"]
     return _override([*trusted, *own]) if own or list(trusted) != default else ""
+
+
+def remote_code_overrides(config: Config) -> list[str]:
+    """These too are needed to load the user's own config again."""
+    return [shlex.quote(f"{key}=true") for key in _remote_code_keys(config)]
+
+
+def _remote_code_keys(config: Config) -> list[str]:
+    """Model hubs' libraries share this name for it."""
+    name = "trust_remote_code"
+    return [join_key(key, name) for key, node in nodes(config) if node.get(name)]
 
 
 def _needs_listing(name: str, trusted: Sequence[str]) -> bool:

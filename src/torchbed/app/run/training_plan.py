@@ -19,7 +19,7 @@ from torchbed.app.config.masking import overrides_for_secrets
 from torchbed.app.config.overrides import for_shell, key_of
 from torchbed.app.config.roles import KEEP_THE_RUN, Roles
 from torchbed.app.config.signatures import locate
-from torchbed.app.config.trust import check_trust, trust_override
+from torchbed.app.config.trust import check_trust, remote_code_overrides, trust_override
 from torchbed.app.config.values import GROUPS, Config, absolute, resolve, typed_overrides
 from torchbed.app.config.yaml_source import CONF, read_yaml
 from torchbed.app.launch.outcome import Outcome
@@ -57,12 +57,12 @@ class TrainingPlan(Plan):
         plan.config = stored.adopt(plan.earlier, plan.config, typed_overrides(hydra), cwd)
         plan.check(composed)
         check_targets(plan.graph_to_build())  # first, or a misspelt key would count as a fixed one
-        refuse_fixed(plan.earlier, plan.config)
         source = run_folder_of(plan.checkpoint) if plan.checkpoint else Path(path).resolve()
+        plan._choose_folder(source, composed, hydra)
+        refuse_fixed(plan.earlier, plan.config, is_branch=not plan.in_place)
         if source:
             composed_then = Run(source, missing_ok=True).composed_config
             warn_of_lost_ties(composed_then, plan.earlier, plan.config)
-        plan._choose_folder(source, composed, hydra)
         return plan
 
     def _choose_folder(self, source: Path | None, composed: DictConfig, hydra: DictConfig) -> None:
@@ -132,6 +132,7 @@ class TrainingPlan(Plan):
         log_dir = self.config["paths"]["log_dir"]
         if "logger" in groups and log_dir != absolute(_default_log_dir()):
             arguments.append(for_shell("paths.log_dir", log_dir))  # a tracker's store may be there
+        arguments += remote_code_overrides(self.config)
         arguments += overrides_for_secrets(self.config, groups)
         return printable(" ".join([program(name), *filter(None, arguments)]))
 
