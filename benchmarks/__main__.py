@@ -1,5 +1,6 @@
 import argparse
 import os
+from importlib.util import find_spec
 
 # One thread on every side, so that the figures compare overheads and not thread pools.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -15,6 +16,10 @@ BENCHMARKS = {
     "scaling": scaling.scaling,
     "resnet": steps.resnet,
 }
+if find_spec("benchmarks.gpt"):  # a recipe, which a fork may have deleted
+    from benchmarks.gpt import gpt
+
+    BENCHMARKS["gpt"] = gpt
 
 
 def main() -> None:

@@ -16,9 +16,16 @@ Choose an option with `group=option`, and set a value with `key=value`. A constr
 the YAML lacks takes a `+`, except below a `_target_` that you typed. `python train.py --cfg job`
 prints the result. `conf/local/default.yaml`, which git ignores, overrides values on one machine.
 
-`experiment`, `debug` and `hparams_search` are overlays that set any of these keys.
+`experiment`, `debug` and `hparams_search` are overlays that set any of these keys. A recipe's own
+options and keys are on its page: [language models](language-models.md).
 `scripts/config_reference.py` writes this page from the comments in `conf/`.
 """
+
+
+def recipe_page(path: Path) -> str | None:
+    """The page that a recipe's file names. It has the keys, so deleting the file changes none."""
+    found = re.search(r"A recipe: (docs/\S+)", path.read_text(encoding="utf-8"))
+    return found[1] if found else None
 
 
 def entries(path: Path, prefix: str) -> Iterator[tuple[str, str, str]]:
@@ -54,7 +61,7 @@ def reference() -> str:
     conf = ROOT / "conf"
     parts = [section(f"{name}.py", [conf / f"{name}.yaml"], "") for name in ("train", "eval")]
     for group in GROUPS:
-        paths = sorted((conf / group).glob("*.yaml"))
+        paths = [path for path in sorted((conf / group).glob("*.yaml")) if not recipe_page(path)]
         parts.append(section(group, paths, group.replace("/", ".") + "."))
     return "\n".join([INTRODUCTION, *parts])
 

@@ -10,6 +10,7 @@ import sys
 import venv
 from collections import defaultdict
 from graphlib import TopologicalSorter
+from itertools import chain
 
 import pytest
 import yaml
@@ -83,14 +84,15 @@ def test_the_architecture_page_names_files_that_exist():
 
 def test_nothing_at_import_assumes_posix(shell):
     script = """
-import importlib, os, pkgutil, signal, sys, torchvision, torch.utils.tensorboard, torchbed
+import importlib, os, signal, sys, torchvision, torch.utils.tensorboard, torchbed
 sys.modules["fcntl"] = sys.modules["resource"] = None
 del signal.SIGUSR1, signal.SIGUSR2, signal.SIGKILL, signal.pthread_sigmask, os.getuid, os.fork
-for module in pkgutil.walk_packages(torchbed.__path__, "torchbed."):
-    if not module.name.endswith(("mlflow", "wandb", "search", "dimension", "sampling")):
-        print(importlib.import_module(module.name).__name__)
+for name in sys.argv[1:]:
+    print(importlib.import_module(name).__name__)
 """
-    assert "torchbed.app.launch" in shell.python("-c", script).succeeds()
+    of_extras = r"\.(mlflow|wandb|search|dimension|sampling|huggingface)\b"
+    names = [name for name in MODULES if not re.search(of_extras, name)]
+    assert "torchbed.app.launch" in shell.python("-c", script, *names).succeeds()
 
 
 def test_the_default_run_imports_nothing_that_it_does_not_use(shell):
@@ -106,10 +108,12 @@ def test_the_reference_holds_every_key():
     assert page == script["reference"](), "run: python scripts/config_reference.py"
     for group in ("", *script["GROUPS"]):
         for path in (ROOT / "conf" / group).glob("*.yaml"):
+            own_page = script["recipe_page"](path)
+            pages = page + ((ROOT / own_page).read_text(encoding="utf-8") if own_page else "")
             prefix = "model." if path.stem == "none" else f"{group.replace('/', '.')}.".lstrip(".")
             for key in flatten(yaml.safe_load(path.read_text(encoding="utf-8")) or {}, prefix):
                 is_syntax = key.endswith(("_", "defaults", "model.scheduler"))
-                assert is_syntax or f"`{key}`" in page or path.stem == "eval", (
+                assert is_syntax or f"`{key}`" in pages or path.stem == "eval", (
                     f"{key} needs a comment"
                 )
 
@@ -139,9 +143,25 @@ def test_the_guides_examples(shell):
         assert "val/" in shell.python(*command, PYTHONPATH="src").succeeds()
 
 
+def files_of_recipes():
+    """As the docs list them, under "Removing a recipe"."""
+    pages = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("docs/*.md"))
+    rows = re.findall(r"^\| [\w ]+ \| (`src/.*`tests/\S+`) \|$", pages, re.MULTILINE)
+    return [re.findall(r"`(\S+)`", row) for row in rows]
+
+
+def test_no_file_imports_another_recipe():
+    for names in files_of_recipes():
+        own = [ROOT / name for name in names]
+        modules = {m for m, path in MODULES.items() if any(map(path.is_relative_to, own))}
+        for path in [*MODULES.values(), *ROOT.glob("tests/*.py")]:
+            assert any(map(path.is_relative_to, own)) or not modules & {*own_imports(path)}, path
+
+
 @pytest.mark.slow
-def test_a_renamed_copy_passes_its_tests(shell):
+def test_a_renamed_copy_without_the_recipes_passes_its_tests(shell):
     copy_project(shell.folder)
+    shell.start("rm", "-rf", *chain(*files_of_recipes())).succeeds()
     new = "torchbed".replace("o", "0")[::-1]  # whatever this project is called by now
     shell.start("make", "rename", "NAME=7up", f"PYTHON={sys.executable}").exits(2)
     shell.start("make", "rename", f"NAME=my_{new}", f"PYTHON={sys.executable}").succeeds()

@@ -272,6 +272,8 @@ def test_an_experiment_equals_the_cpus_bit_for_bit(shell, name, ranks):
         options.append("--config-dir=conf")
     if name == "wgan":
         options.append("trainer.max_epochs=3")  # its generator first trains at step 5
+    elif name == "gpt":
+        options += ["model.max_new_tokens=5", "trainer.val_check_interval=2"]
     elif name == "resnet18":
         put_images(shell.folder / "images")
     elif name.startswith("fashion"):

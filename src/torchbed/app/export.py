@@ -1,4 +1,4 @@
-"""`mode=export`: a program that needs torch alone."""
+"""`mode=export`: a program that needs torch alone, unless the task has a format of its own."""
 
 import json
 import logging
@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 def export(task: Task, plan: Plan) -> dict[str, Any]:
     restore(task, Data(), Runtime(Settings(accelerator="cpu")), plan.checkpoint)
+    if (files := task.export_to(plan.folder)) is not None:
+        return {"files": files}
     if (example := task.example_input()) is None:
         raise UsageError(f"To be exported, {type(task).__name__} needs an example_input method.")
     module = _with_preprocessing(task, example, plan).eval().requires_grad_(False)

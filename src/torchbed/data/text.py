@@ -1,18 +1,21 @@
 """A text file as sequences of characters."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils.data import StackDataset
 
 from torchbed.data.samples import UNLABELLED
 from torchbed.engine import BatchedDataset, Data, Role, Spec, UsageError
 from torchbed.utils.hints import Count, Fraction, Positive
 from torchbed.utils.roles import PLACES_SAMPLES
 from torchbed.utils.text import decode
+
+NAME_ENCODING = "Name its encoding, such as data.encoding=cp1252 or data.encoding=utf-16-le."
 
 
 class Sequences(BatchedDataset):
@@ -53,7 +56,7 @@ class Text(Data):
         self.val_fraction, self.test_fraction = val_fraction, test_fraction
 
     def setup(self, trained_on: Spec | None) -> Spec:
-        text = _read(Path(self.path), self.encoding) if self.path else _python_reference()
+        text = read_text(Path(self.path), self.encoding) if self.path else _python_reference()
         vocabulary = trained_on["vocabulary"] if trained_on else "".join(sorted(set(text)))
         if unknown := sorted(set(text) - set(vocabulary)):
             raise UsageError(f"The text has characters that the model never saw: {unknown[:10]}")
@@ -77,13 +80,33 @@ class Text(Data):
             "integer_input": True,
         }
 
+    @classmethod
+    def read_inputs(cls, path: str, spec: Spec) -> Any:
+        prompts = read_prompts(path)
+        for prompt in prompts:
+            if unknown := sorted(set(prompt["text"]) - set(spec["vocabulary"])):
+                raise UsageError(
+                    f"Line {prompt['row']} of {path} has characters that the model never saw: "
+                    f"{unknown[:10]}. Replace them."
+                )
+        return prompts
 
-def _read(path: Path, encoding: str | None) -> str:
-    advice = "Name its encoding, such as data.encoding=cp1252 or data.encoding=utf-16-le."
+
+def read_prompts(path: str) -> Any:
+    """A sample for each line that isn't blank: its `text`, and its number as `row`."""
+    text = read_text(Path(path), advice="Save it as UTF-8.")
+    lines = {number: line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
+    if not lines:
+        raise UsageError(f"input={path} is empty. Write one text on each line.")
+    columns: dict[str, Any] = {"row": [*lines], "text": [*lines.values()]}
+    return StackDataset(**columns)
+
+
+def read_text(path: Path, encoding: str | None = None, advice: str = NAME_ENCODING) -> str:
     try:
         text = decode(path.read_bytes(), encoding)
     except OSError as error:
-        raise UsageError(f"data.path={path} can't be read: {error.strerror}.") from None
+        raise UsageError(f"{path} can't be read: {error.strerror}.") from None
     except LookupError:
         raise UsageError(f"data.encoding={encoding} is unknown. {advice}") from None
     except UnicodeDecodeError as error:

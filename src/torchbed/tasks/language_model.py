@@ -39,6 +39,8 @@ class LanguageModel(ConfiguredTask):
 
     def predict_step(self, batch: tuple[Tensor, Tensor]) -> dict[str, list[str]]:
         """The most likely next character at each position."""
+        if isinstance(batch, dict):
+            raise UsageError("This model doesn't continue texts. Leave input= out.")
         letters, best = self.spec["vocabulary"], self(batch[0]).argmax(2).tolist()
         return {"prediction": ["".join(letters[token] for token in row) for row in best]}
 

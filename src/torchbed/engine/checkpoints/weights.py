@@ -81,7 +81,7 @@ def load_matching_weights(task: Task, run: str | Path) -> None:
     """Loads the weights that fit. The rest, such as a head of another size, stay as they are."""
     own, weights = task.state_dict(), read(run)["state_dict"]
     fitting = {name: weights[name] for name in own if _fits(own[name], weights.get(name))}
-    sizes = {name: parameter.numel() for name, parameter in task.named_parameters()}
+    sizes = {name: each.numel() for name, each in task.named_parameters() if name in own}
     found = [size for name, size in sizes.items() if name in fitting]
     if 2 * len(found) < len(sizes) and 2 * sum(found) < sum(sizes.values()):
         raise UsageError(

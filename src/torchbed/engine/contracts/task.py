@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, Self
 
 import torch
@@ -93,6 +94,10 @@ class Task(nn.Module):
         like = next((p for p in self.parameters() if p.is_floating_point()), torch.empty(0))
         dtype = torch.long if self.spec.get("integer_input") else like.dtype
         return torch.zeros(2, *self.spec["input_shape"], dtype=dtype, device=like.device)
+
+    def export_to(self, folder: Path) -> list[str] | None:
+        """In place of `torch.export`: writes a format of its own, and returns the files' names."""
+        return None
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         """All ranks' rows in the batch's order. Gradients flow back to the rank of each row."""
