@@ -303,7 +303,9 @@ def test_rows_are_split_once_and_classes_are_in_order(tmp_path, caplog):
     assert found == [*enumerate([2, 1, 1, 0] * 5, 2)]
     assert "other rows" not in caplog.text
     table(tmp_path, labels[:-1], spec)
-    assert "other rows" in caplog.text
+    assert "other rows" in caplog.text and "two classes" not in caplog.text
+    table(tmp_path, ["pos", "neg", "Neg."])
+    assert "Neg. and neg count as two classes" in caplog.text
 
 
 @pytest.mark.parametrize(

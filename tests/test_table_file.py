@@ -73,7 +73,7 @@ def test_rows_have_their_numbers_in_the_file(tmp_path, content, dialect, expecte
         ("a.csv", b"id,texts\n1,a\n", "Did you mean texts"),
         ("a.csv", b"text,text\na,b\n", "2 columns"),
         ("a.csv", b"id,text\n1,caf\xe9\n", "data.encoding"),
-        ("a.csv", b"", "no column"),
+        ("a.csv", b"", "is empty"),
         ("a.jsonl", b'{"text": "a"}\n{"text": \n', "can't be read"),
         ("a.parquet", b"PAR1", "can't be read"),
         ("a.xlsx", b"PK", "Save it as"),

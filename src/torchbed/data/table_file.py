@@ -16,6 +16,7 @@ try:
 except ImportError:
     raise missing_extra("tables") from None
 
+JSON_ENDINGS = (".jsonl", ".ndjson", ".json")
 SEPARATORS = ",;\t|"
 NO_SEPARATOR = "\x1f"  # for a single column, whose texts may hold any of the others
 
@@ -51,7 +52,11 @@ class TableFile:
         found = self._find(name)
         if len(found) != 1:
             problem = f"{len(found)} columns" if found else "no column"
-            advice = "Rename one." if found else f"{suggest(name, self.names)} {self._advice}"
+            advice = (
+                "Rename one."
+                if found
+                else f"{suggest(name, filter(None, self.names))} {self._advice}"
+            )
             raise UsageError(
                 printable(f"{key}={name}: {self.path} has {problem} so named. {advice}")
             )
@@ -73,11 +78,11 @@ class TableFile:
             # As a file object, since DuckDB takes * and [ in a path for a pattern.
             relation = database.read_parquet(io.BytesIO(self.path.read_bytes()))
             return relation.columns, relation
-        if ending in (".jsonl", ".ndjson", ".json"):
-            return self._open_json(database, read_text(self.path, self.dialect.encoding))
-        if ending in (".csv", ".tsv", ".txt"):
-            return self._open_csv(database, read_text(self.path, self.dialect.encoding))
-        raise UsageError(f"{self.path} is no .csv, .tsv, .jsonl or .parquet file. Save it as one.")
+        if ending not in (*JSON_ENDINGS, ".csv", ".tsv", ".txt"):
+            raise UsageError(f"{self.path} is no .csv, .tsv, .jsonl or .parquet. Save it as one.")
+        if not (text := read_text(self.path, self.dialect.encoding)).strip():
+            raise UsageError(f"{self.path} is empty.")
+        return (self._open_json if ending in JSON_ENDINGS else self._open_csv)(database, text)
 
     def _open_json(self, database: Any, text: str) -> tuple[list[str], Any]:
         guessed = database.read_json(io.StringIO(text), sample_size=-1)
@@ -111,7 +116,9 @@ def _reason(error: Exception) -> str:
     """DuckDB's message, without its own name for the file and its advice for SQL."""
     text = re.sub(r"""( in)?( file)? ['"]DUCKDB_INTERNAL\S+['"]""", "", str(error))
     if not (line := re.search(r"CSV Error on Line: (\d+)", text)):
-        return text.partition("\n")[0].partition("Error: ")[2] + " Mend it, or save it anew."
+        return (
+            text.partition("\n")[0].partition("Error: ")[2].strip() + " Mend it, or save it anew."
+        )
     if counts := re.search(r"Number of Columns: (\d+) Found: (\d+)", text):
         return (
             f"row {line[1]} has {counts[2]} cells, and the header {counts[1]}. Put a text that "

@@ -142,6 +142,11 @@ def _class_name(label: str) -> str:
 
 def _classes(labels: list[str], column: str) -> list[str]:
     names = sorted(set(labels))
+    by_letters: dict[str, str] = {}
+    for name in names:
+        if (other := by_letters.setdefault(name.casefold().rstrip("."), name)) != name:
+            both = printable(f"{other} and {name}")
+            log.warning("%s count as two classes. If they are one, spell them alike.", both)
     try:
         numbers = {name: float(name.replace(",", ".")) for name in names}
     except ValueError:
