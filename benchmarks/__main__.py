@@ -5,7 +5,7 @@ from importlib.util import find_spec
 # One thread on every side, so that the figures compare overheads and not thread pools.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-from benchmarks import images, processes, scaling, steps
+from benchmarks import images, large, processes, scaling, steps
 
 BENCHMARKS = {
     "step": steps.small_mlp,
@@ -14,6 +14,7 @@ BENCHMARKS = {
     "sweep": processes.sweep,
     "images": images.image_folder,
     "scaling": scaling.scaling,
+    "large": large.large,
     "resnet": steps.resnet,
 }
 if find_spec("benchmarks.gpt"):  # a recipe, which a fork may have deleted

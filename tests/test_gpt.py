@@ -202,6 +202,10 @@ def test_the_experiment_learns_and_continues_prompts(shell):
     assert rows[2]["continuation"].endswith(task.generate("The class", seed=4))
 
 
+def test_heads_that_do_not_divide_the_width_are_refused(shell):
+    shell.train("experiment=gpt", "model.net.num_heads=3").is_refused("model.net.num_heads=3")
+
+
 def test_the_experiments_network_stays_within_its_budget():
     net = GPT(65, token_shift=True)
     assert sum(parameter.numel() for parameter in net.parameters()) == 797_056

@@ -16,6 +16,7 @@ from torch.nn.functional import cross_entropy
 
 import torchbed
 from torchbed.callbacks.ema import EMA
+from torchbed.data.digits import Digits
 from torchbed.data.text_table import TextTable
 from torchbed.engine import Callback, UsageError
 from torchbed.tasks.huggingface import HFCausalLM, HFClassifier
@@ -285,6 +286,11 @@ def test_a_models_own_code_never_runs(files, tmp_path):
 def test_a_model_that_does_not_fit_is_refused(files, kind, model, options, words):
     with pytest.raises(UsageError, match=words):
         trainer().fit(kind(str(files / model), **options), TextTable(str(files / "train.csv")))
+
+
+def test_data_without_texts_is_refused(files):
+    with pytest.raises(UsageError, match="data=text_table"):
+        trainer().fit(HFClassifier(str(files / "bert")), Digits())
 
 
 def table(tmp_path, labels, trained_on=None, **options):

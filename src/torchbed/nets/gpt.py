@@ -24,7 +24,7 @@ class GPT(nn.Module):
     ) -> None:
         super().__init__()
         if num_heads < 1 or width % (2 * num_heads):
-            raise ValueError(f"The width must be a multiple of twice num_heads, unlike {width}.")
+            raise ValueError(f"width={width} is no multiple of twice num_heads={num_heads}.")
         self.head_size = width // num_heads
         self.embedding = nn.Embedding(vocabulary_size, width)
         self.blocks = nn.ModuleList(

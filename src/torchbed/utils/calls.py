@@ -50,7 +50,8 @@ def blame(error: BaseException, key: str, arguments: Mapping[str, Any]) -> None:
     for name, value in arguments.items():
         for item in value if isinstance(value, list | tuple) else [value]:
             # In other code's message, a small number is too likely to be there by chance.
-            if from_library or (isinstance(item, str) and len(item) > 2):
+            is_named = f"{name}={item}" in message
+            if from_library or is_named or (isinstance(item, str) and len(item) > 2):
                 whole_word = rf"(?<![\w.-]){re.escape(str(item))}(?!\w|\.\d)"
                 for match in re.finditer(whole_word, message):
                     quoted.setdefault(match.start(), name)

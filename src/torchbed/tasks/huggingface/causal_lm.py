@@ -50,8 +50,6 @@ class HFCausalLM(Pretrained):
     @torch.compiler.disable
     def tokenize(self, batch: dict[str, Any]) -> list[Tensor]:
         """The ids, the attention mask and the labels, padded on the right."""
-        if not isinstance(batch, dict) or "text" not in batch:
-            raise UsageError("This model needs texts: data=text_table data.path=FILE")
         end = [] if self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]
         ids, labels = [], []
         for index, text in enumerate(batch["text"]):

@@ -37,8 +37,8 @@ def add_lora(
     except ValueError as error:
         names = {name.rpartition(".")[2] for name, x in body.named_modules() if _is_linear(x)}
         raise UsageError(
-            f"LoRA finds no layers to adapt. Set model.lora_targets=[all], or choose from: "
-            f"{', '.join(sorted(names))}."
+            f"LoRA can't adapt this model: {str(error).partition('. ')[0][:200].rstrip('.')}. Set "
+            f"model.lora_targets=[all], or choose from: {', '.join(sorted(names))}."
         ) from error
     for parameter in trained_whole:
         parameter.requires_grad_()

@@ -59,6 +59,8 @@ class Pretrained(ConfiguredTask):
         return []
 
     def setup(self) -> None:
+        if "input_shape" in self.spec:
+            raise UsageError("This model tokenises texts itself: data=text_table data.path=FILE")
         super().setup()
         stored = self.spec.get("base_model")
         with loading.quietly(), loading.explaining(self.name):
