@@ -135,7 +135,7 @@ def register_kernels():
     backend.libraries += [everything, kernels, collectives]
     everything.fallback(compute, "PrivateUse1")
     # The fallback doesn't get these, since torch has a default that expects more of a backend.
-    for op in (aten.copy_, aten.convolution, aten.convolution_backward):
+    for op in (aten.copy_, aten.convolution, aten.convolution_backward, aten.silu_backward):
         kernels.impl(op.default, partial(compute, op.default), "PrivateUse1")
     for op in (c10d.allreduce_, c10d.allgather_, c10d.broadcast_):
         collectives.impl(op.default, partial(compute, op.default), "PrivateUse1")
@@ -253,3 +253,10 @@ def map_tensors(function, value):
     if isinstance(value, list | tuple):
         return type(value)(map_tensors(function, each) for each in value)
     return function(value) if isinstance(value, Tensor) else value
+
+
+class PlainAttention(Callback):
+    """Gives the CPU the attention that the device gets, for which torch has no fused kernel."""
+
+    def on_job_start(self, config, **kwargs):
+        torch.backends.cuda.enable_flash_sdp(False)  # despite its name, also the CPU's

@@ -216,7 +216,8 @@ SHORT = [
 STOP = ["+callbacks.stop._target_=parts.SignalAt", "+callbacks.stop.steps=[3]"]
 TRUSTED = "trusted_targets=[torchbed,torch.optim,torchmetrics,cookbook,parts]"
 INSTALL = "+hydra.callbacks.device._target_=second_device.Install"
-ON_CPU, ON_DEVICE = ["trainer.accelerator=cpu"], ["trainer.accelerator=gpu", INSTALL]
+ON_CPU = ["trainer.accelerator=cpu", "+hydra.callbacks.plain._target_=second_device.PlainAttention"]
+ON_DEVICE = ["trainer.accelerator=gpu", INSTALL]
 
 
 class Job:
