@@ -145,7 +145,9 @@ def test_a_file_larger_than_the_memory(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "options", "words"),
     [
-        ("a.bin", TOKENS.astype("<u4").tobytes(), {}, "Set data.dtype"),
+        ("a.bin", TOKENS.astype("<u4").tobytes(), {}, "like uint32.*data.dtype"),
+        ("a.bin", TOKENS.astype("<i8").tobytes(), {}, "like int64"),
+        ("a.bin", TOKENS.astype("<i8").tobytes(), {"dtype": "uint32"}, "like int64"),
         ("a.bin", TOKENS.astype("<u2").tobytes()[:-1], {}, "cut short"),
         ("a.bin", TOKENS.astype("<u2").tobytes(), {"vocabulary_size": 19}, "the token 19"),
         ("a.bin", TOKENS.astype("<u2").tobytes(), {"vocabulary_size": None}, "data.tokenizer"),
@@ -153,7 +155,7 @@ def test_a_file_larger_than_the_memory(tmp_path):
         ("a.npy", b"text", {}, "no plain array"),
         ("a.txt", b"text", {}, "data=text"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_a_file_that_is_unclear_is_refused(tmp_path, name, content, options, words):
     (tmp_path / name).write_bytes(content)
@@ -200,6 +202,21 @@ def test_the_experiment_learns_and_continues_prompts(shell):
     assert [row["prompt"] for row in rows] == ["The class", "x, y", "The class"]
     assert rows[0]["continuation"] != rows[2]["continuation"]
     assert rows[2]["continuation"].endswith(task.generate("The class", seed=4))
+
+
+def test_a_cool_down_on_other_data_can_keep_its_final_weights(shell, file):
+    (TOKENS[::-1] % 3).astype("<u2").repeat(2).tofile(shell.folder / "easy.bin")
+    small = ("model.net.width=8", "model.net.num_layers=1", "model.max_new_tokens=0", "logger=csv")
+    data = ("data=tokens", "data.path=easy.bin", "data.vocabulary_size=20", "data.dtype=uint16")
+    short = ("trainer.max_steps=20", "trainer.val_check_interval=10", "~callbacks.provenance")
+    options = (*small, *data, *short, "seed=0", "model.optimizer.lr=0.1", "hydra.run.dir=a")
+    assert "ckpt_path=a mode=validate" in shell.train("experiment=gpt", *options).succeeds()
+    branch = ("ckpt_path=a", f"data.path={file}", "trainer.max_steps=30", "hydra.run.dir=b")
+    advised = ("callbacks.model_checkpoint.save_top_k=0", "~callbacks.early_stopping")
+    assert "data.path has changed" in shell.train(*branch, *advised).succeeds()
+    result = result_of(run := shell.folder / "b")
+    assert (result["best_step"], result["metrics"]["val/loss"]) == column_of(run, "val/loss")[-1]
+    assert not (run / "checkpoints/best.ckpt").exists()
 
 
 def test_heads_that_do_not_divide_the_width_are_refused(shell):

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import logging
 import random
 import shutil
 from functools import partial
@@ -213,6 +214,12 @@ def test_a_lora_checkpoint_holds_what_trains_and_knows_its_base(files, tmp_path)
         trainer().test(*other(), run)
     with pytest.raises(UsageError, match="not the base model"):
         trainer().fit(*other(), weights_path=run)
+    tokenizer = json.loads((tmp_path / "moved/tokenizer.json").read_text())
+    (tmp_path / "moved/tokenizer.json").write_text(
+        json.dumps({**tokenizer, "pre_tokenizer": {"type": "Whitespace"}})
+    )
+    with pytest.raises(UsageError, match="not the base model"):
+        trainer().test(*make(files, "encoder", name=moved, lora_rank=2), run)
     task.unfreeze("*embeddings*")
     with pytest.raises(UsageError, match="would train"):
         task.state_dict()
@@ -236,6 +243,19 @@ def test_an_export_opens_with_from_pretrained(files, tmp_path, case, lora):
         inputs = tokenizer(text, return_tensors="pt")
         ids = net.generate(**inputs, max_length=24)[0, len(text.split()) :]
         assert tokenizer.decode(ids, skip_special_tokens=True) == continuation
+
+
+def test_a_head_for_other_classes_is_pointed_out(files, tmp_path, caplog):
+    caplog.set_level(logging.INFO)
+    task, data = make(files, "encoder")
+    trainer(max_steps=1).fit(task, data, folder=tmp_path / "run")
+    task.export_to(tmp_path)
+    assert "was trained for" not in caplog.text
+    data = TextTable(write_rows(tmp_path / "a.csv", [{"text": "a", "label": x} for x in "xyxy"]))
+    further = HFClassifier(str(tmp_path / "model"))
+    trainer(max_steps=1).fit(further, data, weights_path=tmp_path / "run")
+    assert "trained for bad, good, and now stands for x, y" in caplog.text
+    assert "It differs in: checksum, classes" in caplog.text
 
 
 def test_a_long_prompt_gives_way_to_its_response(files, caplog):
@@ -279,8 +299,9 @@ def test_a_models_own_code_never_runs(files, tmp_path):
         (HFClassifier, "bert", {"max_length": 25}, "takes 24"),
         (HFClassifier, "bert", {"config": {"dropout_prob": 0}}, "hidden_dropout_prob"),
         (HFClassifier, "bert", {"config": {"trust_remote_code": True}}, "has none"),
-        (HFClassifier, "bert", {"lora_rank": 2, "lora_targets": ["q"]}, "key, query, value"),
-        (HFClassifier, "no/such/folder", {}, "can't be loaded"),
+        (HFClassifier, "bert", {"lora_rank": 2, "lora_targets": ["key", "valu"]}, "mean value"),
+        (HFClassifier, "no/such/folder", {}, "is no folder"),
+        (HFClassifier, "", {}, "can't be loaded"),
     ],
 )
 def test_a_model_that_does_not_fit_is_refused(files, kind, model, options, words):

@@ -97,6 +97,13 @@ def test_quick_epochs_log_one_line_each(caplog):
     ]
 
 
+def test_a_long_evaluation_says_how_far_it_is(caplog, monkeypatch):
+    caplog.set_level(logging.INFO)
+    monkeypatch.setattr("torchbed.engine.evaluate.SAY_EVERY", 0)
+    trainer().validate(Toy(), Data(val=points(), batch_size=10))
+    assert caplog.messages[-1] == "validation_step: 4/5 batches"
+
+
 def test_the_summary_counts_what_trains(caplog):
     caplog.set_level(logging.INFO)
     task = Toy()

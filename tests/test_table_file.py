@@ -36,6 +36,12 @@ def test_any_text_comes_back_from_a_csv_file(tmp_path_factory, texts):
     assert column(write_csv(tmp_path_factory.getbasetemp() / "any.csv", texts)) == texts
 
 
+def test_rows_that_stray_quotes_have_joined_get_a_warning(tmp_path, caplog):
+    (path := tmp_path / "a.tsv").write_text('id\ttext\n1\t"a\n2\tb\n3\tc"\n')
+    assert len(column(path, quoted=False)) == 3 and not caplog.text
+    assert len(column(path)) == 1 and "data.quoted=false" in caplog.text
+
+
 def test_json_lines_and_parquet_keep_their_text(tmp_path):
     rows = [{"text": text, "when": TEXTS[3], "mixed": "a", "list": [1]} for text in TEXTS]
     rows[0]["mixed"] = 1

@@ -5,7 +5,7 @@ val_path: null # null holds out val_fraction of the rows
 test_path: null # null holds out test_fraction of the rows
 text_column: text # the text, or the prompt
 pair_column: null # a second text, for a classifier of pairs
-label_column: null # the class; null: the column called label, if there is one
+label_column: auto # the class; null: none; auto: the column called label, if there is one
 response_column: null # for a language model: what follows the prompt, and alone counts
 val_fraction: 0.1 # 0: no validation
 test_fraction: 0.0 # 0: no test

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import logging
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,12 +10,14 @@ from typing import Any, NamedTuple
 from torchbed.data.text import read_text
 from torchbed.engine import UsageError
 from torchbed.utils.errors import missing_extra, suggest
-from torchbed.utils.text import printable
+from torchbed.utils.text import list_some, printable
 
 try:
     import duckdb
 except ImportError:
     raise missing_extra("tables") from None
+
+log = logging.getLogger(__name__)
 
 JSON_ENDINGS = (".jsonl", ".ndjson", ".json")
 SEPARATORS = ",;\t|"
@@ -35,6 +38,7 @@ class TableFile:
     def __init__(self, path: str | Path, dialect: Dialect = Dialect()) -> None:  # noqa: B008
         self.path, self.dialect = Path(path), dialect
         self._first_row = 1  # as the user's editor counts
+        self._separator = ""  # of a CSV file
         self._advice = ""  # for a column that is missing
         # Without this, a query may download an extension.
         database = duckdb.connect(config={"autoinstall_known_extensions": False})
@@ -63,11 +67,20 @@ class TableFile:
         column, kind = found[0], self.types[found[0]].id
         if kind in ("list", "array", "struct", "map", "blob"):
             raise UsageError(f"{key}={name}: in {self.path} that holds a {kind}. Make it text.")
-        return {
+        cells = {
             number: "" if row[column] is None else str(row[column])
             for number, row in enumerate(self.rows, self._first_row)
             if any(cell is not None and str(cell).strip() for cell in row)
         }
+        merged = [str(number) for number, text in cells.items() if "\n" in text and "\t" in text]
+        if merged and self._separator == "\t":
+            log.warning(
+                "In %s, row %s has lines and tabs between quotes. If those are further rows, and "
+                "the quotes plain text, set data.quoted=false.",
+                printable(self.path),
+                list_some(merged),
+            )
+        return cells
 
     def _find(self, name: str) -> list[int]:
         return [n for n, own in enumerate(self.names) if own.strip().casefold() == name.casefold()]
@@ -96,7 +109,7 @@ class TableFile:
         header = text.split("\n", skipped + 1)[skipped:][:1] or [""]
         separator = max(NO_SEPARATOR + SEPARATORS, key=header[0].count)
         names = next(csv.reader(header, delimiter=separator, skipinitialspace=True)) or [""]
-        self._first_row = skipped + 2
+        self._first_row, self._separator = skipped + 2, separator
         self._advice = "If lines stand above the header, set data.skip_rows."
         quote = '"' if self.dialect.quoted else ""
         relation = database.read_csv(

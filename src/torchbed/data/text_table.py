@@ -32,7 +32,7 @@ class TextTable(Data):
         test_path: File = None,
         text_column: Annotated[str, Fixed("the weights and the scores rest on it")] = "text",
         pair_column: Column = None,
-        label_column: Column = None,
+        label_column: Column = "auto",
         response_column: Column = None,
         val_fraction: Annotated[Fraction, Role.SPLIT] = 0.1,
         test_fraction: Annotated[Fraction, Role.SPLIT] = 0.0,
@@ -53,8 +53,10 @@ class TextTable(Data):
 
     def setup(self, trained_on: Spec | None) -> Spec:
         table = TableFile(self.path, self.dialect)
-        if table.has("label") and not self.columns.keys() & {"label", "response"}:
-            self.columns["label"] = "label"
+        if self.columns.get("label") == "auto":
+            del self.columns["label"]
+            if table.has("label") and "response" not in self.columns:
+                self.columns["label"] = "label"
         fields = _read(table, self.columns)
         spec: Spec = {
             "columns": self.columns,
@@ -154,7 +156,8 @@ def _classes(labels: list[str], column: str) -> list[str]:
     if len(names) > 10 and not all(number.is_integer() for number in numbers.values()):
         raise UsageError(
             f"{column} holds {len(names)} numbers with fractions, which name no classes. Set "
-            "data.label_column to another, or write a task for regression."
+            "data.label_column to another, or to null for a language model. A regression needs "
+            "a task of your own."
         )
     return sorted(names, key=numbers.__getitem__)
 

@@ -196,15 +196,26 @@ def _open(path: Path, dtype: str | None) -> Span:
         return _open_npy(path)
     if path.suffix != ".bin":
         raise UsageError(f"{path} is no .bin or .npy file of tokens. For a text, use data=text.")
-    start = np.fromfile(path, "<u4", count=4096)
-    stated = LLM_C_DTYPES.get(start[0]) if start.size else None
-    if not (stated or dtype) and start.size and start.max() < 2**20:
-        raise UsageError(f"{path} doesn't look like uint16. Set data.dtype, such as uint32.")
+    magic = np.fromfile(path, "<u4", count=1)
+    stated = LLM_C_DTYPES.get(magic[0]) if magic.size else None
+    if not stated:
+        _check_width(path, dtype)
     kind, offset = np.dtype(stated or dtype or "uint16"), LLM_C_HEADER if stated else 0
     size, spare = divmod(path.stat().st_size - offset, kind.itemsize)
     if spare or size < 0:
         raise UsageError(f"{path} is cut short, or is not {kind}. Check data.dtype.")
     return Span(path, kind, offset, size)
+
+
+def _check_width(path: Path, dtype: str | None) -> None:
+    """Read too narrowly, ids gain zeros between them, which would lower the loss."""
+    own = np.dtype(dtype or "uint16")
+    largest_id = 256**own.itemsize if dtype else 2**20
+    for wider in map(np.dtype, ("int64", "uint32", "uint16")):
+        start = np.fromfile(path, wider, count=4096)
+        are_ids = start.any() and start.min() >= 0 and int(start.max()) < largest_id
+        if wider.itemsize > own.itemsize and are_ids:
+            raise UsageError(f"{path} looks like {wider}, not {own}. Set data.dtype to what it is.")
 
 
 def _open_npy(path: Path) -> Span:

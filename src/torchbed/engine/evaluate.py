@@ -1,5 +1,7 @@
 """Validate, test and predict: each sample counts once, and the training is not affected."""
 
+import logging
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
@@ -27,6 +29,9 @@ from torchbed.engine.step_output import StepResult, read_output
 from torchbed.utils import signals
 from torchbed.utils.errors import Interrupted, UsageError
 
+log = logging.getLogger(__name__)
+
+SAY_EVERY = 30  # seconds; a long evaluation would look like a hang
 READ_EVERY = 64  # batches between two waits for the device; more would only cost memory
 
 
@@ -149,10 +154,14 @@ class Evaluator:
 
     def _outputs(self, step: Callable[[Any], Any], feed: Any) -> Any:
         """Each of this rank's batches, with what the step returns for it."""
+        due = time.monotonic() + SAY_EVERY
         with closing(feed.batches(0)) as batches:
-            for micro_batch in batches:
+            for done, micro_batch in enumerate(batches):
                 if signals.received:
                     return
+                if time.monotonic() >= due:
+                    due = time.monotonic() + SAY_EVERY
+                    log.info("%s: %d/%s batches", step.__name__, done, feed.length or "?")
                 output = self.strategy.evaluation_step(step, micro_batch)
                 if micro_batch.size:
                     yield micro_batch, output

@@ -73,6 +73,20 @@ def refuse_too_late(changed: Differences, config: Config, limit: str, step: int)
         log.warning("%s ended training at step %d, so the new limit adds no update.", limit, step)
 
 
+def warn_of_old_scores(changed: Differences, config: Config) -> None:
+    """For a run that ranks its checkpoints: the data that it scores may be other data now."""
+    roles = Roles(config)
+    of_data = [
+        key for key in changed if key.startswith("data.") and not key.startswith("data.test")
+    ]
+    for key in [key for key in of_data if roles.has(key, Role.SCORING)][:1]:
+        log.warning(
+            "%s has changed. If the validation has too, the best score so far is no fair rival: to "
+            "keep the final weights, set the checkpoints' save_top_k=0 and drop early stopping.",
+            printable(key),
+        )
+
+
 def record_changes(changed: Differences, config: Config, step: int, has_schedule: bool) -> None:
     """Lists the old values under `changes`, so that reports don't pool the run with others."""
     roles = Roles(config)

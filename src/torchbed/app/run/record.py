@@ -51,6 +51,8 @@ class Record(Callback):
             progress = replace(progress, stop_requests=[])  # a new patience may withdraw them
         if limit := ended_by(self.settings, progress, progress.seconds):
             changes.refuse_too_late(changed, config, limit, progress.step)
+        if any(each.monitor and each.monitor.name for each in self.others):
+            changes.warn_of_old_scores(changed, config)
         changes.record_changes(changed, config, progress.step, bool(context.schedulers))
         context.config.update(stored_form(config))
 

@@ -121,9 +121,12 @@ class TrainingPlan(Plan):
         if outcome.status == "interrupted":
             return [f"Interrupted. To continue:\n  {self._command('train', GROUPS)}"]
         best, last = outcome.result.get("best_step"), outcome.result.get("global_step")
+        stages = {name.partition("/")[0] for name in outcome.result.get("metrics", ())}
+        has_only_val = self.config["test"] and "val" in stages and "test" not in stages
+        evaluate = self._command("eval", ("model", "data"))
         return [
             f"\nScores of the weights at step {best} of {last}.",
-            f"Evaluate: {self._command('eval', ('model', 'data'))}",
+            f"Evaluate: {evaluate}{' mode=validate' if has_only_val else ''}",
         ]
 
     def _command(self, name: str, groups: tuple[str, ...]) -> str:

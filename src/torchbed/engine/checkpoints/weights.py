@@ -79,7 +79,8 @@ def weights_swapped(task: Task, weights: Mapping[str, Any]) -> Iterator[None]:
 
 def load_matching_weights(task: Task, run: str | Path) -> None:
     """Loads the weights that fit. The rest, such as a head of another size, stay as they are."""
-    own, weights = task.state_dict(), read(run)["state_dict"]
+    saved = read(run)
+    own, weights = task.state_dict(), saved["state_dict"]
     fitting = {name: weights[name] for name in own if _fits(own[name], weights.get(name))}
     sizes = {name: each.numel() for name, each in task.named_parameters() if name in own}
     found = [size for name, size in sizes.items() if name in fitting]
@@ -91,6 +92,9 @@ def load_matching_weights(task: Task, run: str | Path) -> None:
     overlay_weights(task, fitting)
     fresh = [name for name in own if name not in fitting]
     log.info("Took the weights of %s. Re-initialised: %s", run, ", ".join(fresh) or "nothing")
+    then = saved.get("spec") or {}
+    if differing := [key for key, x in task.spec.items() if repr(then.get(key, x)) != repr(x)]:
+        log.info("They were trained with another spec. It differs in: %s.", ", ".join(differing))
 
 
 def _is_buffer(task: Task, name: str) -> bool:

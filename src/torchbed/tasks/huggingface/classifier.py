@@ -8,6 +8,7 @@ from transformers import AutoModelForSequenceClassification
 
 from torchbed.engine import UsageError
 from torchbed.tasks.huggingface.pretrained import Pretrained
+from torchbed.utils.text import list_some, printable
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +23,13 @@ class HFClassifier(Pretrained):
             raise UsageError(
                 "This model needs texts of two or more classes: data=text_table data.path=FILE "
                 "data.label_column=NAME. Data of your own must list the `classes` in its spec."
+            )
+        before = [config.id2label[index] for index in sorted(config.id2label)]
+        if len(before) == len(classes) and before != classes and before[0] != "LABEL_0":
+            log.warning(
+                "The model's head was trained for %s, and now stands for %s, in that order.",
+                printable(list_some(before, 6)),
+                printable(list_some(classes, 6)),
             )
         config.id2label = dict(enumerate(classes))
         config.label2id = {name: index for index, name in enumerate(classes)}

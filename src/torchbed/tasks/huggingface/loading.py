@@ -99,6 +99,10 @@ def explaining(name: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, HfHubHTTPError) as error:
+        if Path(name).is_absolute() and not Path(name).is_dir():
+            raise UsageError(
+                f"{name} is no folder. Set model.name to where the model is."
+            ) from None
         reason = printable(str(error).partition("\n")[0][:300])
         if "trust_remote_code" in str(error):
             reason = "it needs code from its repository, which is never run."

@@ -1,6 +1,7 @@
 """LoRA through peft, and the fingerprint of the base model that its checkpoints leave out."""
 
 import hashlib
+import json
 import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -9,6 +10,9 @@ import peft
 from torch import Tensor, nn
 
 from torchbed.engine import UsageError
+from torchbed.utils.errors import suggest
+
+PROBE = "It's 2024:  a Café,\n\tin 東京!"  # shows how a tokenizer treats case, accents and spaces
 
 
 def add_lora(
@@ -20,10 +24,16 @@ def add_lora(
     trained_whole: Iterable[nn.Parameter],
 ) -> Any:
     """Freezes all but the adapters and `trained_whole`."""
-    body = net.base_model
-    if targets and list(targets) == ["all"]:
-        linear = (name for name, part in body.named_modules() if _is_linear(part))
-        targets = [f"{net.base_model_prefix}.{name}" for name in linear]
+    parts = dict(net.base_model.named_modules(prefix=net.base_model_prefix))
+    linear = [name for name, part in parts.items() if _is_linear(part)]
+    choices = sorted({name.rpartition(".")[2] for name in linear})
+    if list(targets or ()) == ["all"]:
+        targets = linear
+    for target in targets or ():  # peft is content if any one of them matches
+        if not any(f".{name}".endswith(f".{target}") for name, _ in net.named_modules()):
+            raise UsageError(
+                f"model.lora_targets: no layer is {target}. {suggest(target, choices)}"
+            )
     config = peft.LoraConfig(
         r=rank,
         lora_alpha=alpha or 2 * rank,
@@ -35,20 +45,20 @@ def add_lora(
             warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets that right by itself
             wrapped = peft.get_peft_model(net, config)
     except ValueError as error:
-        names = {name.rpartition(".")[2] for name, x in body.named_modules() if _is_linear(x)}
         raise UsageError(
             f"LoRA can't adapt this model: {str(error).partition('. ')[0][:200].rstrip('.')}. Set "
-            f"model.lora_targets=[all], or choose from: {', '.join(sorted(names))}."
+            f"model.lora_targets=[all], or choose from: {', '.join(choices)}."
         ) from error
     for parameter in trained_whole:
         parameter.requires_grad_()
     return wrapped
 
 
-def fingerprint(weights: Iterable[Tensor], vocabulary: dict[str, int]) -> str:
+def fingerprint(weights: Iterable[Tensor], tokenizer: Any) -> str:
     """Of the values alone, since the weights' names and order change with the library."""
     hashes = [hashlib.sha256(each.detach().contiguous().numpy().data).digest() for each in weights]
-    hashes.append(hashlib.sha256(repr(sorted(vocabulary.items())).encode()).digest())
+    tokens = [sorted(tokenizer.get_vocab().items()), tokenizer.encode(PROBE)]
+    hashes.append(hashlib.sha256(json.dumps(tokens).encode()).digest())
     return hashlib.sha256(b"".join(sorted(hashes))).hexdigest()[:32]
 
 

@@ -164,12 +164,12 @@ class Pretrained(ConfiguredTask):
         self.net = lora.add_lora(self.net, rank, *self.lora_options, whole)
         named = self.net.named_parameters("net", remove_duplicate=False)
         self.base_weights = {name: each for name, each in named if not each.requires_grad}
-        return lora.fingerprint(set(self.base_weights.values()), self.tokenizer.get_vocab())
+        return lora.fingerprint(set(self.base_weights.values()), self.tokenizer)
 
     def _check_base(self, fingerprint: str) -> None:
         if fingerprint != self.spec["base_model"]["fingerprint"]:
             raise UsageError(
                 f"model.name={self.name} is not the base model that the checkpoint's adapters were "
-                "trained on: its weights or its vocabulary differ. Set model.name to a copy of "
+                "trained on: its weights or its tokenizer differ. Set model.name to a copy of "
                 "that one, which the run's config.yaml names."
             )
