@@ -51,7 +51,7 @@ def test_json_lines_and_parquet_keep_their_text(tmp_path):
     with pytest.raises(UsageError, match="holds a list"):
         column(lines, "list")
     duckdb.sql("select unnest(?) as text", params=[TEXTS]).write_parquet(f"{tmp_path}/a.parquet")
-    assert column(tmp_path / "a.parquet") == TEXTS
+    assert column((tmp_path / "a.parquet").rename(tmp_path / "a [1].parquet")) == TEXTS
 
 
 @pytest.mark.parametrize(

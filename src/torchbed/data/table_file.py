@@ -1,6 +1,7 @@
 """A CSV, TSV, JSON Lines or Parquet file, read by DuckDB."""
 
 import csv
+import glob
 import io
 import logging
 import re
@@ -88,8 +89,7 @@ class TableFile:
     def _open(self, database: Any) -> tuple[list[str], Any]:
         ending = self.path.suffix.lower()
         if ending in (".parquet", ".pq"):
-            # As a file object, since DuckDB takes * and [ in a path for a pattern.
-            relation = database.read_parquet(io.BytesIO(self.path.read_bytes()))
+            relation = database.read_parquet(glob.escape(str(self.path)))  # it takes a pattern
             return relation.columns, relation
         if ending not in (*JSON_ENDINGS, ".csv", ".tsv", ".txt"):
             raise UsageError(f"{self.path} is no .csv, .tsv, .jsonl or .parquet. Save it as one.")
