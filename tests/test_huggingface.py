@@ -234,6 +234,7 @@ def test_an_export_opens_with_from_pretrained(files, tmp_path, case, lora):
     assert task.export_to(tmp_path) == ["model"]
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "model")
     net = task.auto_class.from_pretrained(tmp_path / "model")
+    assert tokenizer.model_max_length == 24
     if case == "decoder":
         best = net(**tokenizer(texts, padding=True, return_tensors="pt")).logits.softmax(1).max(1)
         assert [net.config.id2label[each] for each in best.indices.tolist()] == predicted["label"]

@@ -118,6 +118,12 @@ def test_the_reference_holds_every_key():
                 )
 
 
+def test_a_runs_snapshot_takes_no_shipped_file_for_a_secret(trained):
+    options = [path for path in ROOT.glob("conf/**/*.yaml") if "local" not in path.parts]
+    for path in [*MODULES.values(), *options]:
+        assert (trained / "code" / path.relative_to(ROOT)).exists(), path
+
+
 def test_the_trainers_yaml_and_signature_agree():
     written = yaml.safe_load((ROOT / "conf/trainer/default.yaml").read_text())
     del written["_target_"]

@@ -231,7 +231,7 @@ def test_a_cool_down_from_the_command_line_equals_a_run_that_was_planned_so(shel
     before = contents_of(shell.folder / "trunk")
     in_place = shell.train("ckpt_path=trunk", *cool)
     source = "ckpt_path=trunk/checkpoints/step_000015.ckpt"
-    assert "scheduler is another" in shell.train(source, *cool, "hydra.run.dir=cool").succeeds()
+    assert "the new scheduler" in shell.train(source, *cool, "hydra.run.dir=cool").succeeds()
     in_place.is_refused("model.scheduler", "hydra.run.dir")
     planned.succeeds()
     assert contents_of(shell.folder / "trunk") == before

@@ -5,6 +5,7 @@ import glob
 import io
 import logging
 import re
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -54,20 +55,7 @@ class TableFile:
 
     def texts(self, name: str, key: str) -> dict[int, str]:
         """A column's cells by row number, without the rows that are wholly empty."""
-        found = self._find(name)
-        if len(found) != 1:
-            problem = f"{len(found)} columns" if found else "no column"
-            advice = (
-                "Rename one."
-                if found
-                else f"{suggest(name, filter(None, self.names))} {self._advice}"
-            )
-            raise UsageError(
-                printable(f"{key}={name}: {self.path} has {problem} so named. {advice}")
-            )
-        column, kind = found[0], self.types[found[0]].id
-        if kind in ("list", "array", "struct", "map", "blob"):
-            raise UsageError(f"{key}={name}: in {self.path} that holds a {kind}. Make it text.")
+        column = self._column_of_texts(name, key)
         cells = {
             number: "" if row[column] is None else str(row[column])
             for number, row in enumerate(self.rows, self._first_row)
@@ -82,6 +70,17 @@ class TableFile:
                 list_some(merged),
             )
         return cells
+
+    def _column_of_texts(self, name: str, key: str) -> int:
+        found, subject = self._find(name), f"{key}={name}: {self.path}"
+        if not found:
+            advice = printable(f"{suggest(name, filter(None, self.names))} {self._advice}")
+            raise UsageError(f"{subject} has no column so named. {advice}")
+        if len(found) > 1:
+            raise UsageError(f"{subject} has {len(found)} columns so named. Rename one.")
+        if (kind := self.types[found[0]].id) in ("list", "array", "struct", "map", "blob"):
+            raise UsageError(f"{subject} holds a {kind} there. Make it text.")
+        return found[0]
 
     def _find(self, name: str) -> list[int]:
         return [n for n, own in enumerate(self.names) if own.strip().casefold() == name.casefold()]
@@ -106,9 +105,9 @@ class TableFile:
     def _open_csv(self, database: Any, text: str) -> tuple[list[str], Any]:
         """Nothing is left to DuckDB's detection, which drops rows to make a wrong guess fit."""
         skipped = self.dialect.skip_rows
-        header = text.split("\n", skipped + 1)[skipped:][:1] or [""]
-        separator = max(NO_SEPARATOR + SEPARATORS, key=header[0].count)
-        names = next(csv.reader(header, delimiter=separator, skipinitialspace=True)) or [""]
+        header = next(islice(io.StringIO(text), skipped, None), "")
+        separator = max(NO_SEPARATOR + SEPARATORS, key=header.count)
+        names = next(csv.reader([header], delimiter=separator, skipinitialspace=True)) or [""]
         self._first_row, self._separator = skipped + 2, separator
         self._advice = "If lines stand above the header, set data.skip_rows."
         quote = '"' if self.dialect.quoted else ""
@@ -129,9 +128,8 @@ def _reason(error: Exception) -> str:
     """DuckDB's message, without its own name for the file and its advice for SQL."""
     text = re.sub(r"""( in)?( file)? ['"]DUCKDB_INTERNAL\S+['"]""", "", str(error))
     if not (line := re.search(r"CSV Error on Line: (\d+)", text)):
-        return (
-            text.partition("\n")[0].partition("Error: ")[2].strip() + " Mend it, or save it anew."
-        )
+        first_line = text.partition("\n")[0].partition("Error: ")[2].strip()
+        return f"{first_line} Mend it, or save it anew."
     if counts := re.search(r"Number of Columns: (\d+) Found: (\d+)", text):
         return (
             f"row {line[1]} has {counts[2]} cells, and the header {counts[1]}. Put a text that "

@@ -69,7 +69,9 @@ def _read(path: Path) -> bytes | None:
         return None
     content = path.read_bytes()
     lowered = content.lower()
-    is_secret = _SECRET_NAME.search(path.name) or any(p.search(lowered) for p in _SECRET_TEXTS)
+    is_option = re.search(rb"^_target_:", content, re.MULTILINE)  # its name is a class's
+    has_secret_name = _SECRET_NAME.search(path.name) and not is_option
+    is_secret = has_secret_name or any(pattern.search(lowered) for pattern in _SECRET_TEXTS)
     return None if is_secret else content
 
 

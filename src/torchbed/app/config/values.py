@@ -49,9 +49,8 @@ def resolve(composed: DictConfig, hydra: DictConfig) -> Config:
     mask_secrets(config, OmegaConf.to_container(composed))
     for parent, names in ADDED_KEYS.items():
         if isinstance(node := lookup(config, parent), dict):
-            assign(
-                config, parent, {k: x for k, x in node.items() if x is not None or k not in names}
-            )
+            kept = {k: x for k, x in node.items() if x is not None or k not in names}
+            assign(config, parent, kept)
     for key in FOLDERS:
         if (path := lookup(config, key)) not in (None, "", "???"):
             assign(config, key, absolute(path, hydra.runtime.cwd))

@@ -76,14 +76,13 @@ def refuse_too_late(changed: Differences, config: Config, limit: str, step: int)
 def warn_of_old_scores(changed: Differences, config: Config) -> None:
     """For a run that ranks its checkpoints: the data that it scores may be other data now."""
     roles = Roles(config)
-    of_data = [
-        key for key in changed if key.startswith("data.") and not key.startswith("data.test")
-    ]
-    for key in [key for key in of_data if roles.has(key, Role.SCORING)][:1]:
+    keys = [key for key in changed if key.startswith("data.") and roles.has(key, Role.SCORING)]
+    keys = [key for key in keys if not key.startswith("data.test")]
+    if keys:
         log.warning(
-            "%s has changed. If the validation has too, the best score so far is no fair rival: to "
+            "%s has changed. If the validation data has too, earlier scores aren't comparable: to "
             "keep the final weights, set the checkpoints' save_top_k=0 and drop early stopping.",
-            printable(key),
+            printable(keys[0]),
         )
 
 

@@ -113,7 +113,7 @@ class Schedule(Stateful):
         if "scheduler_class" in state:
             return state["scheduler_class"] != self._scheduler_class()
         # The first release saved no class, but each has attributes of its own.
-        differing = state["scheduler"].keys() ^ self._scheduler_state().keys()
+        differing = state["initial_scheduler"].keys() ^ self._initial_scheduler.keys()
         return any(not name.startswith("_") and name != "lr_scheduler" for name in differing)
 
     def _start_scheduler_here(self) -> None:
@@ -127,7 +127,7 @@ class Schedule(Stateful):
             self.count = self._count_by_progress()
             self._replay()
         now = self.optimizer.param_groups[0]["lr"]
-        log.info("The scheduler is another: the learning rate goes from %.3g to %.3g.", before, now)
+        log.info("With the new scheduler, the learning rate goes from %.3g to %.3g.", before, now)
 
     def _count_by_progress(self) -> int:
         by_step = max(self.progress.step - 1, 0) // self.every

@@ -65,18 +65,15 @@ class Pretrained(ConfiguredTask):
         stored = self.spec.get("base_model")
         with loading.quietly(), loading.explaining(self.name):
             new_weights = self._load_stored(stored) if stored else self._load_new()
-            described = stored or {"name": self.name, "files": self._pack()}
         if not stored:
+            self.spec = {**self.spec, "base_model": {"name": self.name, "files": self._pack()}}
             with torch.no_grad():
                 self.check_fit()
-            log.info(
-                "Loaded %s. New: %s.", printable(self.name), list_some(new_weights, 6) or "none"
-            )
+            new = list_some(new_weights, 6) or "none"
+            log.info("Loaded %s. New weights: %s.", printable(self.name), new)
         if self.lora_rank:
             fingerprint = self._add_lora(self.lora_rank, new_weights)
-            described = {"fingerprint": fingerprint, **described}
-        self.spec = {**self.spec, "base_model": described}
-        if self.lora_rank:
+            self.spec["base_model"].setdefault("fingerprint", fingerprint)
             self._check_base(fingerprint)
         self.net.train()  # the library leaves it in eval mode
 
@@ -88,8 +85,9 @@ class Pretrained(ConfiguredTask):
         return self.net.get_input_embeddings().weight.device
 
     def export_to(self, folder: Path) -> list[str]:
-        """A folder for `from_pretrained`. Adapters are merged, so that it needs no peft."""
+        """A folder for `from_pretrained`. This merges the task's adapters into its weights."""
         net = self.net.merge_and_unload() if self.lora_rank else self.net
+        self.tokenizer.model_max_length = self.max_length  # for `truncation=True`
         with loading.quietly(), replacing(folder / "model") as temporary:
             net.save_pretrained(temporary)
             self.tokenizer.save_pretrained(temporary)
