@@ -53,7 +53,6 @@ FOREIGN = {
         WHOLE_RUN,
         "update",
     ),
-    "greedy": (partial(hf.GreedyLR, patience=0, factor=0.5, threshold=0.2), {}, "score"),
     "timm": (partial(timm.CosineLRScheduler, t_initial=4, warmup_t=1), {}, "timm"),
     "timm by update": (partial(timm.PolyLRScheduler, t_initial=12, t_in_epochs=False), {}, "timm"),
     "timm's factory": (
@@ -68,6 +67,8 @@ FOREIGN = {
     ),
     "numpy": (partial(lr_scheduler.LambdaLR, lr_lambda=lambda n: np.cos(n / 9)), {}, "epoch"),
 }
+if hasattr(hf, "GreedyLR"):  # the oldest supported transformers lacks it
+    FOREIGN["greedy"] = (partial(hf.GreedyLR, patience=0, factor=0.5, threshold=0.2), {}, "score")
 
 
 @pytest.mark.parametrize("name", FOREIGN)
