@@ -3,10 +3,9 @@
 import logging
 import re
 from bisect import bisect_right
-from functools import cache
 from itertools import accumulate
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
@@ -14,36 +13,17 @@ from torch import Tensor
 
 from torchbed.data.samples import UNLABELLED
 from torchbed.data.text import read_prompts
+from torchbed.data.token_file import Span, open_tokens
+from torchbed.data.tokenizer import load_tokenizer
 from torchbed.engine import BatchedDataset, Data, Fixed, Role, Spec, UsageError
-from torchbed.utils.errors import missing_extra
 from torchbed.utils.hints import Count, Fraction, Positive
 from torchbed.utils.roles import PLACES_SAMPLES, SHAPES_WEIGHTS
-from torchbed.utils.text import printable
 
 log = logging.getLogger(__name__)
 
 STAGE_WORDS = {"val": {"val", "valid", "validation", "dev"}, "test": {"test"}}
-LLM_C_DTYPES = {20240520: "uint16", 20240801: "uint32"}  # by the first number of llm.c's header
-LLM_C_HEADER = 1024  # bytes
 
 Dtype = Literal["uint8", "uint16", "uint32", "int32", "int64"]
-
-
-class Span(NamedTuple):
-    """Tokens that follow each other in a file."""
-
-    path: Path
-    dtype: np.dtype[Any]
-    offset: int  # in bytes
-    size: int
-
-    def cut(self, start: int, stop: int) -> "Span":
-        size = min(stop, self.size) - start
-        return self._replace(offset=self.offset + start * self.dtype.itemsize, size=size)
-
-    def read(self) -> np.ndarray:
-        # Mapped anew each time: a lasting map would keep all that was read in this process.
-        return np.memmap(self.path, self.dtype, "r", self.offset, (self.size,)).astype(np.int64)
 
 
 class TokenSequences(BatchedDataset):
@@ -62,10 +42,8 @@ class TokenSequences(BatchedDataset):
         targets = np.full_like(inputs, UNLABELLED)
         for row, index in enumerate(indices.tolist()):
             tokens = self._read(index)
-            inputs[row, : len(tokens) - 1], targets[row, : len(tokens) - 1] = (
-                tokens[:-1],
-                tokens[1:],
-            )
+            inputs[row, : len(tokens) - 1] = tokens[:-1]
+            targets[row, : len(tokens) - 1] = tokens[1:]
         return torch.from_numpy(inputs), torch.from_numpy(targets)
 
     def _read(self, index: int) -> np.ndarray:
@@ -122,7 +100,7 @@ class Tokens(Data):
 
     def _describe_vocabulary(self) -> Spec:
         if self.tokenizer:
-            tokenizer = _load_tokenizer(self.tokenizer)
+            tokenizer = load_tokenizer(self.tokenizer)
             size = self.vocabulary_size or tokenizer.get_vocab_size()
             return {"vocabulary_size": size, "tokenizer": tokenizer.to_str()}
         if not self.vocabulary_size:
@@ -134,9 +112,9 @@ class Tokens(Data):
         if self.path.is_dir():
             for path in sorted(self.path.glob("[!.]*")):
                 if path.suffix in (".bin", ".npy"):
-                    splits[_stage_of(path)].append(_open(path, self.dtype))
+                    splits[_stage_of(path)].append(open_tokens(path, self.dtype))
         else:
-            splits["train"].append(_open(self.path, self.dtype))
+            splits["train"].append(open_tokens(self.path, self.dtype))
         total = sum(span.size for span in splits["train"])
         for stage, fraction in self.fractions.items():
             if not splits[stage]:
@@ -148,29 +126,6 @@ class Tokens(Data):
                 "or a folder of them, or lower data.val_fraction and data.test_fraction."
             )
         return splits
-
-
-def encode(text: str, spec: Spec) -> list[int]:
-    """By the spec's characters or tokenizer. With neither, the text is a row of token ids."""
-    if "tokenizer" in spec:
-        return _parse_tokenizer(spec["tokenizer"]).encode(text, add_special_tokens=False).ids
-    if "vocabulary" in spec:
-        return [spec["vocabulary"].index(character) for character in text]
-    ids = text.split()
-    if not all(each.isdecimal() and int(each) < spec["vocabulary_size"] for each in ids):
-        raise UsageError(
-            f"This run has no data.tokenizer, so a prompt is a row of token ids below "
-            f"{spec['vocabulary_size']}, and not: {printable(text[:40])}"
-        )
-    return [int(each) for each in ids]
-
-
-def decode(tokens: list[int], spec: Spec) -> str:
-    if "tokenizer" in spec:
-        return _parse_tokenizer(spec["tokenizer"]).decode(tokens, skip_special_tokens=False)
-    if "vocabulary" in spec:
-        return "".join(spec["vocabulary"][token] for token in tokens)
-    return " ".join(map(str, tokens))
 
 
 def _stage_of(path: Path) -> str:
@@ -189,71 +144,3 @@ def _cut_end(spans: list[Span], count: int) -> tuple[list[Span], list[Span]]:
         last.append(span.cut(own, span.size))
         left -= own
     return first, last
-
-
-def _open(path: Path, dtype: str | None) -> Span:
-    if path.suffix == ".npy":
-        return _open_npy(path)
-    if path.suffix != ".bin":
-        raise UsageError(f"{path} is no .bin or .npy file of tokens. For a text, use data=text.")
-    magic = np.fromfile(path, "<u4", count=1)
-    stated = LLM_C_DTYPES.get(magic[0]) if magic.size else None
-    if not stated:
-        _check_width(path, dtype)
-    kind, offset = np.dtype(stated or dtype or "uint16"), LLM_C_HEADER if stated else 0
-    size, spare = divmod(path.stat().st_size - offset, kind.itemsize)
-    if spare or size < 0:
-        raise UsageError(f"{path} is cut short, or is not {kind}. Check data.dtype.")
-    return Span(path, kind, offset, size)
-
-
-def _check_width(path: Path, dtype: str | None) -> None:
-    """Read too narrowly, ids gain zeros between them, which would lower the loss."""
-    own = np.dtype(dtype or "uint16")
-    largest_id = 256**own.itemsize if dtype else 2**20
-    for wider in map(np.dtype, ("int64", "uint32", "uint16")):
-        start = np.fromfile(path, wider, count=4096)
-        are_ids = start.any() and start.min() >= 0 and int(start.max()) < largest_id
-        if wider.itemsize > own.itemsize and are_ids:
-            raise UsageError(f"{path} looks like {wider}, not {own}. Set data.dtype to what it is.")
-
-
-def _open_npy(path: Path) -> Span:
-    try:
-        array = np.load(path, mmap_mode="r")
-    except (ValueError, EOFError):
-        raise UsageError(f"{path} is cut short, or holds no plain array. Save it anew.") from None
-    if array.dtype.kind not in "iu" or array.ndim != 1:
-        raise UsageError(f"{path} holds {array.dtype} shaped {array.shape}. Save one row of ids.")
-    return Span(path, array.dtype, array.offset, array.size)
-
-
-def _tokenizer_class() -> Any:
-    try:
-        from tokenizers import Tokenizer
-    except ImportError:
-        raise missing_extra("tokenizers") from None
-    return Tokenizer
-
-
-def _load_tokenizer(name: str) -> Any:
-    kind, path = _tokenizer_class(), Path(name)
-    for library in ("httpx", "httpx2"):  # they log each request to the hub
-        logging.getLogger(library).setLevel(logging.WARNING)
-    try:
-        if not path.exists():
-            return kind.from_pretrained(name)
-        return kind.from_file(str(path / "tokenizer.json" if path.is_dir() else path))
-    except Exception as error:  # the library has no class of its own for these
-        reason = str(error).partition("\n")[0]
-        raise UsageError(
-            f"data.tokenizer={name} is no tokenizer.json, and no hub name that has one: {reason}"
-        ) from None
-
-
-@cache
-def _parse_tokenizer(json: str) -> Any:
-    tokenizer = _tokenizer_class().from_str(json)
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    return tokenizer

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from torchbed.data.samples import UNLABELLED
-from torchbed.data.tokens import decode, encode
+from torchbed.data.tokenizer import decode, encode
 from torchbed.engine import Role, UsageError, rng
 from torchbed.tasks.configured import ConfiguredTask, Net
 from torchbed.utils.hints import Amount, Count, ForBaseClass, Positive
