@@ -158,18 +158,24 @@ def test_training_equals_a_plain_loop_without_padding(files, case, rank):
     )
 
 
-def fit_all(files):
+def fit_all(files, **options):
     found = {}
     for case, rank in [("encoder", None), ("decoder", 2), ("texts", 2), ("responses", None)]:
         task, data = make(files, case, lora_rank=rank)
-        metrics = trainer(max_epochs=1).fit(task, data, seed=0).metrics
-        found[case] = dict(task.state_dict()), metrics
+        metrics = trainer(max_epochs=1, **options).fit(task, data, seed=0).metrics
+        found[case] = dict(task.cpu().state_dict()), metrics
     return found
 
 
 @pytest.mark.slow
 def test_two_ranks_give_the_numbers_of_one(files):
     torch.testing.assert_close(on_ranks(2, fit_all, files)[0], fit_all(files), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.gpu
+def test_a_gpu_gives_the_numbers_of_the_cpu(files):
+    on_gpu = fit_all(files, accelerator="gpu", deterministic=True)
+    torch.testing.assert_close(on_gpu, fit_all(files), atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("rank", [None, 2])
