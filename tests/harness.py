@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 import traceback
+import zipfile
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -33,8 +34,10 @@ FORKS.set_forkserver_preload(
         "torchdata.stateful_dataloader",
         "torchmetrics",
         "torch._dynamo",
+        "torch.distributed.checkpoint",
         "torchbed.app.cli",
         "torchbed.app.launch.rank",
+        "torchbed.engine.parallel.fsdp",
         "torchbed.loggers.tensorboard",
         "torchvision",
     ]
@@ -217,7 +220,17 @@ def result_of(run):
 
 
 def checkpoint_of(run, name="last"):
-    return torch.load(run / "checkpoints" / f"{name}.ckpt", weights_only=True)
+    path = run / "checkpoints" / f"{name}.ckpt"
+    if zipfile.is_zipfile(path):
+        return torch.load(path, weights_only=True)
+    from torchbed.engine.checkpoints import read
+
+    return read(path)
+
+
+def shards_named_in(run):
+    indexes = [path for path in run.glob("checkpoints/*.ckpt") if not zipfile.is_zipfile(path)]
+    return {json.loads(path.read_text())["shards"] for path in indexes}
 
 
 def rows_of(path):
@@ -255,7 +268,9 @@ def assert_same_run(first, second):
     """Weights, optimizer state, kept files and logs, bit for bit."""
     names = sorted(path.stem for path in first.glob("checkpoints/*.ckpt"))
     assert "last" in names
-    assert names == sorted(path.stem for path in second.glob("checkpoints/*"))
+    assert names == sorted(x.stem for x in second.glob("checkpoints/*") if x.name != "shards")
+    assert len(list(first.glob("checkpoints/shards/*"))) == len(shards_named_in(second))
+    assert {path.name for path in second.glob("checkpoints/shards/*")} == shards_named_in(second)
     for name in names:
         one, other = checkpoint_of(first, name), checkpoint_of(second, name)
         assert (one["epoch"], one["global_step"]) == (other["epoch"], other["global_step"])

@@ -16,6 +16,7 @@ net:
   dropout: 0.0 # on what each block adds
   token_shift: false # blends each position with the one before, which helps a short run
 
+meta_init: false # builds the net without memory, then fills one block at a time; other draws
 max_new_tokens: 200 # of a sample or a continuation; 0 logs no samples
 temperature: 0.8 # of those; 0 takes the likeliest token
 top_k: null # draws among so many of the likeliest tokens

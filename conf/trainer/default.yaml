@@ -7,14 +7,18 @@ max_time: null # seconds, "HH:MM:SS" or "DD:HH:MM:SS", over all starts of the ru
 
 accelerator: auto # auto, cpu, gpu or mps
 devices: 1 # a count, a list of GPU ids, or -1 for all
-strategy: ddp # for several devices: ddp (a process each) or dp (one process)
+strategy: ddp # for several devices: ddp (a process each), fsdp (also shards) or dp (one process)
+blocks: null # what is sharded or recomputed at a time, by names or classes; null: repeated parts
+shard_within_node: false # for fsdp: each node holds a whole copy
+activation_checkpointing: false # recomputes the blocks in the backward pass, to save memory
 precision: 32 # 32, 64, bf16-mixed or 16-mixed
 compile: false # true, or reduce-overhead or max-autotune for CUDA graphs
 deterministic: false # deterministic kernels; turns off TF32 and cuDNN's autotuning
-find_unused_parameters: false # for DDP, if a step leaves some parameters out
+find_unused_parameters: false # for ddp and fsdp, if a step leaves some parameters out
 sync_batchnorm: false # BatchNorm over all GPUs' samples
 timeout: 1800 # how long a rank waits for the others before the job fails; like max_time
 stop_timeout: 60 # how long a job may take to react to a stop signal before it is ended
+save_in_background: false # trains on while a copy of the state is written
 
 accumulate_grad_batches: 1 # batches per update
 gradient_clip_val: null # the largest norm of the gradients

@@ -27,7 +27,7 @@ class Evaluation(Experiment):
         if self.input and self.mode != "predict":
             raise UsageError(f"input={self.input} goes with mode=predict.")
         assert plan.checkpoint
-        saved = checkpoints.read(plan.checkpoint)
+        saved = checkpoints.read(plan.checkpoint, lazily=True)
         result = {"mode": self.mode, "global_step": saved["global_step"]}
         if self.mode == "predict":
             from torchbed.app.predict import predict

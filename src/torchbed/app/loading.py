@@ -17,6 +17,7 @@ from torchbed.app.config.overrides import key_of, prepare, quote
 from torchbed.app.config.values import absolute
 from torchbed.app.run.evaluation_plan import EvaluationPlan
 from torchbed.engine import Task, UsageError, checkpoints, rng
+from torchbed.engine.meta import MetaInit
 from torchbed.engine.precision import to_64_bits
 from torchbed.engine.set_up import set_up_task
 from torchbed.utils.nested import is_below
@@ -45,7 +46,7 @@ def load(
     composed.mode = "export"  # the mode that builds no data
     plan = EvaluationPlan.make(composed, composed.hydra, Path())
     assert plan.checkpoint
-    saved = checkpoints.read_trained(plan.checkpoint)
+    saved = checkpoints.read_trained(plan.checkpoint, lazily=True)
 
     graph = plan.graph_to_build()
     check_targets(graph)
@@ -55,6 +56,9 @@ def load(
     set_up_task(task, saved["spec"], saved["seed"])
     if experiment.trainer.precision == 64:
         to_64_bits(task)
+    meta = MetaInit(task, {}, saved["seed"])
+    meta.fill()
+    meta.check_set(saved["state_dict"])
     checkpoints.load_trained(task, saved)
     return task.to(device).eval()
 

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from torchbed.engine import Callback, Context
+from torchbed.engine.shards import local
 from torchbed.utils.hints import Fraction
 
 
@@ -19,7 +20,7 @@ class EMA(Callback):
 
     def on_fit_start(self, context: Context) -> None:
         self._places = _averaged(context.task)
-        self._with_infinities = [n for n, x in self._live().items() if x.isinf().any()]
+        self._with_infinities = [n for n, x in self._live().items() if local(x).isinf().any()]
         if saved := self.average:
             self.average = {n: saved.get(n, x).to(x, copy=True) for n, x in self._live().items()}
 
@@ -28,10 +29,10 @@ class EMA(Callback):
             return
         live = self._live()
         if self.average:
-            self._blend(list(self.average.values()), list(live.values()), 0)
+            self._blend([*map(local, self.average.values())], [*map(local, live.values())], 0)
             for name in self._with_infinities:  # blending makes NaN of them
-                now = live[name].detach()
-                self.average[name] = torch.where(now.isinf(), now, self.average[name])
+                now, average = local(live[name]).detach(), local(self.average[name])
+                average.copy_(torch.where(now.isinf(), now, average))
         else:
             self.average = {name: tensor.detach().clone() for name, tensor in live.items()}
 

@@ -53,6 +53,7 @@ class ModelCheckpoint(Callback):
     def on_step_end(self, context: Context) -> None:
         by_steps = self.every_n_steps and context.progress.step % self.every_n_steps == 0
         if by_steps or self._keeps_for_good(context) or time.monotonic() >= self._due:
+            self._due = math.inf  # until `on_save`, which a background save delays
             context.request_save()
 
     def on_validation_end(self, context: Context) -> None:

@@ -117,8 +117,12 @@ class Evaluator:
             with modes_restored(task), weights_swapped(task, weights):
                 self.strategy.start_evaluation()
                 task.eval()
-                with torch.no_grad(), rng.isolated(seed, runtime.device):
-                    yield
+                try:
+                    with torch.no_grad(), rng.isolated(seed, runtime.device):
+                        yield
+                    runtime.meet()  # another rank may still need these weights
+                finally:
+                    self.strategy.end_evaluation()
         finally:
             task.trainer_progress.set(**present)
 

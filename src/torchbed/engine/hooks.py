@@ -44,6 +44,7 @@ class Hooks:
         context, task = self.context, self.context.task
         for context.caller, method in self._listeners[hook].items():
             method(context)
+            self.runtime.meet()  # it may have run the network on one rank only
             if not task.training:  # it has sampled, and left eval mode on
                 task.train()
 
@@ -54,6 +55,7 @@ class Hooks:
             seed = rng.derive(self.seed, hook, context.caller, context.progress.step)
             with rng.isolated(seed, self.runtime.device), sampling_undone(context.task):
                 method(context)
+            self.runtime.meet()
 
     def evaluate(self, stage: str, batches: Callable[[Any], Iterator[Any]]) -> dict[str, Any]:
         """What `on_evaluate` logs. All ranks get the main rank's scalars."""
@@ -68,6 +70,7 @@ class Hooks:
             seed = rng.derive(self.seed, stage, context.caller)
             with rng.isolated(seed, self.runtime.device), unchanged(context.task):
                 method(context)
+            self.runtime.meet()
         self.context.save_requested |= context.save_requested
         logged = {re.sub("^(val/|test/)?", f"{stage}/", n): x for n, x in context.row.items()}
         own_scalars = scalars_of(logged)

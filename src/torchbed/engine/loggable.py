@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchbed.engine.shards import whole
 from torchbed.utils.errors import UsageError
 from torchbed.utils.figures import pixels_of
 
@@ -20,6 +21,7 @@ def as_loggable(name: str, value: Any) -> Any:
     if isinstance(value, np.ndarray):
         value = torch.tensor(np.ascontiguousarray(value)).view(value.shape)
     if isinstance(value, Tensor):
+        value = whole(value)
         if value.numel() == 1:
             return value.detach().reshape(()) if value.ndim else value.detach()
         if value.ndim == 2 or (value.ndim == 3 and len(value) in (1, 3, 4)):

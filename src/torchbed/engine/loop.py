@@ -67,7 +67,7 @@ class Loop:
     def fit(self, saved: Checkpoint | None, test: bool) -> Result:
         self._set_up(saved, test)
         try:
-            with self.checkpointer.folder_watch, naming_hung_ranks():
+            with self.checkpointer.in_use(), naming_hung_ranks():
                 self._start(saved)
                 with self.profiler.running(self.context.folder):
                     self._train()

@@ -30,6 +30,12 @@ def outermost_in_eval(module: nn.Module, name: str = "") -> Iterator[tuple[str, 
         yield from outermost_in_eval(child, f"{name}.{inner}" if name else inner)
 
 
+def inside_out(module: nn.Module) -> list[nn.Module]:
+    """The module and its parts, each once and after its own parts."""
+    inner = (part for child in module.children() for part in inside_out(child))
+    return [*dict.fromkeys(inner), module]
+
+
 def count_trainable(module: nn.Module) -> int:
     return sum(parameter.requires_grad for parameter in module.parameters())
 

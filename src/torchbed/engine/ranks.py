@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from torchbed.engine import rendezvous
+from torchbed.engine.modules import is_plain
 from torchbed.utils.files import machine_lock
 from torchbed.utils.settings import FOREVER
 
@@ -17,7 +18,7 @@ T = TypeVar("T")
 
 
 class Ranks:
-    """Its collectives run over gloo, so that they never wait for a GPU."""
+    """Its collectives run over gloo, so that they never wait for a GPU. Each starts with `meet`."""
 
     _timeout: float = 1800  # of the process group, which all instances share
 
@@ -32,25 +33,53 @@ class Ranks:
         if joined and dist.get_backend() != "gloo":
             self._host_group = dist.new_group(backend="gloo")
 
+    def meet(self) -> None:
+        """Under FSDP, helps the ranks that still run the network, until all are here."""
+
+    def lowest(self, number: int) -> int:
+        """Of the ranks' numbers. FSDP's `meet` is made of this."""
+        own = torch.tensor([number])
+        rows = [torch.empty_like(own) for _ in range(self.world_size)]
+        dist.all_gather(rows, own, group=self._host_group)
+        return min(map(int, rows))
+
     def all_gather_object(self, value: T) -> list[T]:
         """Every rank's value, in rank order, on every rank."""
         if self.world_size == 1:
             return [value]
+        self.meet()
         values: list[Any] = [None] * self.world_size
         dist.all_gather_object(values, value, group=self._host_group)
         return values
 
     def from_main(self, value: T) -> T:
         """The main rank's value, on every rank."""
+        return self.from_rank(value, 0)
+
+    def from_rank(self, value: T, source: int) -> T:
         if self.world_size == 1:
             return value
-        file = io.BytesIO()
-        if self.is_main:
+        self.meet()
+        file, is_source = io.BytesIO(), self.rank == source
+        if is_source:
             torch.save(value, file)  # plain pickle can't restore all of torch's dtypes
         saved = [file.getvalue()]
-        dist.broadcast_object_list(saved, 0, group=self._host_group)
-        # It comes from this job's own main rank, never from a file.
-        return value if self.is_main else torch.load(io.BytesIO(saved[0]), weights_only=False)
+        dist.broadcast_object_list(saved, source, group=self._host_group)
+        # It comes from one of this job's own ranks, never from a file.
+        return value if is_source else torch.load(io.BytesIO(saved[0]), weights_only=False)
+
+    def weights_from_main(self, weights: dict[str, Any]) -> dict[str, Any]:
+        """Like `from_main`, for a state dict on the host. It makes no copy on the way."""
+        if self.world_size == 1:
+            return weights
+        large = {n: (x.shape, x.dtype) for n, x in weights.items() if _is_large_and_plain(x)}
+        others = {name: None if name in large else x for name, x in weights.items()}
+        large, received = self.from_main((large, others))
+        for name, (shape, dtype) in large.items():
+            own = weights[name].contiguous() if self.is_main else torch.empty(shape, dtype=dtype)
+            dist.broadcast(own.flatten().view(torch.uint8), 0, group=self._host_group)
+            received[name] = own
+        return weights if self.is_main else received
 
     def all_reduce_max(self, *numbers: int) -> Sequence[int]:
         """For each number, its maximum over the ranks."""
@@ -61,6 +90,7 @@ class Ranks:
 
     def start_gathering(self, *numbers: float) -> Callable[[], list[list[float]]]:
         """Returns a function that waits for every rank's numbers, in rank order."""
+        self.meet()
         own = torch.tensor(numbers, dtype=torch.float64)
         rows = [torch.empty_like(own) for _ in range(self.world_size)]
         work: Any = dist.all_gather(rows, own, group=self._host_group, async_op=True)
@@ -102,3 +132,7 @@ class Ranks:
                 self.barrier()
                 yield
             self.barrier()
+
+
+def _is_large_and_plain(value: Any) -> bool:
+    return type(value) is torch.Tensor and is_plain(value) and value.numel() > 1000

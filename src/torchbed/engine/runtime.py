@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from functools import cached_property
@@ -50,6 +50,8 @@ class Runtime(Ranks):
         self.has_float64 = devices.has_float64(self.device)
         self.dtype = torch.float64 if settings.precision == 64 else None
         self._autocast = _AUTOCAST.get(str(settings.precision))
+        self.caches_casts = True
+        self.may_shard = settings.strategy == "fsdp" and self.world_size > 1
         self._needs_moving = self.device.type != "cpu" or self.dtype is not None
         self.device_group = self._host_group  # for tensors on the device: NCCL on GPUs
         if torch.are_deterministic_algorithms_enabled() != settings.deterministic:
@@ -73,10 +75,12 @@ class Runtime(Ranks):
                 )
             return [found[self.local_rank % len(found)]]
         found = devices.find_devices(settings.accelerator, settings.devices)
-        if len(found) > 1 and (settings.strategy == "ddp" or found[0].type == "cpu"):
+        if len(found) > 1 and (settings.strategy != "dp" or found[0].type == "cpu"):
+            name = "fsdp" if settings.strategy == "fsdp" else "ddp"
             raise UsageError(
                 f"trainer.devices={settings.devices} needs {len(found)} processes. Use "
-                "train.py with trainer=ddp or trainer=ddp_sim, or start a script with torchrun."
+                f"train.py with trainer={name} or trainer={name}_sim, or start a script with "
+                "torchrun."
             )
         return found
 
@@ -89,14 +93,14 @@ class Runtime(Ranks):
         torch.backends.cudnn.allow_tf32 = fast
         torch.backends.cuda.matmul.allow_tf32 = fast
         if self.world_size > 1 and dist.is_nccl_available():
-            self.device_group = self._new_group("nccl")
+            self.device_group = self.new_group("nccl")
             with connecting("nccl"):
                 dist.all_reduce(torch.zeros(1, device=self.device), group=self.device_group)
 
-    def _new_group(self, backend: str) -> Any:
+    def new_group(self, backend: str, ranks: Sequence[int] | None = None) -> Any:
         # NCCL's timeout aborts the process, so gloo's, which names the hung rank, comes first.
         seconds = self.settings.timeout_seconds + (60 if backend == "nccl" else 0)
-        return dist.new_group(backend=backend, timeout=timedelta(seconds=seconds))
+        return dist.new_group(ranks and list(ranks), timedelta(seconds=seconds), backend)
 
     def alone(self) -> Self:
         """This device, as if no other rank were there."""
@@ -123,12 +127,15 @@ class Runtime(Ranks):
         return leaf.to(self.device, non_blocking=to_gpu)
 
     def autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.device.type, self._autocast) if self._autocast else NO_CONTEXT
+        if not self._autocast:
+            return NO_CONTEXT
+        return torch.autocast(self.device.type, self._autocast, cache_enabled=self.caches_casts)
 
     def all_reduce_sum(self, value: float | Tensor) -> float | Tensor:
         """The sum over the ranks. It stays on the device, so the host doesn't wait."""
         if self.world_size == 1:
             return value
+        self.meet()
         dtype = torch.float64 if self.has_float64 else torch.float32
         total = torch.zeros((), dtype=dtype, device=self.device) + value
         dist.all_reduce(total, group=self.device_group)
@@ -145,6 +152,7 @@ class Runtime(Ranks):
         return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
 
     def all_reduce_rows(self, rows: Tensor) -> Tensor:
+        self.meet()
         total = rows.clone(memory_format=torch.contiguous_format)
         if total.numel():
             dist.all_reduce(total, group=self._rows_group)
@@ -153,12 +161,28 @@ class Runtime(Ranks):
     @cached_property
     def _rows_group(self) -> Any:
         """A group of its own, since ranks reach these sums and DDP's in different orders."""
-        return self._new_group(dist.get_backend(self.device_group))
+        return self.new_group(dist.get_backend(self.device_group))
 
     def broadcast(self, tensors: Iterable[Tensor], source: int = 0, receive: bool = True) -> None:
         """Overwrites the tensors with those of the rank `source`, on each rank that receives."""
-        for tensor in filter(can_broadcast, tensors):
-            passed = tensor.detach().clone(memory_format=torch.contiguous_format)
+        if sent := list(filter(can_broadcast, tensors)):
+            self.meet()
+        for batch in _in_batches(sent):
+            passed = torch.cat([each.detach().flatten() for each in batch])
             dist.broadcast(passed, source, group=self.device_group)
             if receive and self.rank != source:
-                tensor.data.copy_(passed)  # unseen by autograd: a backward pass may be to come
+                parts = passed.split([each.numel() for each in batch])
+                for tensor, part in zip(batch, parts, strict=True):
+                    # Unseen by autograd: a backward pass may be to come.
+                    tensor.data.copy_(part.view(tensor.shape))
+
+
+def _in_batches(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
+    """Large tensors singly, and the small ones of each dtype together, which saves round trips."""
+    small: dict[torch.dtype, list[Tensor]] = {}
+    for tensor in tensors:
+        if tensor.numel() > 10_000:
+            yield [tensor]
+        elif tensor.numel():
+            small.setdefault(tensor.dtype, []).append(tensor)
+    yield from small.values()

@@ -9,11 +9,13 @@ from typing import Any, TypeVar
 from torchbed.engine import checkpoints, rng
 from torchbed.engine.checkpoints import Checkpoint
 from torchbed.engine.checkpoints.parts import ProgressState
+from torchbed.engine.checkpoints.resharding import fetch_own
 from torchbed.engine.contracts import Callback, Context, Data, Progress, Spec, Task
 from torchbed.engine.feeds import Cursor, make_cursor, open_reader, training_options
 from torchbed.engine.lightning_habits import check_habits
 from torchbed.engine.parallel import Strategy, make_strategy
 from torchbed.engine.runtime import Runtime
+from torchbed.engine.shards import mesh_of
 from torchbed.utils.errors import forget_messages
 
 T = TypeVar("T")
@@ -36,7 +38,7 @@ def set_up_training(
 def set_up_evaluation(
     task: Task, data: Data, runtime: Runtime, ckpt_path: Location
 ) -> tuple[Checkpoint | None, int]:
-    saved = checkpoints.read_trained(ckpt_path) if ckpt_path else None
+    saved = checkpoints.read_trained(ckpt_path, lazily=True) if ckpt_path else None
     seed, spec = (saved["seed"], saved["spec"]) if saved else (0, task.spec or None)
     _set_up(task, data, runtime, seed, spec)
     return saved, seed
@@ -83,10 +85,11 @@ def make_context(
 
 
 @contextmanager
-def placed(task: Task, runtime: Runtime) -> Iterator[Strategy]:
-    strategy = make_strategy(task, runtime)
+def placed(task: Task, runtime: Runtime, seed: int) -> Iterator[Strategy]:
+    strategy = make_strategy(task, runtime, seed)
     try:
-        yield strategy
+        with strategy.in_force:
+            yield strategy
     finally:
         strategy.teardown()
 
@@ -94,9 +97,10 @@ def placed(task: Task, runtime: Runtime) -> Iterator[Strategy]:
 def restore_callbacks(context: Context, saved: Checkpoint) -> None:
     parts: dict[str, Any] = {f"callback/{name}": x for name, x in context.callbacks.items()}
     parts["progress"] = ProgressState(context)
+    parameters = dict(context.task.named_parameters(remove_duplicate=False))
     for name, state in saved.get("state", {}).items():
         if name in parts:
-            parts[name].load_state_dict(state)
+            parts[name].load_state_dict(fetch_own(state, mesh_of(context.task), parameters))
 
 
 def named(parts: Sequence[T] | Mapping[str, T]) -> dict[str, T]:

@@ -10,6 +10,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 from torch.nn.utils.spectral_norm import SpectralNorm
 
 from torchbed.engine.modules import modes_restored
+from torchbed.engine.shards import whole
 
 POWER_ITERATIONS = 50
 
@@ -22,7 +23,7 @@ def with_spectral_vectors(module: nn.Module, weights: Mapping[str, Any]) -> dict
     for norm, weight, vectors in _spectral_norms(module):
         if (replacement := weights.get(names.get(id(weight), ""))) is not None:
             copies = {name: vector.clone() for name, vector in vectors.items()}
-            _iterate(norm, replacement.to(weight), copies)
+            _iterate(norm, whole(replacement).to(weight.device, weight.dtype), copies)
             fitted |= {names[id(vectors[name])]: vector for name, vector in copies.items()}
     return {**fitted, **weights}
 

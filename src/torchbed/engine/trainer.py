@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from torchbed.engine import checkpoints, timing
-from torchbed.engine.checkpoints import Checkpoint, Checkpointer
+from torchbed.engine.checkpoints import BackgroundWriter, Checkpoint, Checkpointer
 from torchbed.engine.contracts import Context, Data, Logger, Task
 from torchbed.engine.evaluate import Evaluator
 from torchbed.engine.feeds import (
@@ -47,7 +47,9 @@ from torchbed.utils import signals
 from torchbed.utils.errors import UsageError
 from torchbed.utils.settings import Settings
 
-EVALUATION_POINT = "(evaluation point)"  # among the callbacks' names
+# Among the callbacks' names.
+EVALUATION_POINT = "(evaluation point)"
+BACKGROUND_WRITER = "(background writer)"
 
 
 @dataclass(kw_only=True)
@@ -76,14 +78,16 @@ class Trainer(Settings):
         runtime = Runtime(self)
         folder = Path(folder).resolve() if folder else None
         parent = checkpoints.find_parent(ckpt_path, folder)
-        saved = checkpoints.read(parent) if parent else None
+        saved = checkpoints.read(parent, lazily=runtime.may_shard) if parent else None
         seed = _choose_seed(seed, saved, runtime)
         with signals.listening(), explaining_members():
             cursor = set_up_training(task, data, runtime, seed, saved["spec"] if saved else None)
-            with placed(task, runtime) as strategy:
+            with placed(task, runtime, seed) as strategy:
                 build_lazy_modules(strategy, cursor, seed)
+                loaded = list(saved["state_dict"]) if saved else []
                 if weights_path and not saved:
-                    checkpoints.load_matching_weights(task, weights_path)
+                    loaded = checkpoints.load_matching_weights(task, weights_path)
+                strategy.meta.check_set(loaded)
                 context = make_context(task, data, runtime, callbacks, config)
                 context.folder, context.parent = folder, parent
                 loop = _make_loop(context, cursor, strategy, seed, named(loggers))
@@ -119,11 +123,13 @@ class Trainer(Settings):
     ) -> Iterator[Evaluator]:
         runtime = Runtime(self)
         saved, seed = set_up_evaluation(task, data, runtime, ckpt_path)
-        with placed(task, runtime) as strategy, explaining_members():
+        with placed(task, runtime, seed) as strategy, explaining_members():
             context = make_context(task, data, runtime, callbacks, saved and saved["config"])
+            strategy.meta.check_set(saved["state_dict"] if saved else ())
             if saved:
                 checkpoints.load_trained(task, saved)
                 restore_callbacks(context, saved)
+            del saved  # it keeps the file's weights in memory
             hooks = Hooks(context.callbacks, context, runtime, seed)
             hooks.observe("on_setup")
             evaluator = Evaluator(data, strategy, hooks)
@@ -143,6 +149,7 @@ def _make_loop(
     schedules = [Schedule(each, length, context.progress) for each in optimizations_of(task)]
     context.total_steps = length.steps
     context.optimizers = [schedule.optimizer for schedule in schedules]
+    strategy.check_optimizers(context.optimizers)
     context.schedulers = [each.scheduler.inner for each in schedules if each.scheduler]
     task.keep_eval_parts(optimized=set(parameters_of(context.optimizers)))
     task.train()
@@ -151,6 +158,8 @@ def _make_loop(
     callbacks = context.callbacks
     if schedule_free := list(filter(is_schedule_free, context.optimizers)):
         callbacks = {EVALUATION_POINT: EvaluationPoint(schedule_free, cursor, trial), **callbacks}
+    if background := BackgroundWriter(runtime) if settings.save_in_background else None:
+        callbacks = {BACKGROUND_WRITER: background, **callbacks}
     hooks = Hooks(callbacks, context, runtime, seed)
     monitors = Monitors(callbacks, schedules)
     profiler = Profiler(runtime)
@@ -170,7 +179,7 @@ def _make_loop(
     parts |= {f"callback/{name}": callback for name, callback in context.callbacks.items()}
     parts |= {f"logger/{name}": logger for name, logger in metrics.loggers.items()}
     checkpointer = Checkpointer(
-        context, runtime, hooks, seed, parts, {"cursor": cursor}, folder_watch
+        context, runtime, hooks, seed, parts, {"cursor": cursor}, folder_watch, background
     )
 
     profiler.time_iteration(cursor, windows="data")
@@ -195,7 +204,8 @@ def _make_loop(
 def restore(task: Task, data: Data, runtime: Runtime, ckpt_path: Location) -> int:
     """Sets up the task with a checkpoint's weights for evaluation, and returns the run's seed."""
     saved, seed = set_up_evaluation(task, data, runtime, ckpt_path)
-    with placed(task, runtime):
+    with placed(task, runtime, seed) as strategy:
+        strategy.meta.check_set(saved["state_dict"] if saved else ())
         if saved:
             checkpoints.load_trained(task, saved)
     return seed

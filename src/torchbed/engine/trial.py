@@ -23,12 +23,11 @@ class Trial:
 
     def steps(self, batch: Any) -> dict[str | None, StepOutput]:
         """One forward pass for each objective. Every rank calls this, with None for no batch."""
-        runtime, outputs = self.strategy.runtime, {}
+        outputs = {}
         for objective in self.objectives:
             kwargs = {} if objective is None else {"objective": objective}
             if batch is not None:
-                with runtime.autocast():
-                    outputs[objective] = self.task.training_step(runtime.move(batch), **kwargs)
+                outputs[objective] = self.strategy.call(self.task.training_step, batch, **kwargs)
             self.strategy.wait_for_gathers()
         return outputs
 

@@ -32,6 +32,10 @@ class GPT(nn.Module):
         )
         self.norm = nn.RMSNorm(width, NORM_EPS)
         self.head = nn.Linear(width, vocabulary_size, bias=False)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """What differs from the layers' own. On the meta device, the trainer calls these."""
         nn.init.normal_(self.embedding.weight, std=0.3)
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -64,6 +68,9 @@ class Attention(nn.Module):
         self.num_heads = num_heads
         self.qkv = nn.Linear(width, 3 * width, bias=False)
         self.out = nn.Linear(width, width, bias=False)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
         nn.init.zeros_(self.out.weight)  # each block starts as the identity
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -81,6 +88,9 @@ class SwiGLU(nn.Module):
         hidden = max(width // 3, 1) * 8  # as many weights as a plain MLP of 4 times the width
         self.up = nn.Linear(width, 2 * hidden, bias=False)
         self.out = nn.Linear(hidden, width, bias=False)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
         nn.init.zeros_(self.out.weight)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -96,7 +106,12 @@ class TokenShift(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.share = nn.Parameter(torch.linspace(0, 1, width))
+        self.share = nn.Parameter(torch.empty(width))
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        self.share.copy_(torch.linspace(0, 1, len(self.share)))
 
     def forward(self, x: Tensor) -> Tensor:
         previous = pad(x[:, :-1], (0, 0, 1, 0))

@@ -1,4 +1,5 @@
 import math
+from contextlib import nullcontext
 from typing import Annotated, Any
 
 import torch
@@ -10,6 +11,7 @@ from torchbed.data.tokenizer import decode, encode
 from torchbed.engine import Role, UsageError, rng
 from torchbed.tasks.configured import ConfiguredTask, Net
 from torchbed.utils.hints import Amount, Count, ForBaseClass, Positive
+from torchbed.utils.roles import ACTS_AT_START
 
 
 class CausalLM(ConfiguredTask):
@@ -23,11 +25,13 @@ class CausalLM(ConfiguredTask):
         max_new_tokens: Annotated[Count, Role.SCORING] = 200,
         temperature: Annotated[Amount, Role.SCORING] = 0.8,
         top_k: Annotated[Positive | None, Role.SCORING] = None,
+        meta_init: Annotated[bool, ACTS_AT_START] = False,
         **optimization: ForBaseClass,
     ) -> None:
         super().__init__(**optimization)
         self.net = net  # type: ignore[assignment]
         self.max_new_tokens, self.temperature, self.top_k = max_new_tokens, temperature, top_k
+        self.meta_init = meta_init
 
     def setup(self) -> None:
         if not self.spec.keys() >= {"vocabulary_size", "input_shape"}:
@@ -36,7 +40,8 @@ class CausalLM(ConfiguredTask):
                 "vocabulary_size, and the sequence length as input_shape, into its spec."
             )
         super().setup()
-        self.net = self.make("net", self.net)
+        with torch.device("meta") if self.meta_init else nullcontext():
+            self.net = self.make("net", self.net)
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.net(tokens)

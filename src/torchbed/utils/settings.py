@@ -27,7 +27,10 @@ class Settings:
 
     accelerator: Annotated[Literal["auto", "cpu", "gpu", "mps"], Role.HARDWARE] = "auto"
     devices: Annotated[Positive | Literal[-1] | list[Count], Role.HARDWARE] = 1
-    strategy: Annotated[Literal["ddp", "dp"], Role.HARDWARE] = "ddp"
+    strategy: Annotated[Literal["ddp", "fsdp", "dp"], Role.HARDWARE] = "ddp"
+    blocks: Annotated[list[str] | None, Role.HARDWARE] = None
+    shard_within_node: Annotated[bool, Role.HARDWARE] = False
+    activation_checkpointing: Annotated[bool, Role.NEUTRAL] = False
     precision: Literal[32, 64, "bf16-mixed", "16-mixed"] = 32
     compile: bool | Literal["reduce-overhead", "max-autotune"] = False
     deterministic: bool = False
@@ -35,6 +38,7 @@ class Settings:
     sync_batchnorm: bool = False
     timeout: Annotated[Duration, Role.NEUTRAL] = 1800
     stop_timeout: Annotated[Duration, Role.NEUTRAL] = 60
+    save_in_background: Annotated[bool, Role.NEUTRAL] = False
 
     accumulate_grad_batches: Positive = 1
     gradient_clip_val: Amount | None = None
@@ -66,6 +70,11 @@ class Settings:
         if self.strategy == "dp" and (self.sync_batchnorm or self.compile or self.precision == 64):
             raise UsageError(
                 "trainer=dp can't do sync_batchnorm, compile or precision=64. Use trainer=ddp."
+            )
+        if self.strategy == "fsdp" and (self.sync_batchnorm or isinstance(self.compile, str)):
+            raise UsageError(
+                "trainer=fsdp can't do sync_batchnorm, or compile with CUDA graphs. Use "
+                "trainer.compile=true, or trainer=ddp."
             )
         if isinstance(self.compile, str) and self.accumulate_grad_batches > 1:
             raise UsageError(

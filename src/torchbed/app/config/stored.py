@@ -45,7 +45,7 @@ def read(path: str, prefer: str) -> Stored:
         from torchbed.engine import checkpoints
 
         checkpoint = real_path(find_checkpoint(run.folder, prefer))
-        saved = checkpoints.read(checkpoint)
+        saved = checkpoints.read(checkpoint, lazily=True)
         config = saved["config"]
     groups = [lookup(config, group) for group in ("model", "data", "trainer")]
     if not all(isinstance(group, dict) and "_target_" in group for group in groups):

@@ -65,10 +65,12 @@ def _refuse_plug_ins(typed: list[str], callbacks: Config) -> None:
 
 
 def _for_evaluation(saved: Config, name: str, callbacks: Config) -> Config:
-    """On this machine's best device, unless the run chose the CPU."""
+    """On this machine's best device, unless the run chose the CPU. Never sharded."""
     trainer = saved["trainer"]
     if trainer.get("accelerator") != "cpu":
         trainer = {**trainer, "accelerator": "auto", "devices": 1, "strategy": "ddp"}
+    elif trainer.get("strategy") == "fsdp":
+        trainer = {**trainer, "devices": 1, "strategy": "ddp"}
     return {**saved, "name": name, "trainer": trainer, "callbacks": callbacks, "logger": {}}
 
 

@@ -1,8 +1,10 @@
 """Checkpoints: collecting a run's state, and writing, naming and reading it."""
 
+from torchbed.engine.checkpoints.background import BackgroundWriter
 from torchbed.engine.checkpoints.checkpointer import Checkpointer
 from torchbed.engine.checkpoints.files import Checkpoint, read, read_trained
 from torchbed.engine.checkpoints.names import add_name, find_parent, remove
+from torchbed.engine.checkpoints.sharded import fetch
 from torchbed.engine.checkpoints.weights import (
     load_matching_weights,
     load_trained,
@@ -13,10 +15,12 @@ from torchbed.engine.checkpoints.weights import (
 from torchbed.utils.runs import checkpoint_path
 
 __all__ = [
+    "BackgroundWriter",
     "Checkpoint",
     "Checkpointer",
     "add_name",
     "checkpoint_path",
+    "fetch",
     "find_parent",
     "load_matching_weights",
     "load_trained",

@@ -1,19 +1,27 @@
 """Collects a run's state from its named parts, and hands it back to them."""
 
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torchbed.engine import rng
-from torchbed.engine.checkpoints import files, names
+from torchbed.engine.checkpoints import files, names, shard_folders, sharded
+from torchbed.engine.checkpoints.background import BackgroundWriter
 from torchbed.engine.checkpoints.files import Checkpoint
 from torchbed.engine.checkpoints.parts import ProgressState, TaskState
+from torchbed.engine.checkpoints.resharding import fetch_own
 from torchbed.engine.checkpoints.weights import progress_of
 from torchbed.engine.containers import on_host, without_numpy
-from torchbed.engine.contracts import Context
+from torchbed.engine.contracts import Context, Progress
 from torchbed.engine.folder_watch import FolderWatch
 from torchbed.engine.hooks import Hooks
+from torchbed.engine.optim.optimizers import parameters_of
 from torchbed.engine.runtime import Runtime
-from torchbed.utils.errors import Diverged
+from torchbed.engine.shards import mesh_of
+from torchbed.utils.errors import Diverged, Interrupted
 from torchbed.utils.runs import checkpoint_path, run_folder_of
 
 
@@ -40,55 +48,68 @@ class Checkpointer:
         shared: dict[str, Any],
         per_rank: dict[str, Any],
         folder_watch: FolderWatch,
+        background: BackgroundWriter | None = None,
     ) -> None:
         self.context, self.runtime, self.hooks, self.seed = context, runtime, hooks, seed
         self._task_state = TaskState(context.task)
         self.shared = {"task": self._task_state, "progress": ProgressState(context), **shared}
-        self.per_rank, self.folder_watch = per_rank, folder_watch
+        self.per_rank, self.folder_watch, self.background = per_rank, folder_watch, background
         self._absent_loggers: dict[str, Any] = {}  # kept, since they may come back to their files
+        self._mesh = mesh_of(context.task)
+        # Ranks write shards through a group of their own, which a thread can use meanwhile.
+        self._group = None if self._mesh is None else runtime.new_group("gloo")
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Encloses a fit's saves. However it ends, a save that has begun is completed."""
+        with self.folder_watch:
+            if self._mesh is not None and self.context.folder:
+                self.folder_watch.check_shared(self.runtime)
+            self._remove_unnamed()
+            try:
+                yield
+            except Interrupted:
+                self._wait()
+                raise
+            finally:
+                if self.background:
+                    self.background.wait_alone()
+            self._remove_unnamed()
 
     def save(self) -> None:
         """Writes `last.ckpt` if the run has a folder, and tells the callbacks."""
         if self.context.folder:
             self.folder_watch.check()
             self.write(checkpoint_path(self.context.folder, "last"))
-            self.hooks.observe("on_save")
 
     def write(self, path: Path) -> None:
-        task, progress, runtime = self.context.task, self.context.progress, self.runtime
-        evaluation_weights = self.hooks.evaluation_weights()
-        if runtime.all_reduce_max(not self._task_state.is_finite())[0]:
-            raise Diverged(f"The weights are no longer finite after step {progress.step}.")
-        own = on_host(_states_of(self.per_rank))
-        ranks = runtime.all_gather_object({**own, "rng": rng.get_state(runtime.device)})
-        if runtime.is_main:
-            # In one call, so that a tensor in both places is copied and written once.
-            state, evaluation_weights = on_host((_states_of(self.shared), evaluation_weights))
-            checkpoint = {
-                "format_version": files.FORMAT_VERSION,
-                "revision": files.REVISION,
-                "config": self.context.config,
-                "state_dict": {**state["task"]["weights"], **evaluation_weights},
-                "epoch": max(progress.epoch, 0),
-                "global_step": progress.step,
-                "seed": self.seed,
-                "spec": task.spec,
-                "evaluating_callbacks": self.hooks.listeners("on_evaluate"),
-                "state": state | self._absent_loggers,
-                "ranks": ranks,
-            }
-            files.write(without_numpy(checkpoint), path)
-        runtime.barrier()
+        context, background = self.context, self.background
+        self._wait()
+        checkpoint = self._collect()
+        write = self._writer(background.snapshot(checkpoint) if background else checkpoint, path)
+        if background:
+            then = copy.copy(context.progress), dict(context.metrics)
+            background.start(write, partial(self._announce_as_of, *then))
+        else:
+            write()
+            self.runtime.barrier()
+            self._announce()
 
     def restore(self, saved: Checkpoint) -> None:
-        """A part that the checkpoint lacks, such as a new callback, starts afresh."""
-        for name, state in saved["state"].items():
+        """A part that the checkpoint lacks, such as a new callback, starts afresh.
+
+        This takes the state out of `saved`, which frees its memory.
+        """
+        del saved["state_dict"]
+        states = saved.pop("state")
+        for name in list(states):
             if name in self.shared:
-                self.shared[name].load_state_dict(state)
+                self.shared[name].load_state_dict(self._fetch(name, states.pop(name)))
             elif name.startswith("logger/"):
-                self._absent_loggers[name] = state
+                self._absent_loggers[name] = self._fetch(name, states.pop(name))
         requests = self.context.progress.stop_requests
         requests[:] = [name for name in requests if f"callback/{name}" in self.shared]
+        saved["ranks"] = self._fetch("ranks", saved["ranks"])
         own = self._own_state(saved) or saved["ranks"][0]
         for name, part in self.per_rank.items():
             part.load_state_dict(own[name])
@@ -110,20 +131,89 @@ class Checkpointer:
     def best(self) -> Best:
         """The checkpoint that a callback has chosen, else the present state. On every rank."""
         context, step = self.context, self.context.progress.step
-        best = self.runtime.from_main(self._read_best() if self.runtime.is_main else None)
-        if best is None:
+        if (best := self._read_best()) is None:
+            if context.folder and context.is_main:  # an earlier start may have monitored something
+                names.remove(context.folder, "best")
             return Best(self.hooks.evaluation_weights(), step, context.metrics)
         # The final validation comes after the last save.
         return best._replace(metrics=context.metrics) if best.step == step else best
 
     def _read_best(self) -> Best | None:
-        if self.context.best_path:
-            best = files.read(self.context.best_path)
-            metrics = best["state"]["progress"]["metrics"]
-            return Best(best["state_dict"], best["global_step"], metrics, progress_of(best))
-        if self.context.folder:  # an earlier start may have monitored something
-            names.remove(self.context.folder, "best")
-        return None
+        runtime = self.runtime
+        if not (path := runtime.from_main(self.context.best_path)):
+            return None
+        weights, rest = {}, None
+        if runtime.is_main or self._mesh is not None:  # under DDP, only one need see the folder
+            saved = files.read(path, lazily=True)
+            weights = sharded.fetch(saved["state_dict"], self._mesh)
+            rest = saved["global_step"], saved["state"]["progress"]["metrics"], progress_of(saved)
+        if self._mesh is None:
+            weights = runtime.weights_from_main(weights)
+        return Best(weights, *runtime.from_main(rest))  # type: ignore[misc]
+
+    def _collect(self) -> Checkpoint:
+        """Empty on a rank that has nothing to write."""
+        task, progress, runtime = self.context.task, self.context.progress, self.runtime
+        evaluation_weights = self.hooks.evaluation_weights()
+        if runtime.all_reduce_max(not self._task_state.is_finite())[0]:
+            raise Diverged(f"The weights are no longer finite after step {progress.step}.")
+        own = on_host(_states_of(self.per_rank))
+        ranks = runtime.all_gather_object({**own, "rng": rng.get_state(runtime.device)})
+        if not runtime.is_main and self._mesh is None:
+            return {}
+        state = _states_of(self.shared)
+        checkpoint = {
+            "format_version": (files if self._mesh is None else sharded).FORMAT_VERSION,
+            "revision": files.REVISION,
+            "config": self.context.config,
+            "state_dict": {**state["task"]["weights"], **evaluation_weights},
+            "epoch": max(progress.epoch, 0),
+            "global_step": progress.step,
+            "seed": self.seed,
+            "spec": task.spec,
+            "evaluating_callbacks": self.hooks.listeners("on_evaluate"),
+            "state": state | self._absent_loggers,
+            "ranks": ranks,
+        }
+        return without_numpy(checkpoint)
+
+    def _writer(self, checkpoint: Checkpoint, path: Path) -> Callable[[], None]:
+        if self._mesh is not None:
+            name = self.runtime.from_main(shard_folders.new_name())
+            return partial(sharded.write, checkpoint, path, name, self._group)
+        return partial(files.write, on_host(checkpoint), path) if checkpoint else lambda: None
+
+    def _wait(self) -> None:
+        if self.background:
+            self.background.wait()
+
+    def _announce(self) -> None:
+        self.hooks.observe("on_save")
+        self._remove_unnamed()
+
+    def _announce_as_of(self, progress: Progress, metrics: dict[str, float]) -> None:
+        """Shows the callbacks the step that was saved, though the training has moved on."""
+        context = self.context
+        present = context.progress, context.metrics
+        progress.stop_requests = context.progress.stop_requests
+        context.progress, context.metrics = progress, metrics
+        try:
+            self._announce()
+        finally:
+            context.progress, context.metrics = present
+            context.progress.stop_requests = progress.stop_requests
+
+    def _remove_unnamed(self) -> None:
+        if self.context.folder and self.context.is_main:
+            shard_folders.remove_unnamed(self.context.folder / "checkpoints")
+
+    def _fetch(self, name: str, state: Any) -> Any:
+        if not self.runtime.may_shard:  # else the checkpoint was read lazily
+            return state
+        parameters: Any = dict(self.context.task.named_parameters(remove_duplicate=False))
+        if name.startswith("optimizer/"):
+            parameters = dict(enumerate(parameters_of([self.shared[name].optimizer])))
+        return fetch_own(state, self._mesh, parameters)
 
     def _own_state(self, saved: Checkpoint) -> dict[str, Any] | None:
         ranks = saved["ranks"]

@@ -1,15 +1,20 @@
-"""Checkpoint files: written atomically, and read without running code."""
+"""Checkpoint files: written atomically, and read without running code. See also `sharded.py`."""
 
+import codecs
+import json
 import logging
 import os
 import pickle
 import zipfile
 from collections import Counter
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from torchbed.engine.checkpoints import sharded
+from torchbed.engine.containers import detached
 from torchbed.utils.errors import UsageError
 from torchbed.utils.files import replacing
 from torchbed.utils.nested import nodes
@@ -17,7 +22,7 @@ from torchbed.utils.runs import find_checkpoint
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 1  # of a run that doesn't shard
 REVISION = 1  # counts corrections within the format; `_migrate` applies them to older files
 _REQUIRED_KEYS = {"format_version", "config", "state_dict", "epoch", "global_step"}
 
@@ -42,51 +47,75 @@ def write(checkpoint: Checkpoint, path: Path) -> None:
     log.debug("Saved step %d to %s", checkpoint["global_step"], path)
 
 
-def read(run: str | Path, prefer: str = "best") -> Checkpoint:
-    """Reads a checkpoint file, or a run folder's "best" or "last"."""
+def read(run: str | Path, prefer: str = "best", lazily: bool = False) -> Checkpoint:
+    """Reads a checkpoint file, or a run folder's "best" or "last".
+
+    `lazily` leaves the weights and the state on disk: pass what is needed of them to `fetch`. A
+    tensor of format 1 is then mapped from the file, so copy it if it is to be kept.
+    """
     path = find_checkpoint(Path(run), prefer)
     try:
-        return _load(path)
+        return _load(path, lazily)
     except UsageError as error:
         others = sorted(path.parent.glob("*.ckpt"), key=os.path.getmtime, reverse=True)
         intact = next((other for other in others if other != path and _is_intact(other)), None)
         raise UsageError(f"{error} {intact} is intact." if intact else error) from None
 
 
-def read_trained(run: str | Path) -> Checkpoint:
+def read_trained(run: str | Path, lazily: bool = False) -> Checkpoint:
     """Reads a checkpoint to evaluate: a file, or a run folder's best."""
-    checkpoint = read(run)
+    checkpoint = read(run, lazily=lazily)
     if not checkpoint["global_step"] and not checkpoint["config"].get("weights_path"):
         raise UsageError(f"{run} was saved before its first update. Continue the run first.")
     return checkpoint
 
 
-def _load(path: Path) -> Checkpoint:
+def _load(path: Path, lazily: bool) -> Checkpoint:
     foreign = UsageError(f"{path} is not a torchbed checkpoint.")
-    damaged = UsageError(f"{path} is truncated or damaged.")
     try:
         with path.open("rb") as file:
-            if not b"PK\x03\x04".startswith(file.read(4)):
-                raise foreign
-        with zipfile.ZipFile(path) as archive:
-            if archive.testzip():  # torch.load doesn't compare the checksums
-                raise damaged
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+            start = file.read(16)
+        is_index = start.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{")
+        if not (is_index or b"PK\x03\x04".startswith(start[:4])):
+            raise foreign
+        checkpoint = json.loads(path.read_bytes()) if is_index else _load_archive(path, lazily)
+        version = checkpoint.get("format_version") if isinstance(checkpoint, dict) else None
+        if isinstance(version, int) and version > sharded.FORMAT_VERSION:
+            raise UsageError(
+                f"{path} has the newer format {version}, and this torchbed reads up to "
+                f"{sharded.FORMAT_VERSION}. Update torchbed."
+            )
+        if version != (sharded.FORMAT_VERSION if is_index else FORMAT_VERSION):
+            raise foreign
+        if is_index:
+            checkpoint = sharded.open_index(path, checkpoint)
     except (zipfile.BadZipFile, EOFError, ValueError, NotImplementedError):
-        raise damaged from None
-    except (pickle.UnpicklingError, RuntimeError):
+        raise UsageError(f"{path} is truncated or damaged.") from None
+    except (pickle.UnpicklingError, RuntimeError, LookupError, TypeError):
         raise foreign from None
     except OSError as error:
         raise UsageError(f"Could not read {path}: {error.strerror}.") from None
-    version = checkpoint.get("format_version") if isinstance(checkpoint, dict) else None
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise UsageError(
-            f"{path} has the newer format {version}, and this torchbed reads up to "
-            f"{FORMAT_VERSION}. Update torchbed."
-        )
-    if version != FORMAT_VERSION or not checkpoint.keys() >= _REQUIRED_KEYS:
+    if not checkpoint.keys() >= _REQUIRED_KEYS:
         raise foreign
+    if not lazily:
+        checkpoint = sharded.fetch(checkpoint)
+    elif "spec" in checkpoint:
+        checkpoint["spec"] = detached(sharded.fetch(checkpoint["spec"]))
     return _migrate(checkpoint)
+
+
+def _load_archive(path: Path, lazily: bool) -> Any:
+    status = path.stat()
+    _check_sums(path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return torch.load(path, map_location="cpu", weights_only=True, mmap=lazily)
+
+
+@lru_cache(maxsize=1)
+def _check_sums(path: Path, *version: int) -> None:
+    """torch.load doesn't compare them. Cached, since a job opens its checkpoint more than once."""
+    with zipfile.ZipFile(path) as archive:
+        if archive.testzip():
+            raise zipfile.BadZipFile
 
 
 def _migrate(checkpoint: Checkpoint) -> Checkpoint:
@@ -100,6 +129,6 @@ def _migrate(checkpoint: Checkpoint) -> Checkpoint:
 
 def _is_intact(path: Path) -> bool:
     try:
-        return bool(_load(path))
+        return bool(_load(path, lazily=True))
     except UsageError:
         return False

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from torchbed.engine.checkpoints.shard_folders import bring_along
 from torchbed.utils.errors import UsageError
 from torchbed.utils.files import link
 from torchbed.utils.runs import checkpoint_path, find_checkpoint, is_newest, real_path
@@ -9,7 +10,8 @@ from torchbed.utils.runs import checkpoint_path, find_checkpoint, is_newest, rea
 
 def add_name(checkpoint: Path, folder: Path, name: str) -> None:
     """Makes the checkpoint the one called `name` in a run's folder, in one atomic step."""
-    link(checkpoint, checkpoint_path(folder, name))
+    bring_along(checkpoint, target := checkpoint_path(folder, name))
+    link(checkpoint, target)
 
 
 def remove(folder: Path, name: str) -> None:

@@ -11,8 +11,10 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from torchbed.engine.checkpoints.files import Checkpoint, read
+from torchbed.engine.checkpoints.sharded import fetch
 from torchbed.engine.contracts import Task
 from torchbed.engine.modules import is_plain
+from torchbed.engine.shards import is_sharded, mesh_of, shard_like, whole
 from torchbed.utils.errors import UsageError
 from torchbed.utils.nested import lookup
 from torchbed.utils.text import list_some
@@ -39,7 +41,7 @@ def load_weights(task: Task, weights: dict[str, Any]) -> None:
 
 def load_trained(task: Task, checkpoint: Checkpoint) -> None:
     """Loads the weights for evaluation, with the progress at which they were saved."""
-    load_weights(task, checkpoint["state_dict"])
+    load_weights(task, fetch(checkpoint["state_dict"], mesh_of(task)))
     task.trainer_progress.set(**progress_of(checkpoint))
 
 
@@ -57,7 +59,8 @@ def overlay_weights(task: Task, weights: Mapping[str, Any]) -> None:
         if isinstance(value, Tensor) and _is_buffer(task, name):
             _make_room(task, name, value)
     own = task.state_dict()  # it carries the modules' versions, without which some won't load
-    own.update(weights)
+    for name, value in weights.items():
+        own[name] = shard_like(value, own[name]) if is_sharded(own.get(name)) else whole(value)
     task.load_state_dict(own)
 
 
@@ -77,10 +80,10 @@ def weights_swapped(task: Task, weights: Mapping[str, Any]) -> Iterator[None]:
         overlay_weights(task, trained)
 
 
-def load_matching_weights(task: Task, run: str | Path) -> None:
-    """Loads the weights that fit. The rest, such as a head of another size, stay as they are."""
-    saved = read(run)
-    own, weights = task.state_dict(), saved["state_dict"]
+def load_matching_weights(task: Task, run: str | Path) -> list[str]:
+    """Loads and names the weights that fit. The rest, such as a head of another size, stay."""
+    saved = read(run, lazily=True)
+    own, weights = task.state_dict(), fetch(saved["state_dict"], mesh_of(task))
     fitting = {name: weights[name] for name in own if _fits(own[name], weights.get(name))}
     sizes = {name: each.numel() for name, each in task.named_parameters() if name in own}
     found = [size for name, size in sizes.items() if name in fitting]
@@ -95,6 +98,7 @@ def load_matching_weights(task: Task, run: str | Path) -> None:
     then = saved.get("spec") or {}
     if differing := [key for key, x in task.spec.items() if repr(then.get(key, x)) != repr(x)]:
         log.info("They were trained with another spec. It differs in: %s.", ", ".join(differing))
+    return list(fitting)
 
 
 def _is_buffer(task: Task, name: str) -> bool:

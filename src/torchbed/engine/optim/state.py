@@ -61,5 +61,6 @@ def _match_memory_layouts(optimizer: Optimizer) -> None:
     for parameter, values in optimizer.state.items():
         for name, value in values.items():
             is_dense = isinstance(value, Tensor) and value.layout == torch.strided
-            if is_dense and value.ndim and value.shape == parameter.shape:
+            is_alike = is_dense and value.ndim and value.shape == parameter.shape
+            if is_alike and value.stride() != parameter.stride():
                 values[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)

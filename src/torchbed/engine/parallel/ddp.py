@@ -9,13 +9,10 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from torchbed.engine.contracts import StepOutput, Task
-from torchbed.engine.feeds import MicroBatch
 from torchbed.engine.gradients import scale_gradients, sparse_parameters
 from torchbed.engine.parallel.gather import Gatherer
-from torchbed.engine.parallel.shares import Shares
-from torchbed.engine.parallel.strategy import Strategy
-from torchbed.engine.runtime import NO_CONTEXT, Runtime, can_broadcast
-from torchbed.engine.step_output import StepResult
+from torchbed.engine.parallel.multi_rank import MultiRank
+from torchbed.engine.runtime import NO_CONTEXT, can_broadcast
 from torchbed.utils.errors import UsageError
 
 
@@ -56,32 +53,19 @@ class TrainingStep(nn.Module):
         return parameter.sum().real.float() * 0
 
 
-class DDP(Strategy):
-    def __init__(self, task: Task, runtime: Runtime) -> None:
-        super().__init__(task, runtime)
-        # For each objective: which parameters required gradients, and the wrapper for those.
-        self._wrappers: dict[str | None, tuple[list[bool], DistributedDataParallel]] = {}
-        self._gatherer = Gatherer(runtime)
-        self._shares = Shares(self._gatherer)
-        self._zeros: list[Tensor] = []  # from the latest forward pass
-        self._had_samples = False
+class DDP(MultiRank):
+    """Evaluation uses no wrapper, so ranks with fewer batches can't make others hang."""
 
     def setup(self) -> None:
         if self.settings.sync_batchnorm:
             nn.SyncBatchNorm.convert_sync_batchnorm(self.task, self.runtime.device_group)
         super().setup()
-        self._parameters = list(self.task.parameters())
-
-        def gather(tensor: Tensor) -> Tensor:  # a function, which copying the task doesn't enter
-            return self._gatherer.all_gather(tensor)
-
-        is_compiled = self.settings.compile
-        self.task.trainer_gather = torch.compiler.disable(gather) if is_compiled else gather
+        # For each objective: which parameters required gradients, and the wrapper for those.
+        self._wrappers: dict[str | None, tuple[list[bool], DistributedDataParallel]] = {}
 
     def start_update(self, objective: str | None) -> None:
         """A wrapper covers what required gradients when it was built, so unfreezing renews it."""
         super().start_update(objective)
-        self._shares.start_window()
         trained = [parameter.requires_grad for parameter in self._parameters]
         if objective not in self._wrappers or self._wrappers[objective][0] != trained:
             self._wrappers[objective] = trained, self._wrap()
@@ -99,26 +83,6 @@ class DDP(Strategy):
             self._check_all_reduced()
             if (factor := self._shares.correction()) is not None:
                 scale_gradients(self._parameters, factor)
-
-    def end_forward(
-        self, loss: Tensor | None, result: StepResult, micro_batch: MicroBatch
-    ) -> tuple[Tensor, StepResult]:
-        pooled, self._had_samples = self._shares.pool(result, micro_batch), micro_batch.size > 0
-        terms = [*([] if loss is None else [loss]), *self._zeros, *self._gatherer.take_zeros()]
-        self._zeros = []
-        return sum(terms[1:], terms[0]), pooled
-
-    def start_evaluation(self) -> None:
-        # Evaluation then needs no wrapper, so ranks with fewer batches can't make others hang.
-        self.runtime.broadcast(self.task.buffers())
-
-    def evaluation_step(self, step: Callable[[Any], Any], micro_batch: MicroBatch) -> Any:
-        self._gatherer.position = micro_batch.position
-        return super().evaluation_step(step, micro_batch)
-
-    def wait_for_gathers(self) -> None:
-        self._gatherer.wait_for_all()
-        self._gatherer.take_zeros()  # no backward pass follows
 
     def _forward(self, batch: Any, **kwargs: Any) -> StepOutput:
         output, self._zeros = self._wrapper(batch, **kwargs)

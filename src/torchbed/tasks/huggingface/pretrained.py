@@ -46,7 +46,13 @@ class Pretrained(ConfiguredTask):
             raise UsageError("LoRA's settings need a rank, such as model.lora_rank=8.")
         self.name, self.asked_length, self.overrides = str(name), max_length, config or {}
         self.lora_rank, self.lora_options = lora_rank, (lora_alpha, lora_dropout, lora_targets)
-        self.base_weights: dict[str, nn.Parameter] = {}  # those that checkpoints leave out
+        self._base_names: list[str] = []
+
+    @property
+    def base_weights(self) -> dict[str, nn.Parameter]:
+        """Those that checkpoints leave out. Looked up each time, since FSDP replaces them."""
+        named = dict(self.named_parameters(remove_duplicate=False)) if self._base_names else {}
+        return {name: named[name] for name in self._base_names}
 
     def configure(self, config: Any) -> None:
         """Fits the model's config and `self.tokenizer` to the task, before the network is built."""
@@ -96,20 +102,20 @@ class Pretrained(ConfiguredTask):
 
     def state_dict(self, *args: Any, **options: Any) -> Any:
         state, prefix = super().state_dict(*args, **options), options.get("prefix", "")
-        if self.base_weights:
+        if self._base_names:
             if unfrozen := [name for name, x in self.base_weights.items() if x.requires_grad]:
                 raise UsageError(
                     f"{list_some(unfrozen, 1)} of the base model would train, but a LoRA "
                     "checkpoint doesn't hold it. Keep it frozen, or drop model.lora_rank."
                 )
-            for name in self.base_weights:
+            for name in self._base_names:
                 del state[prefix + name]
             fingerprint = bytes.fromhex(self.spec["base_model"]["fingerprint"])
             state[prefix + FINGERPRINT] = torch.tensor([*fingerprint], dtype=torch.uint8)
         return state
 
     def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
-        if self.base_weights:
+        if self._base_names:
             state_dict = {**self.base_weights, **state_dict}
             if FINGERPRINT in state_dict:  # `weights_path` brings weights without their spec
                 self._check_base(bytes(state_dict.pop(FINGERPRINT).tolist()).hex())
@@ -161,7 +167,7 @@ class Pretrained(ConfiguredTask):
         whole = [*self.head(), *(parameter for name, parameter in named if name in new_weights)]
         self.net = lora.add_lora(self.net, rank, *self.lora_options, whole)
         named = self.net.named_parameters("net", remove_duplicate=False)
-        self.base_weights = {name: each for name, each in named if not each.requires_grad}
+        self._base_names = [name for name, each in named if not each.requires_grad]
         return lora.fingerprint(set(self.base_weights.values()), self.tokenizer)
 
     def _check_base(self, fingerprint: str) -> None:

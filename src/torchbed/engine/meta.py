@@ -1,0 +1,100 @@
+"""Gives values to a network that was built on the meta device, one block at a time."""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchbed.engine import rng
+from torchbed.engine.blocks import Blocks
+from torchbed.engine.modules import inside_out
+from torchbed.utils.errors import UsageError
+from torchbed.utils.text import list_some
+
+_UNSET = 255  # in every byte, which as a float is NaN
+
+
+class MetaInit:
+    """A block's values depend on the seed and its name alone, so any number of ranks agrees."""
+
+    def __init__(self, task: nn.Module, blocks: Blocks, seed: int) -> None:
+        self.task, self.blocks, self.seed = task, blocks, seed
+        self._names: dict[Tensor, list[str]] = {}  # a tied weight has several
+        named = task.named_parameters(remove_duplicate=False)
+        for name, tensor in (*named, *task.named_buffers(remove_duplicate=False)):
+            if tensor.is_meta:
+                self._names.setdefault(tensor, []).append(name)
+        self._unset: list[list[str]] = []
+
+    def fill(self) -> None:
+        self.put(dict(self.values()))
+
+    def values(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each meta tensor with its value. Meanwhile the task stays on the meta device."""
+        left = set(self._names)
+        resets = list(_resets(self.task)) if left else []
+        for name, part in {**self.blocks, "": self.task}.items():
+            if not (own := [each for each in _tensors(part) if each in left]):
+                continue
+            left -= set(own)
+            self.put({each: _unset_like(each) for each in own})
+            # An outer part's method may reach into any block, but only this one is real.
+            with rng.isolated(rng.derive(self.seed, "meta", name)), torch.no_grad():
+                for reset, tensors in resets:
+                    if not tensors.isdisjoint(own):
+                        reset()
+            values = {each: self._take(each) for each in own}
+            self.put({each: each for each in own})
+            while values:
+                yield values.popitem()
+
+    def put(self, values: Mapping[Tensor, Tensor]) -> None:
+        for meta, value in values.items():
+            if isinstance(meta, nn.Parameter) and value is not meta:
+                value = nn.Parameter(value, meta.requires_grad)
+            for name in self._names[meta]:
+                setattr(*self._place(name), value)
+
+    def check_set(self, loaded: Collection[str]) -> None:
+        """`loaded` names what a checkpoint supplies."""
+        if unset := [names[0] for names in self._unset if not any(n in loaded for n in names)]:
+            raise UsageError(
+                f"Nothing gives values to {list_some(unset)}, built on the meta device. Set them "
+                "in their module's reset_parameters method."
+            )
+
+    def _take(self, meta: Tensor) -> Tensor:
+        value = getattr(*self._place(self._names[meta][0])).detach()
+        is_float = value.is_floating_point() or value.is_complex()
+        if value.numel() and (value.isnan().any() if is_float else _bytes(value).eq(_UNSET).all()):
+            self._unset.append(self._names[meta])
+            value.zero_()
+        return value
+
+    def _place(self, name: str) -> tuple[nn.Module, str]:
+        owner, _, attribute = name.rpartition(".")
+        return self.task.get_submodule(owner), attribute
+
+
+def _resets(task: nn.Module) -> Iterator[tuple[Any, set[Tensor]]]:
+    """The parts' methods, in the order in which their constructors would end."""
+    for part in inside_out(task):
+        # torch's attention and transformer have the second name.
+        reset = getattr(part, "reset_parameters", None) or getattr(part, "_reset_parameters", None)
+        if reset and all(each.is_meta for each in part.parameters()):
+            yield reset, set(_tensors(part))
+
+
+def _tensors(module: nn.Module) -> list[Tensor]:
+    return [*module.parameters(), *module.buffers()]
+
+
+def _unset_like(meta: Tensor) -> Tensor:
+    tensor = torch.empty(meta.shape, dtype=meta.dtype)
+    _bytes(tensor).fill_(_UNSET)
+    return tensor
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.flatten().view(torch.uint8)

@@ -1,0 +1,466 @@
+"""Sharded training gives one process's numbers, whatever path each rank takes."""
+
+import copy
+import os
+import re
+from functools import cache, partial
+
+import pytest
+import schedulefree
+import torch
+from harness import on_ranks
+from parts import Rows, Stream, points, rank, trainer
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.nn.utils.parametrizations import spectral_norm
+from torch.utils.data import TensorDataset
+
+from torchbed.callbacks.ema import EMA
+from torchbed.callbacks.freeze import Freeze
+from torchbed.callbacks.gradient_norm import GradientNorm
+from torchbed.callbacks.model_summary import ModelSummary
+from torchbed.engine import Callback, Data, Optimization, Sum, Task, UsageError
+from torchbed.engine.shards import is_sharded, local, whole
+
+ADAM = partial(torch.optim.AdamW, lr=0.01, weight_decay=0.1, fused=True)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(7, 2), nn.Linear(2, 7)  # two rows leave a rank without any
+
+    def forward(self, x):
+        return x + self.down(self.up(x).tanh())
+
+
+class Deep(Task):
+    block = Block
+
+    def __init__(self, optimizer=ADAM):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.head = nn.Linear(4, 7), nn.Linear(7, 3)
+        self.blocks = nn.Sequential(*(self.block() for _ in range(3)))
+        self.optimizer, self.spec = optimizer, {}
+
+    def forward(self, x):
+        return self.head(self.blocks(self.first(x)))
+
+    def training_step(self, batch):
+        return cross_entropy(self(batch[0]), batch[1])
+
+    def validation_step(self, batch):
+        logits = self(batch[0])
+        return {"loss": cross_entropy(logits, batch[1]), "count": Sum(torch.tensor(len(logits)))}
+
+    def example_input(self):
+        return torch.zeros(2, 4)
+
+    def configure_optimizers(self):
+        return self.optimizer([each for each in self.parameters() if each.is_floating_point()])
+
+
+class Odd(Deep):
+    """A scalar, an integer, tied weights within and across blocks, and one block used twice."""
+
+    def __init__(self, optimizer=ADAM):
+        super().__init__(optimizer)
+        self.scale = nn.Parameter(torch.tensor(1.0))
+        self.order = nn.Parameter(torch.tensor([2, 0, 1]), requires_grad=False)
+        self.half_frozen = nn.Parameter(torch.ones(3, dtype=torch.bfloat16), requires_grad=False)
+        self.blocks.extend([Block(), self.blocks[0]])
+        self.blocks[2].up.weight = self.blocks[1].up.weight
+        self.again = nn.Linear(7, 3)
+        self.again.weight = self.head.weight
+
+    def forward(self, x):
+        x = self.blocks(self.first(x))
+        return (self.scale * self.head(x) + self.again(x.tanh()))[:, self.order] * self.half_frozen
+
+
+class Routed(Deep):
+    """Each sample takes blocks of its own, and some take none."""
+
+    def forward(self, inputs):
+        x = self.first(inputs)
+        for index, block in enumerate(self.blocks):
+            if (chosen := inputs[:, index] > 0.8).any():
+                x = x.index_put((chosen,), block(x[chosen]))
+        return self.head(x)
+
+
+class Experts(Block):
+    def __init__(self):
+        super().__init__()
+        self.rare, self.never = nn.Linear(7, 7), nn.Linear(7, 7)
+
+    def forward(self, x):
+        if (chosen := x[:, 0] > 0.7).any():
+            x = x.index_put((chosen,), self.rare(x[chosen]))
+        return super().forward(x)
+
+
+class Mixture(Deep):
+    block = Experts
+
+
+class Filtering(Deep):
+    """A rank that has no sample left skips its batch, before the network or after it."""
+
+    def training_step(self, batch):
+        inputs, labels = batch
+        kept = inputs[:, 0] > 0.5
+        if not kept.any():
+            if inputs[0, 1] > 0:
+                self(inputs)
+            return None
+        return {"loss": cross_entropy(self(inputs[kept]), labels[kept]), "weight": kept.sum()}
+
+
+class Contrasting(Deep):
+    def training_step(self, batch):
+        logits = self(batch[0])
+        everyone = self.all_gather(logits)
+        return cross_entropy(logits - everyone.mean(0), batch[1])
+
+
+class Normalising(Block):
+    def forward(self, x):
+        if self.training:
+            self.up.weight.data = nn.functional.normalize(self.up.weight.data)
+            self.down.weight.data.clamp_(-0.5, 0.5)
+        return super().forward(x)
+
+
+class Distilling(Deep):
+    """The step writes to weights: within a block, and to a teacher's."""
+
+    block = Normalising
+
+    def __init__(self):
+        super().__init__()
+        self.teacher = copy.deepcopy(nn.Sequential(self.first, self.blocks, self.head))
+        self.teacher.requires_grad_(False).eval()
+
+    def training_step(self, batch):
+        student = nn.Sequential(self.first, self.blocks, self.head)
+        for own, other in zip(self.teacher.parameters(), student.parameters(), strict=True):
+            own.data.lerp_(other.data, 0.3)
+        logits = self(batch[0])
+        return cross_entropy(logits, batch[1]) + (logits - self.teacher(batch[0])).square().mean()
+
+
+class TwoLosses(Deep):
+    def training_step(self, batch, objective):
+        return super().training_step(batch) * (2 if objective == "inner" else 1)
+
+    def configure_optimizers(self):
+        outer = [*self.first.parameters(), *self.blocks[0].parameters()]
+        inner = [*self.blocks[1:].parameters(), *self.head.parameters()]
+        return [Optimization(ADAM(x), objective=n) for n, x in (("outer", outer), ("inner", inner))]
+
+
+class Generating(Deep):
+    """How often the network runs depends on the sample."""
+
+    def validation_step(self, batch):
+        total = 0
+        for x in batch[0]:
+            for _ in range(int(x[0].abs() * 3)):
+                total = total + self(x[None]).sum()
+        return {**super().validation_step(batch), "total": Sum(total / 100 + torch.zeros(()))}
+
+    def reduce_epoch(self, stage, means, outputs):
+        return {"probe": self.head(self.blocks[1](self.first(torch.ones(4)))).sum()}
+
+
+class Convolving(Deep):
+    """Its blocks are single layers, whose outputs are views that are changed in place."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Conv2d(4, 7, 3, padding=1).to(memory_format=torch.channels_last)
+        layers = [spectral_norm(nn.Linear(7, 7)), nn.ReLU(True), nn.Linear(7, 7), nn.ReLU(True)]
+        self.blocks = nn.Sequential(*layers, nn.Linear(7, 7), nn.ReLU(True))
+        self.recurrent = nn.GRU(7, 7, batch_first=True)
+
+    def forward(self, x):
+        x = self.first(x[..., None, None].expand(-1, -1, 2, 2)).flatten(2).mT.contiguous()
+        return self.head(self.recurrent(self.blocks(x))[0][:, -1])
+
+
+class OnMainAlone(Callback):
+    def on_step_end(self, context):
+        if context.is_main:
+            context.log("alone", context.task(torch.ones(2, 4)).sum())
+        context.log("norm", context.task.head.weight.norm())
+
+    def on_epoch_end(self, context):
+        context.task(torch.ones(2, 4)).sum().backward()
+
+    def on_evaluate(self, context):
+        if context.is_main:
+            context.log("first", context.task(next(context.batches("val"))[0]).mean())
+
+
+def fit(task, strategy, train=None, callbacks=(), **options):
+    """49 samples in batches of 12 leave one for the last, so most ranks get none of it."""
+    data = Data(train=train or points(49), val=points(13, 1), test=points(26, 2), batch_size=12)
+    data.shuffle, rows = False, Rows()
+    fitting = trainer(strategy=strategy, log_every_n_steps=1, **options)
+    result = fitting.fit(task, data, callbacks=list(callbacks), loggers=[rows], seed=0)
+    weights = {name: whole(each).clone() for name, each in task.state_dict().items()}
+    again = fitting.test(task, data)
+    return weights, result.metrics, rows.rows, again, torch.cat(fitting.predict(task, data))
+
+
+def extras():
+    return [EMA(0.8), GradientNorm(per_parameter=True), ModelSummary()]
+
+
+SGD = partial(torch.optim.SGD, lr=0.1, momentum=0.9, weight_decay=0.01)
+CASES = {
+    "plain": lambda s: fit(Deep(), s),
+    "accumulated and clipped": lambda s: fit(
+        Odd(), s, callbacks=extras(), accumulate_grad_batches=2, gradient_clip_val=0.2
+    ),
+    "recomputed": lambda s: fit(Odd(SGD), s, activation_checkpointing=True, precision=64),
+    "chosen blocks": lambda s: fit(Deep(), s, blocks=["head", "blocks.*.up", "blocks.1"]),
+    "no blocks": lambda s: fit(Deep(SGD), s, blocks=[]),
+    "thawed": lambda s: fit(Deep(), s, callbacks=[Freeze(["first", "blocks.0", "*.up"], 1)]),
+    "routed": lambda s: fit(Routed(), s, accumulate_grad_batches=2),
+    "experts": lambda s: fit(Mixture(), s, find_unused_parameters=True),
+    "skipping": lambda s: fit(Filtering(), s),
+    "gathering": lambda s: fit(Contrasting(SGD), s),
+    "writing to weights": lambda s: fit(Distilling(), s),
+    "two losses": lambda s: fit(TwoLosses(), s),
+    "generating": lambda s: fit(Generating(), s, callbacks=[OnMainAlone(), EMA(0.5)]),
+    "views": lambda s: fit(Convolving(), s, callbacks=[EMA(0.5)]),
+    "stream": lambda s: fit(Deep(), s, train=Stream(points(49))),
+    "schedule-free": lambda s: fit(Deep(partial(schedulefree.AdamWScheduleFree, lr=0.01)), s),
+}
+
+
+def fit_cases(names, strategy="fsdp", node_size=None):
+    if node_size:
+        os.environ["LOCAL_RANK"] = str(rank() % node_size)
+        globals()["trainer"] = partial(trainer, shard_within_node=True)
+    return {name: CASES[name](strategy) for name in names}
+
+
+def assert_close(sharded, alone, tolerance=1e-5):
+    for name, (weights, *logged) in sharded.items():
+        expected, *expected_logs = alone[name]
+        close = partial(torch.testing.assert_close, rtol=0, msg=lambda x, n=name: f"{n}: {x}")
+        close(weights, expected, atol=tolerance)
+        close(logged, expected_logs, atol=3 * tolerance)
+
+
+@cache
+def alone(name):
+    return CASES[name]("ddp")
+
+
+def assert_like_one_process(size, names, node_size=None):
+    ranks = on_ranks(size, fit_cases, names, "fsdp", node_size)
+    assert_close(ranks[0], {name: alone(name) for name in names})
+    for other in ranks[1:]:
+        assert {n: x[1] for n, x in other.items()} == {n: x[1] for n, x in ranks[0].items()}
+    assert all(x[1]["val/count"] == 13 and x[1]["test/count"] == 26 for x in ranks[0].values())
+
+
+def test_one_process_is_a_plain_loop():
+    task = Deep()
+    optimizer = ADAM(task.parameters())
+    inputs, labels = points(49).tensors
+    for batch in 2 * list(zip(inputs.split(12), labels.split(12), strict=True)):
+        optimizer.zero_grad()
+        task.training_step(batch).backward()
+        optimizer.step()
+    torch.testing.assert_close(alone("plain")[0], task.state_dict(), rtol=0, atol=1e-7)
+
+
+@pytest.mark.parametrize("part", range(2))
+def test_three_ranks_equal_one_process(part):
+    assert_like_one_process(3, list(CASES)[part::2])
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_other_numbers_of_ranks_equal_one_process(size):
+    assert_like_one_process(size, ["plain", "accumulated and clipped"])
+
+
+def test_two_nodes_with_a_copy_each_equal_one_process():
+    assert_like_one_process(4, ["accumulated and clipped", "routed", "skipping"], node_size=2)
+
+
+def share_of_state():
+    class Look(Callback):
+        def on_gradients(self, context):
+            self.gradients = sum(local(each.grad).numel() for each in context.task.parameters())
+
+        def on_fit_end(self, context):
+            states = context.optimizers[0].state.values()
+            self.state = sum(local(state["exp_avg"]).numel() for state in states)
+
+    class Looking(Deep):
+        def training_step(self, batch):
+            self.whole = [name for name, x in self.named_parameters() if not is_sharded(x)]
+            return super().training_step(batch)
+
+    fit(task := Looking(), "fsdp", callbacks=[look := Look()])
+    weights = sum(local(each).numel() for each in task.parameters())
+    return weights, look.gradients, look.state, task.whole
+
+
+def test_each_rank_holds_a_share_of_weights_gradients_and_state():
+    *counts, during_step = zip(*on_ranks(2, share_of_state), strict=True)
+    total = sum(each.numel() for each in Deep().parameters())
+    assert all(sum(pair) == total and max(pair) < 0.6 * total for pair in counts)
+    assert during_step[0] == ["first.weight", "first.bias", "head.weight", "head.bias"]
+
+
+def mixed(strategy):
+    return {
+        precision: fit(Odd(SGD), strategy, precision=precision, gradient_clip_val=1.0)
+        for precision in ("bf16-mixed", "16-mixed")
+    }
+
+
+def test_mixed_precision_equals_ddp():
+    assert_close(on_ranks(2, mixed, "fsdp")[0], on_ranks(2, mixed, "ddp")[0], 2e-3)
+
+
+def overflow():
+    class Overflowing(Odd):
+        """Only rows that the last rank holds overflow."""
+
+        def training_step(self, batch):
+            return super().training_step(batch) + self.first.bias[-1] * 1e35
+
+    task = Overflowing()
+    before = copy.deepcopy(task.state_dict())
+    return before, fit(task, "fsdp", precision="16-mixed", max_steps=2)[0]
+
+
+def test_all_ranks_skip_an_update_whose_gradient_overflows_on_one():
+    torch.testing.assert_close(*on_ranks(2, overflow)[0], rtol=0, atol=0)
+
+
+def compiled(strategy):
+    options = {"compile": strategy == "fsdp", "activation_checkpointing": strategy == "fsdp"}
+    return {"compiled": fit(Deep(SGD), strategy, train=points(48), **options)}
+
+
+@pytest.mark.slow
+def test_compiled_and_recomputed_equals_one_process():
+    assert_close(on_ranks(2, compiled, "fsdp")[0], compiled("ddp"))
+
+
+def other_optimizers(strategy):
+    kinds = [torch.optim.RMSprop, torch.optim.NAdam, torch.optim.Adagrad, torch.optim.Adafactor]
+    return {kind.__name__: fit(Deep(partial(kind, lr=0.003)), strategy) for kind in kinds}
+
+
+@pytest.mark.slow
+def test_other_optimizers_equal_one_process():
+    assert_close(on_ranks(3, other_optimizers, "fsdp")[0], other_optimizers("ddp"))
+
+
+def changed(change, optimizer=ADAM):
+    task = Deep(optimizer)
+    change(task)
+    return task
+
+
+def with_step(step):
+    return type("Stepping", (Deep,), {"training_step": step})()
+
+
+def penalty(task, batch):
+    inputs = batch[0].requires_grad_()
+    return torch.autograd.grad(task(inputs).sum(), inputs, create_graph=True)[0].square().mean()
+
+
+def rebind(task, batch):
+    weight = task.blocks[0].up.weight
+    weight.data = weight.data * 0.9
+    return Deep.training_step(task, batch)
+
+
+class ShardsItself(Deep):
+    def setup(self):
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+
+        fully_shard(self.blocks, mesh=init_device_mesh("cpu", (2,)))
+
+
+REFUSED = {
+    "shards its own weights": ShardsItself,
+    r"lazy weights \(head.weight": lambda: changed(
+        lambda x: x.add_module("head", nn.LazyLinear(3))
+    ),
+    r"sparse weights \(table": lambda: changed(
+        lambda x: x.add_module("table", nn.Embedding(4, 2, sparse=True))
+    ),
+    "complex weights": lambda: changed(
+        lambda x: x.add_module("wave", nn.Linear(2, 2, dtype=torch.complex64))
+    ),
+    "float32 and torch.float64": lambda: changed(lambda x: x.head.double()),
+    "parameters that decayed refers to": lambda: changed(
+        lambda x: setattr(x, "decayed", {"some": list(x.head.parameters())})
+    ),
+    "use LBFGS": lambda: Deep(torch.optim.LBFGS),
+    "aren't the sharded task's": lambda: changed(
+        lambda x: setattr(x, "optimizer", lambda _, built=ADAM(x.parameters()): built)  # noqa: B008
+    ),
+    r"of blocks.2 unused \(.*never.weight.*find_unused": Mixture,
+    "backward pass through a block": lambda: with_step(penalty),
+    r"assigning to blocks.0.up.weight.data": lambda: with_step(rebind),
+    "outside that block's forward": lambda: with_step(
+        lambda task, batch: task(batch[0]).mean() + task.blocks[0].up.weight.square().sum()
+    ),
+    r"test_fsdp.py, line \d+, computes with sharded weights": lambda: with_step(
+        lambda task, batch: (task.first(batch[0]) @ task.blocks[0].up.weight.T).mean()
+    ),
+}
+
+
+def refusals():
+    class NoUpdate(Callback):
+        def on_gradients(self, context):
+            raise AssertionError("It got as far as an update.")
+
+    errors = {}
+    for expected, make in REFUSED.items():
+        with pytest.raises(UsageError) as caught:
+            same = TensorDataset(torch.ones(8, 4), torch.zeros(8, dtype=torch.long))
+            fit(make(), "fsdp", train=same, callbacks=[NoUpdate()])
+        errors[expected] = str(caught.value)
+    return errors
+
+
+def test_what_cannot_work_is_refused_before_the_first_update():
+    for expected, error in on_ranks(2, refusals)[0].items():
+        assert re.search(expected, error) and len(error) < 500, error
+
+
+def shard_under_ddp():
+    with pytest.raises(UsageError, match="shards its own weights"):
+        fit(ShardsItself(), "ddp")
+    fit(task := Deep(), "fsdp")
+    with pytest.raises(UsageError, match="An earlier fit has sharded"):
+        fit(task, "ddp")
+    return fit(Deep(), "fsdp", blocks=[])[1]
+
+
+def test_ddp_refuses_a_sharded_task():
+    assert on_ranks(2, shard_under_ddp)[0] == pytest.approx(alone("plain")[1], abs=1e-5)
+
+
+@pytest.mark.parametrize("options", [{"sync_batchnorm": True}, {"compile": "reduce-overhead"}])
+def test_settings_that_cannot_work_are_refused(options):
+    with pytest.raises(UsageError, match="trainer=fsdp can't"):
+        trainer(strategy="fsdp", **options)
