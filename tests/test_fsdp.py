@@ -23,6 +23,7 @@ from torchbed.engine import Callback, Data, Optimization, Sum, Task, UsageError
 from torchbed.engine.shards import is_sharded, local, whole
 
 ADAM = partial(torch.optim.AdamW, lr=0.01, weight_decay=0.1, fused=True)
+OPTIONS = {}  # for every trainer of this process
 
 
 class Block(nn.Module):
@@ -55,7 +56,7 @@ class Deep(Task):
         return {"loss": cross_entropy(logits, batch[1]), "count": Sum(torch.tensor(len(logits)))}
 
     def example_input(self):
-        return torch.zeros(2, 4)
+        return torch.ones(2, 4, device=self.head.weight.device)
 
     def configure_optimizers(self):
         return self.optimizer([each for each in self.parameters() if each.is_floating_point()])
@@ -77,6 +78,15 @@ class Odd(Deep):
     def forward(self, x):
         x = self.blocks(self.first(x))
         return (self.scale * self.head(x) + self.again(x.tanh()))[:, self.order] * self.half_frozen
+
+
+class Scaled(Deep):
+    def __init__(self, optimizer):
+        super().__init__(optimizer)
+        self.scale = nn.Parameter(torch.tensor(1.0))
+
+    def forward(self, x):
+        return self.scale * super().forward(x).float()
 
 
 class Routed(Deep):
@@ -172,7 +182,7 @@ class Generating(Deep):
         return {**super().validation_step(batch), "total": Sum(total / 100 + torch.zeros(()))}
 
     def reduce_epoch(self, stage, means, outputs):
-        return {"probe": self.head(self.blocks[1](self.first(torch.ones(4)))).sum()}
+        return {"probe": self.head(self.blocks[1](self.first(self.example_input()))).sum()}
 
 
 class Convolving(Deep):
@@ -193,11 +203,12 @@ class Convolving(Deep):
 class OnMainAlone(Callback):
     def on_step_end(self, context):
         if context.is_main:
-            context.log("alone", context.task(torch.ones(2, 4)).sum())
+            context.log("alone", context.task(context.task.example_input()).sum())
         context.log("norm", context.task.head.weight.norm())
+        context.log("mean", sum(x.sum().item() for x in context.task.parameters()) / 10)
 
     def on_epoch_end(self, context):
-        context.task(torch.ones(2, 4)).sum().backward()
+        context.task(context.task.example_input()).sum().backward()
 
     def on_evaluate(self, context):
         if context.is_main:
@@ -208,9 +219,9 @@ def fit(task, strategy, train=None, callbacks=(), **options):
     """49 samples in batches of 12 leave one for the last, so most ranks get none of it."""
     data = Data(train=train or points(49), val=points(13, 1), test=points(26, 2), batch_size=12)
     data.shuffle, rows = False, Rows()
-    fitting = trainer(strategy=strategy, log_every_n_steps=1, **options)
+    fitting = trainer(strategy=strategy, log_every_n_steps=1, **OPTIONS, **options)
     result = fitting.fit(task, data, callbacks=list(callbacks), loggers=[rows], seed=0)
-    weights = {name: whole(each).clone() for name, each in task.state_dict().items()}
+    weights = {name: whole(each).to("cpu", copy=True) for name, each in task.state_dict().items()}
     again = fitting.test(task, data)
     return weights, result.metrics, rows.rows, again, torch.cat(fitting.predict(task, data))
 
@@ -242,11 +253,15 @@ CASES = {
 }
 
 
-def fit_cases(names, strategy="fsdp", node_size=None):
+def fit_cases(names, node_size, on_gpu):
+    """Runs in a process of its own, which it may change."""
     if node_size:
         os.environ["LOCAL_RANK"] = str(rank() % node_size)
-        globals()["trainer"] = partial(trainer, shard_within_node=True)
-    return {name: CASES[name](strategy) for name in names}
+        OPTIONS["shard_within_node"] = True
+    if on_gpu:  # NCCL lets ranks share a GPU if it takes them for separate machines
+        os.environ.update(NCCL_HOSTID=str(rank()), NCCL_SOCKET_IFNAME="lo")
+        OPTIONS.update(accelerator="gpu", devices=[0], deterministic=True)
+    return {name: CASES[name]("fsdp") for name in names}
 
 
 def assert_close(sharded, alone, tolerance=1e-5):
@@ -262,8 +277,8 @@ def alone(name):
     return CASES[name]("ddp")
 
 
-def assert_like_one_process(size, names, node_size=None):
-    ranks = on_ranks(size, fit_cases, names, "fsdp", node_size)
+def assert_like_one_process(size, names, node_size=None, on_gpu=False):
+    ranks = on_ranks(size, fit_cases, names, node_size, on_gpu)
     assert_close(ranks[0], {name: alone(name) for name in names})
     for other in ranks[1:]:
         assert {n: x[1] for n, x in other.items()} == {n: x[1] for n, x in ranks[0].items()}
@@ -295,6 +310,17 @@ def test_two_nodes_with_a_copy_each_equal_one_process():
     assert_like_one_process(4, ["accumulated and clipped", "routed", "skipping"], node_size=2)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("part", range(4))
+def test_gpu_ranks_equal_one_process(part):
+    assert_like_one_process(2, list(CASES)[part::4], on_gpu=True)
+
+
+@pytest.mark.gpu
+def test_two_nodes_of_gpu_ranks_equal_one_process():
+    assert_like_one_process(4, ["accumulated and clipped", "routed"], node_size=2, on_gpu=True)
+
+
 def share_of_state():
     class Look(Callback):
         def on_gradients(self, context):
@@ -321,15 +347,16 @@ def test_each_rank_holds_a_share_of_weights_gradients_and_state():
     assert during_step[0] == ["first.weight", "first.bias", "head.weight", "head.bias"]
 
 
-def mixed(strategy):
-    return {
-        precision: fit(Odd(SGD), strategy, precision=precision, gradient_clip_val=1.0)
-        for precision in ("bf16-mixed", "16-mixed")
-    }
+def mixed(strategy, *precisions):
+    options = {"gradient_clip_val": 1.0, "max_epochs": 1}
+    return {x: fit(Scaled(SGD), strategy, precision=x, **options) for x in precisions}
 
 
-def test_mixed_precision_equals_ddp():
-    assert_close(on_ranks(2, mixed, "fsdp")[0], on_ranks(2, mixed, "ddp")[0], 2e-3)
+def test_mixed_precision_works():
+    """Ranks round other sums than one process. Under DDP, float16 overflows at other steps."""
+    sharded = on_ranks(2, mixed, "fsdp", "bf16-mixed", "16-mixed")[0]
+    assert_close({"16-mixed": sharded.pop("16-mixed")}, mixed("ddp", "16-mixed"), 2e-3)
+    assert_close(sharded, on_ranks(2, mixed, "ddp", "bf16-mixed")[0])
 
 
 def overflow():
@@ -358,9 +385,32 @@ def test_compiled_and_recomputed_equals_one_process():
     assert_close(on_ranks(2, compiled, "fsdp")[0], compiled("ddp"))
 
 
+class Normalised(torch.optim.Optimizer):
+    """Like LARS, it reads norms of whole tensors."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for each in self.param_groups[0]["params"]:
+            ratio = each.norm().item() / float(each.grad.norm())
+            each.add_(each.grad, alpha=-self.defaults["lr"] * ratio)
+
+
+def muon(parameters, lr):
+    return torch.optim.Muon([each for each in parameters if each.ndim == 2], lr / 100)
+
+
 def other_optimizers(strategy):
-    kinds = [torch.optim.RMSprop, torch.optim.NAdam, torch.optim.Adagrad, torch.optim.Adafactor]
-    return {kind.__name__: fit(Deep(partial(kind, lr=0.003)), strategy) for kind in kinds}
+    kinds = [torch.optim.RMSprop, torch.optim.NAdam, torch.optim.Adagrad, Normalised]
+    fits = {kind.__name__: fit(Deep(partial(kind, lr=0.003)), strategy) for kind in kinds}
+    for kind in (torch.optim.Adafactor, muon):  # it depends on torch whether these work
+        try:
+            fits[kind.__name__] = fit(Deep(partial(kind, lr=0.003)), strategy)
+        except UsageError as error:
+            assert "can't use this optimizer" in str(error)
+    return fits
 
 
 @pytest.mark.slow
@@ -445,6 +495,20 @@ def refusals():
 def test_what_cannot_work_is_refused_before_the_first_update():
     for expected, error in on_ranks(2, refusals)[0].items():
         assert re.search(expected, error) and len(error) < 500, error
+
+
+def read_on_main():
+    class Reading(Callback):
+        def on_step_end(self, context):
+            if context.is_main:
+                print(context.task.head.weight.norm().item())
+
+    fit(Deep(), "fsdp", callbacks=[Reading()])
+
+
+def test_reading_sharded_weights_on_one_rank_is_an_error_and_no_hang():
+    with pytest.raises(AssertionError, match="only some ranks read a value"):
+        on_ranks(2, read_on_main)
 
 
 def shard_under_ddp():

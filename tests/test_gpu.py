@@ -114,3 +114,13 @@ def test_the_peak_memory_holds_weights_gradients_and_state(shell):
     run = GPUJob(shell, 1).train("run", *SHORT, *options, *ON_GPU)
     weights = sum(each.nbytes for each in checkpoint_of(run)["state_dict"].values()) / 1e6
     assert 4 * weights < column_of(run, "memory/gpu_peak_mb")[-1][1] < 4 * weights + 200
+
+
+@pytest.mark.parametrize("precision", ["32", "bf16-mixed", "16-mixed"])
+def test_a_sharded_gpt_continues_bit_for_bit_and_opens_on_one_gpu(shell, precision):
+    job, options = GPUJob(shell, 2), [*prepare(shell.folder, "gpt"), *ON_GPU]
+    options += ["trainer.strategy=fsdp", "model.meta_init=true", "callbacks=[default,ema]"]
+    options += ["trainer.activation_checkpointing=true", f"trainer.precision={precision}"]
+    continued = job.stop_and_continue("broken", *options, "trainer.save_in_background=true")
+    assert_same_run(job.train("unbroken", *options), continued)
+    assert GPUJob(shell, 1).predict(continued, *ON_GPU)

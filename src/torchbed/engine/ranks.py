@@ -38,10 +38,8 @@ class Ranks:
 
     def lowest(self, number: int) -> int:
         """Of the ranks' numbers. FSDP's `meet` is made of this."""
-        own = torch.tensor([number])
-        rows = [torch.empty_like(own) for _ in range(self.world_size)]
-        dist.all_gather(rows, own, group=self._host_group)
-        return min(map(int, rows))
+        dist.all_reduce(value := torch.tensor(number), dist.ReduceOp.MIN, self._host_group)
+        return int(value)
 
     def all_gather_object(self, value: T) -> list[T]:
         """Every rank's value, in rank order, on every rank."""

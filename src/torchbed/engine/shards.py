@@ -40,10 +40,9 @@ def shard_like(value: Any, model: Any) -> Any:
 
 def of_all_shares(value: Tensor, model: Any) -> Tensor:
     """Stacks the values of the ranks that `model` is divided among. Every rank must call this."""
-    mesh = model.device_mesh
-    values = [torch.empty_like(value[None]) for _ in range(mesh.shape[-1])]
-    torch.distributed.all_gather(values, value[None], group=mesh.get_group(mesh.ndim - 1))
-    return torch.cat(values)
+    from torch.distributed.tensor import DTensor
+
+    return whole(DTensor.from_local(value[None], model.device_mesh, model.placements))
 
 
 def mesh_of(module: nn.Module) -> Any:

@@ -163,7 +163,7 @@ def _make_loop(
     hooks = Hooks(callbacks, context, runtime, seed)
     monitors = Monitors(callbacks, schedules)
     profiler = Profiler(runtime)
-    scaler = torch.amp.GradScaler(runtime.device.type, enabled=settings.precision == "16-mixed")
+    scaler = strategy.make_scaler()
     updater = make_updater(schedules, strategy, scaler, hooks, context, profiler)
     if isinstance(cursor, TimeChunkCursor):
         updater = TruncatedBPTT(updater, cursor, task)

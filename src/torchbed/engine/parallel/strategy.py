@@ -65,6 +65,10 @@ class Strategy:
     def check_optimizers(self, optimizers: list[Optimizer]) -> None:
         _refuse_own_sharding(self.task)
 
+    def make_scaler(self) -> torch.amp.GradScaler:
+        is_needed = self.settings.precision == "16-mixed"
+        return torch.amp.GradScaler(self.runtime.device.type, enabled=is_needed)
+
     def teardown(self) -> None:
         """Leaves a task that works by itself."""
         self.task.trainer_gather = None

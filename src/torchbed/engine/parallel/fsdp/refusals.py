@@ -24,7 +24,7 @@ from torchbed.utils.text import list_some
 T = TypeVar("T")
 
 _OTHER_BLOCKS = "or leave that block out of trainer.blocks; with [], a step has all weights whole."
-_SHARD_ERRORS = re.compile("DTensor|sharding strategy|Sharding propagation")
+_SHARD_ERRORS = re.compile("DTensor|sharding strategy|Sharding propagation|for tensor subclasses")
 
 
 def check_task(task: nn.Module) -> None:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from torchbed.engine.parallel.fsdp.unit import Unit
 from torchbed.engine.ranks import Ranks
+from torchbed.utils.errors import UsageError
 
 # Newer torch has renamed both.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -25,13 +26,13 @@ class RollCall:
     """A rank calls out a number for what it needs, and the lowest has its turn.
 
     Gathers come first, so the order in which gradients are added never depends on them. Reductions
-    come from the last unit to the first, as in a backward pass. Waiting comes last.
+    come from the last unit to the first, as in a backward pass. Reading and waiting come last.
     """
 
     def __init__(self, units: list[Unit], mesh: Any, ranks: Ranks) -> None:
         self.units, self.mesh, self.ranks = units, mesh, ranks
         self._group, self._size = mesh.get_group(mesh.ndim - 1), mesh.shape[-1]
-        self._waiting = 2 * len(units)
+        self._reading, self._waiting = 2 * len(units), 2 * len(units) + 1
         self._received: dict[Unit, Tensor] = {}  # gradients of units that only others ran
         for index, unit in enumerate(units):
             unit.module.set_custom_all_gather(_AllGather(self, index))
@@ -44,6 +45,10 @@ class RollCall:
         """Joins the other ranks' collectives until all are here."""
         self._await_turn(self._waiting)
 
+    def agree_to_read(self) -> None:
+        """Before a sharded tensor is put together."""
+        self._await_turn(self._reading)
+
     def take_gradients(self) -> dict[Unit, Tensor]:
         received, self._received = self._received, {}
         return received
@@ -55,16 +60,21 @@ class RollCall:
 
     def reduce_scatter(self, index: int, output: Tensor, gradients: Tensor) -> None:
         self.units[index].check_gradients(output)
-        self._await_turn(self._waiting - 1 - index)
+        self._await_turn(self._reading - 1 - index)
         self._sum_rows(output, gradients)
 
     def _await_turn(self, own: int) -> None:
         while (turn := self.ranks.lowest(own)) != own:
+            if turn == self._reading:
+                raise UsageError(
+                    "Under trainer=fsdp, only some ranks read a value of the sharded weights. "
+                    "Compute it on every rank, and ask for context.is_main afterwards."
+                )
             self._synchronize()
             if turn < len(self.units):
                 self._join_gather(self.units[turn])
             else:
-                self._join_reduction(self.units[self._waiting - 1 - turn])
+                self._join_reduction(self.units[self._reading - 1 - turn])
             self._synchronize()
 
     def _join_gather(self, unit: Unit) -> None:

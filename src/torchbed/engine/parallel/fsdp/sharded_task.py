@@ -1,7 +1,8 @@
 """Divides a task into units: one for each block, and the root for all other weights."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -55,9 +56,15 @@ class ShardedTask:
 
     def run(self, function: Callable[[], Any]) -> Any:
         """Calls it with the root's weights whole, and leaves them so for a backward pass."""
+        with self.undisturbed():
+            return self.root(function)[0]
+
+    @contextmanager
+    def undisturbed(self) -> Iterator[None]:
+        """A call of a module in this block doesn't shard the root's weights when it returns."""
         self._holders += 1
         try:
-            return self.root(function)[0]
+            yield
         finally:
             self._holders -= 1
 

@@ -16,6 +16,8 @@ from torchbed.engine.feeds import MicroBatch
 from torchbed.engine.gradients import scale_gradients
 from torchbed.engine.parallel.fsdp import refusals
 from torchbed.engine.parallel.fsdp.mesh import make_mesh
+from torchbed.engine.parallel.fsdp.reading import reading_whole
+from torchbed.engine.parallel.fsdp.scaler import ShardedScaler
 from torchbed.engine.parallel.fsdp.sharded_task import ShardedTask
 from torchbed.engine.parallel.multi_rank import MultiRank
 from torchbed.engine.runtime import Runtime
@@ -38,14 +40,19 @@ class FSDP(MultiRank):
         self._whole = [each for each in self._parameters if not is_sharded(each)]
         self._guard = refusals.Guard(self.task, self.sharded.blocks)
         self.in_force.enter_context(self._guard.watching())
+        roll_call = self.sharded.roll_call
+        self.in_force.enter_context(reading_whole(roll_call.mesh, roll_call.agree_to_read))
         for unit in self.sharded.units:
             unit.finds_unused = self.settings.find_unused_parameters
-        self.runtime.meet = self.sharded.roll_call.meet  # type: ignore[method-assign]
+        self.runtime.meet = roll_call.meet  # type: ignore[method-assign]
         self.runtime.caches_casts = False  # the cache would keep every block whole, in 16 bits
 
     def check_optimizers(self, optimizers: list[Optimizer]) -> None:
         super().check_optimizers(optimizers)
         refusals.check_optimizers(self.task, optimizers)
+
+    def make_scaler(self) -> torch.amp.GradScaler:
+        return ShardedScaler(self.runtime)
 
     def start_update(self, objective: str | None) -> None:
         super().start_update(objective)
@@ -57,7 +64,8 @@ class FSDP(MultiRank):
     @contextmanager
     def sync_gradients(self, enabled: bool) -> Iterator[None]:
         """Every pass is reduced, or each rank would hold whole gradients until the last."""
-        yield
+        with self.sharded.undisturbed():  # the backward pass may recompute modules
+            yield
         self.runtime.meet()
         for unit, gradients in self.sharded.roll_call.take_gradients().items():
             unit.add_gradients(gradients)
