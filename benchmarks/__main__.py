@@ -5,7 +5,7 @@ from importlib.util import find_spec
 # One thread on every side, so that the figures compare overheads and not thread pools.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-from benchmarks import images, large, processes, scaling, steps
+from benchmarks import images, large, memory, processes, saving, scaling, sharding, steps
 
 BENCHMARKS = {
     "step": steps.small_mlp,
@@ -15,6 +15,10 @@ BENCHMARKS = {
     "images": images.image_folder,
     "scaling": scaling.scaling,
     "large": large.large,
+    "saving": saving.stall,
+    "memory": memory.checkpoints,
+    "fsdp-memory": memory.sharded,
+    "fsdp": sharding.step,
     "resnet": steps.resnet,
 }
 if find_spec("benchmarks.gpt"):  # a recipe, which a fork may have deleted

@@ -37,7 +37,7 @@ def remove_unnamed(checkpoints: Path) -> None:
     if not (shards := checkpoints / "shards").is_dir():
         return
     own_folder(shards, keep="*")
-    named = {_named_by(each) for each in checkpoints.iterdir() if each.is_file()}
+    named = {_named_by(each) for each in checkpoints.glob("[!.]*") if each.is_file()}
     for folder in shards.glob("*"):
         if folder.name not in named and re.search(_NAME, folder.name):
             folder.unlink() if folder.is_symlink() else shutil.rmtree(folder, ignore_errors=True)

@@ -161,10 +161,17 @@ def _room_for(entry: dict[str, Any], mesh: Any) -> Tensor:
 def _save(tensors: dict[str, Tensor], folder: Path, parts: dict[str, int], group: Any) -> None:
     import torch.distributed.checkpoint as dcp  # a slow import
 
-    # With one thread, the writer would open a CUDA context on the first GPU, from every rank.
-    writer = dcp.HuggingFaceStorageWriter(str(folder), parts, thread_count=2, save_distributed=True)
+    class Planner(dcp.DefaultSavePlanner):
+        def resolve_data(self, write_item: Any) -> Any:
+            """safetensors refuses tied weights, and any that aren't contiguous."""
+            rows: Any = super().resolve_data(write_item)
+            return rows.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+    # With a second thread, the writer would lose that thread's errors.
+    writer = dcp.HuggingFaceStorageWriter(str(folder), parts, thread_count=1, save_distributed=True)
+    writer.per_thread_copy_ahead = 0  # or a background save opens the first GPU from every rank
     try:
-        dcp.save(tensors, storage_writer=writer, process_group=group)
+        dcp.save(tensors, storage_writer=writer, planner=Planner(), process_group=group)
     except dcp.CheckpointException as failed:
         error = next(iter(failed.failures.values()))[0]
         if not isinstance(error, OSError):

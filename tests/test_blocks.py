@@ -1,0 +1,184 @@
+"""Finding a network's blocks, recomputing them, and filling them from the meta device."""
+
+import copy
+import random
+
+import pytest
+import torch
+import torchvision
+from harness import assert_identical, checkpoint_of, on_ranks
+from parts import Toy, points, trainer
+from torch import nn
+from torch.nn.utils.parametrizations import spectral_norm
+
+from torchbed.engine import Data, UsageError
+from torchbed.engine.blocks import find_blocks
+from torchbed.engine.meta import MetaInit
+from torchbed.engine.shards import whole
+from torchbed.nets.gpt import GPT
+
+
+def stack(make, count=2):
+    return nn.Sequential(*(make() for _ in range(count)))
+
+
+@pytest.mark.parametrize(
+    ("make", "expected"),
+    [
+        (lambda: GPT(9, 8, 2, 2), ["blocks.0", "blocks.1"]),
+        (torchvision.models.resnet18, [f"layer{i}.{j}" for i in range(1, 5) for j in range(2)]),
+        (
+            lambda: nn.TransformerDecoder(nn.TransformerDecoderLayer(4, 2), 2),
+            ["layers.0", "layers.1"],
+        ),
+        (lambda: stack(lambda: stack(lambda: nn.Linear(2, 2))), ["0", "1"]),
+        (lambda: stack(lambda: stack(lambda: GPT(9, 8, 1, 2))), ["0.0", "0.1", "1.0", "1.1"]),
+        (lambda: nn.Sequential(nn.Linear(2, 2), nn.LayerNorm(2), nn.Linear(2, 2)), ["0", "2"]),
+        (lambda: stack(lambda: nn.LayerNorm(2)), []),
+    ],
+)
+def test_repeated_parts_are_the_blocks(make, expected):
+    with torch.device("meta"):
+        assert list(find_blocks(make(), None)) == expected
+
+
+def test_names_and_classes_choose_other_blocks():
+    net = GPT(9, 8, 2, 2)
+    assert list(find_blocks(net, ["blocks.*", "head"])) == ["blocks.0", "blocks.1", "head"]
+    assert list(find_blocks(net, ["SwiGLU"])) == ["blocks.0.mlp", "blocks.1.mlp"]
+    with pytest.raises(UsageError, match=r"Blok matches no part.*Did you mean Block"):
+        find_blocks(net, ["Blok"])
+
+
+class Restless(nn.Module):
+    """All that a second pass could get wrong."""
+
+    def __init__(self):
+        super().__init__()
+        layers = [spectral_norm(nn.Linear(4, 4)), nn.BatchNorm1d(4), nn.Dropout(0.3), nn.Tanh()]
+        self.layers, self.passes = nn.Sequential(*layers), []
+
+    def forward(self, x, debug=False):
+        self.passes.append(self.training)
+        return x + self.layers(x * random.random()) * (2 if debug else 1)
+
+
+class Stacked(Toy):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.ModuleList([Restless(), Restless(), nn.Linear(4, 3)])
+
+    def training_step(self, batch):
+        x = self.net[1](self.net[0](batch[0]), debug=True)
+        return nn.functional.cross_entropy(self.net[2](x), batch[1])
+
+
+def fit_stacked(folder, recomputes):
+    task, data = Stacked(), Data(train=points(48), val=points(9, 1), batch_size=12)
+    trainer(activation_checkpointing=recomputes).fit(task, data, folder=folder, seed=0)
+    assert type(task.net[0]) is Restless
+    return sum(task.net[0].passes)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_recomputing_changes_no_number_and_no_key(tmp_path, size):
+    passes = [on_ranks(size, fit_stacked, tmp_path / str(x), x)[0] for x in (False, True)]
+    assert passes == [8, 16]
+    assert_identical(*(checkpoint_of(tmp_path / str(x))["state_dict"] for x in (False, True)))
+
+
+def test_recomputing_without_blocks_is_refused():
+    task = Toy()
+    task.net = nn.Linear(4, 3)
+    with pytest.raises(UsageError, match=r"no repeated blocks.*trainer.blocks"):
+        trainer(activation_checkpointing=True).fit(task, Data(train=points()))
+
+
+def filled(make, seed=0):
+    with torch.device("meta"):
+        net = make()
+    meta = MetaInit(net, find_blocks(net, None), seed)
+    meta.fill()
+    meta.check_set(())
+    return net
+
+
+def test_a_gpt_from_the_meta_device_starts_like_any_other():
+    def make():
+        return GPT(300, 96, 2, 2, token_shift=True)
+
+    net, usual = filled(make), make().state_dict()
+    for name, value in net.state_dict().items():
+        moments = [(each.mean().item(), each.std().item()) for each in (value, usual[name])]
+        assert moments[0] == pytest.approx(moments[1], abs=0.01), name
+    assert not torch.equal(*(block.attention.qkv.weight for block in net.blocks))
+    assert_identical(net.state_dict(), filled(make).state_dict())
+    assert not torch.equal(net.head.weight, filled(make, seed=1).head.weight)
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = stack(lambda: nn.TransformerEncoderLayer(4, 2, 6, dropout=0.0), 3)
+        self.norm, self.head, self.again = nn.BatchNorm1d(4), nn.Linear(4, 3), nn.Linear(4, 3)
+        self.again.weight = self.head.weight
+        self.register_buffer("steps", torch.arange(4), persistent=False)
+
+    def reset_parameters(self):
+        self.steps = torch.arange(4)
+        for depth, layer in enumerate(self.layers):
+            layer.linear2.weight.data.normal_().div_(10**depth)
+
+    def forward(self, x):
+        x = self.layers(x[None])[0] + self.steps
+        return self.head(x) + self.again(x)
+
+
+def test_an_outer_reset_reaches_every_block_and_ties_hold():
+    net = filled(Tied)
+    scales = [layer.linear2.weight.std().item() for layer in net.layers]
+    assert scales == pytest.approx([1, 0.1, 0.01], rel=0.5)
+    assert net.again.weight is net.head.weight and net.steps.tolist() == [0, 1, 2, 3]
+    assert_identical(net.norm.state_dict(), nn.BatchNorm1d(4).state_dict())
+
+
+class OnMeta(Toy):
+    def __init__(self, make=Tied):
+        super().__init__()
+        self.make = make
+
+    def setup(self):
+        with torch.device("meta"):
+            self.net = self.make()
+        self.net.norm.requires_grad_(False)
+
+
+def fit_on_meta(strategy, **options):
+    task, data = OnMeta(), Data(train=points(25), batch_size=12)
+    trainer(strategy=strategy).fit(task, data, seed=0, **options)
+    return {name: whole(each) for name, each in task.state_dict().items()}
+
+
+def test_any_ranks_start_from_the_same_weights():
+    alone = fit_on_meta("ddp")
+    for size, strategy in ((3, "fsdp"), (2, "ddp")):
+        weights = on_ranks(size, fit_on_meta, strategy)[0]
+        torch.testing.assert_close(weights, alone, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.long, torch.bool])
+def test_what_nothing_sets_is_refused_unless_a_checkpoint_has_it(tmp_path, dtype):
+    def make():
+        net = Tied()
+        net.register_buffer("mask", torch.ones(3, dtype=dtype))
+        return net
+
+    data = Data(train=points())
+    with pytest.raises(UsageError, match=r"Nothing gives values to net.mask.*reset_parameters"):
+        trainer().fit(OnMeta(make), data)
+    source = Toy()
+    source.net = make()
+    trainer(max_steps=1).fit(source, data, folder=tmp_path)
+    before = copy.deepcopy(source.state_dict())
+    trainer(limit_train_batches=0).fit(task := OnMeta(make), data, weights_path=tmp_path)
+    assert_identical(task.state_dict(), before)
