@@ -158,7 +158,7 @@ def test_another_experiment_is_listed_and_left_alone(shell, run):
         (lambda path: path.write_text("hello"), "not a torchbed checkpoint"),
         (lambda path: torch.save({"state_dict": {}}, path), "not a torchbed checkpoint"),
         (lambda path: torch.save(torch.nn.ReLU(), path), "not a torchbed checkpoint"),
-        (lambda path: torch.save({"format_version": 2}, path), "newer format 2"),
+        (lambda path: torch.save({"format_version": 3}, path), "newer format 3"),
     ],
 )
 def test_a_bad_checkpoint_is_named_with_an_intact_one(shell, run, damage, words):

@@ -23,7 +23,7 @@ def recomputing(blocks: Blocks) -> Iterator[None]:
             "trainer.activation_checkpointing finds no repeated blocks in this model. Name the "
             "parts to recompute: trainer.blocks=[net.encoder,net.decoder]"
         )
-    kinds = {block: type(block) for block in blocks.values()}
+    kinds: dict[nn.Module, Any] = {block: type(block) for block in blocks.values()}
     for block, kind in kinds.items():
         block.__class__ = _recomputed(kind)
     try:

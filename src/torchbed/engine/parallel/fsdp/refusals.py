@@ -29,7 +29,7 @@ _SHARD_ERRORS = re.compile("DTensor|sharding strategy|Sharding propagation|for t
 
 def check_task(task: nn.Module) -> None:
     sparse, named = sparse_parameters(task), dict(task.named_parameters())
-    kinds: list[tuple[str, str, Callable[[Tensor], bool]]] = [
+    kinds: list[tuple[str, str, Any]] = [
         ("lazy", "Give them their sizes, or call the network once in setup", is_lazy),
         ("sparse", "Make them dense", lambda x: x in sparse or x.layout != torch.strided),
         ("complex", "Store them with view_as_real", lambda x: x.is_complex()),

@@ -52,7 +52,7 @@ class ShardedTask:
         self._holders = 0  # of the root's weights
         self._gather_on_demand()
         self.run(lambda: None)  # FSDP takes the first unit that runs for the root
-        self.root.reshard()
+        self.free()
 
     def run(self, function: Callable[[], Any]) -> Any:
         """Calls it with the root's weights whole, and leaves them so for a backward pass."""

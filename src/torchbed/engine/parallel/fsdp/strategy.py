@@ -92,9 +92,14 @@ class FSDP(MultiRank):
                 micro_batch = micro_batch._replace(batch=batch, size=1, kwargs=runtime.move(kwargs))
         self._is_borrowing = not has_samples
         step = partial(super().training_step, micro_batch, objective)
+
+        def own_step() -> StepOutput:
+            output = step()
+            return output if has_samples else None
+
         # The zero leads every rank's backward pass through the root, which ends FSDP's step.
         zero = torch.zeros((), device=runtime.device, requires_grad=True)
-        output, zero = self.sharded.run(lambda: (step() if has_samples else _drop(step), zero * 0))
+        output, zero = self.sharded.run(lambda: (own_step(), zero * 0))
         self._zeros, self._is_borrowing = [zero], False
         return output
 
@@ -150,7 +155,3 @@ class FSDP(MultiRank):
         ):
             if not is_used:
                 parameter.grad = None
-
-
-def _drop(step: Callable[[], Any]) -> None:
-    step()
