@@ -15,24 +15,28 @@ from torchbed.engine import Data, UsageError
 from torchbed.engine.blocks import find_blocks
 from torchbed.engine.meta import MetaInit
 from torchbed.engine.shards import whole
-from torchbed.nets.gpt import GPT
 
 
 def stack(make, count=2):
     return nn.Sequential(*(make() for _ in range(count)))
 
 
+def encoder(count):
+    layers = nn.ModuleList(nn.TransformerEncoderLayer(4, 2, 6) for _ in range(count))
+    return nn.ModuleDict({"blocks": layers, "head": nn.Linear(4, 3)})
+
+
 @pytest.mark.parametrize(
     ("make", "expected"),
     [
-        (lambda: GPT(9, 8, 2, 2), ["blocks.0", "blocks.1"]),
+        (lambda: encoder(2), ["blocks.0", "blocks.1"]),
         (torchvision.models.resnet18, [f"layer{i}.{j}" for i in range(1, 5) for j in range(2)]),
         (
             lambda: nn.TransformerDecoder(nn.TransformerDecoderLayer(4, 2), 2),
             ["layers.0", "layers.1"],
         ),
         (lambda: stack(lambda: stack(lambda: nn.Linear(2, 2))), ["0", "1"]),
-        (lambda: stack(lambda: stack(lambda: GPT(9, 8, 1, 2))), ["0.0", "0.1", "1.0", "1.1"]),
+        (lambda: stack(lambda: stack(lambda: nn.TransformerEncoderLayer(4, 2))), ["0.0", "0.1", "1.0", "1.1"]),
         (lambda: nn.Sequential(nn.Linear(2, 2), nn.LayerNorm(2), nn.Linear(2, 2)), ["0", "2"]),
         (lambda: stack(lambda: nn.LayerNorm(2)), []),
     ],
@@ -43,11 +47,11 @@ def test_repeated_parts_are_the_blocks(make, expected):
 
 
 def test_names_and_classes_choose_other_blocks():
-    net = GPT(9, 8, 2, 2)
+    net = encoder(2)
     assert list(find_blocks(net, ["blocks.*", "head"])) == ["blocks.0", "blocks.1", "head"]
-    assert list(find_blocks(net, ["SwiGLU"])) == ["blocks.0.mlp", "blocks.1.mlp"]
-    with pytest.raises(UsageError, match=r"Blok matches no part.*Did you mean Block"):
-        find_blocks(net, ["Blok"])
+    assert list(find_blocks(net, ["Multihead*"])) == ["blocks.0.self_attn", "blocks.1.self_attn"]
+    with pytest.raises(UsageError, match=r"Liner matches no part.*Did you mean Linear"):
+        find_blocks(net, ["Liner"])
 
 
 class Restless(nn.Module):
@@ -101,19 +105,6 @@ def filled(make, seed=0):
     meta.fill()
     meta.check_set(())
     return net
-
-
-def test_a_gpt_from_the_meta_device_starts_like_any_other():
-    def make():
-        return GPT(300, 96, 2, 2, token_shift=True)
-
-    net, usual = filled(make), make().state_dict()
-    for name, value in net.state_dict().items():
-        moments = [(each.mean().item(), each.std().item()) for each in (value, usual[name])]
-        assert moments[0] == pytest.approx(moments[1], abs=0.01), name
-    assert not torch.equal(*(block.attention.qkv.weight for block in net.blocks))
-    assert_identical(net.state_dict(), filled(make).state_dict())
-    assert not torch.equal(net.head.weight, filled(make, seed=1).head.weight)
 
 
 class Tied(nn.Module):

@@ -9,7 +9,8 @@ import sys
 import time
 
 import pytest
-from harness import ROOT, Shell, assert_same_run, need, need_namespaces, result_of, wait_until
+import torch
+from harness import ROOT, Shell, assert_same_run, checkpoint_of, need, need_namespaces, result_of, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -30,8 +31,8 @@ def namespace(shell):
     return holder.pid, ("nsenter", "-t", str(holder.pid), "-n")
 
 
-def assert_like_unbroken(shell, run, ranks):
-    options = ("trainer=ddp_sim", f"trainer.devices={ranks}", f"seed={result_of(run)['seed']}")
+def assert_like_unbroken(shell, run, ranks, trainer="ddp_sim"):
+    options = (f"trainer={trainer}", f"trainer.devices={ranks}", f"seed={result_of(run)['seed']}")
     shell.train(*RUN, *options, "hydra.run.dir=unbroken").succeeds()
     assert_same_run(shell.folder / "unbroken", run)
 
@@ -58,6 +59,20 @@ def test_two_nodes_agree_on_one_config_seed_and_folder(shell):
     assert [command.succeeds().count("epoch 1/3") for command in commands] == [1, 0]
     (run,) = shell.folder.glob("logs/train/*")
     assert_like_unbroken(shell, run, 3)
+
+
+def test_two_nodes_shard_a_copy_each_and_give_the_weights_of_one_process(shell):
+    run = ("seed=0", "trainer.max_epochs=1", "model/optimizer=sgd")
+    sharded = ("trainer=fsdp_sim", "trainer.shard_within_node=true", "hydra.run.dir=sharded")
+    commands = []
+    for node, inside in enumerate(two_nodes(shell)):
+        where = f"--nnodes 2 --node-rank {node} --nproc-per-node 2 --master-addr 10.9.0.1"
+        script = (*TORCHRUN, *where.split(), ROOT / "train.py", *run, *sharded)
+        commands.append(shell.start(*inside, *script, GLOO_SOCKET_IFNAME="wire"))
+    assert "2 ranks on each of 2 nodes" in "".join(command.succeeds() for command in commands)
+    shell.train(*run, "hydra.run.dir=alone").succeeds()
+    weights = [checkpoint_of(shell.folder / name)["state_dict"] for name in ("alone", "sharded")]
+    torch.testing.assert_close(*weights, rtol=0, atol=1e-5)
 
 
 def test_a_failure_to_connect_names_the_interface(shell):
@@ -185,7 +200,7 @@ def interrupt(shell, slurm, event):
 
 @pytest.mark.parametrize(
     ("tasks", "options", "event"),
-    [(2, (), "time limit"), (2, (), "preemption"), (1, ("trainer=ddp_sim",), "time limit")],
+    [(2, (), "time limit"), (2, (), "preemption"), (1, ("trainer=ddp_sim",), "time limit"), (2, ("trainer=fsdp_sim",), "preemption")],
 )
 def test_an_sbatch_job_is_requeued_and_ends_the_same(shell, slurm, tasks, options, event):
     shutil.copy(ROOT / "train.py", shell.folder)
@@ -196,7 +211,7 @@ def test_an_sbatch_job_is_requeued_and_ends_the_same(shell, slurm, tasks, option
     output = next(shell.folder.glob("slurm-*.out")).read_text()
     assert "Continuing at step 30" in output and "asked for no GPU" not in output
     (run,) = shell.folder.glob("logs/slurm/[!.]*")
-    assert_like_unbroken(shell, run, 2)
+    assert_like_unbroken(shell, run, 2, options[0].removeprefix("trainer=") if options else "ddp_sim")
 
 
 @pytest.mark.parametrize("event", ["time limit", "preemption"])

@@ -6,10 +6,11 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from harness import assert_identical, assert_same_run, column_of, on_ranks, result_of, rows_of
+from harness import assert_identical, assert_same_run, checkpoint_of, column_of, on_ranks, result_of, rows_of
 from hypothesis import given
 from hypothesis import strategies as st
 from parts import fit_with_stops, trainer
+from test_blocks import filled
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.nn.functional import cross_entropy
 
@@ -38,6 +39,19 @@ def test_a_position_sees_all_before_it_and_none_after():
     changed[0, 4] = 15
     moved = (net(tokens) != net(changed)).any(2)[0]
     assert moved.tolist() == [False] * 4 + [True] * 6
+
+
+def test_a_gpt_from_the_meta_device_starts_like_any_other():
+    def make():
+        return GPT(300, 96, 2, 2, token_shift=True)
+
+    net, usual = filled(make), make().state_dict()
+    for name, value in net.state_dict().items():
+        moments = [(each.mean().item(), each.std().item()) for each in (value, usual[name])]
+        assert moments[0] == pytest.approx(moments[1], abs=0.01), name
+    assert not torch.equal(*(block.attention.qkv.weight for block in net.blocks))
+    assert_identical(net.state_dict(), filled(make).state_dict())
+    assert not torch.equal(net.head.weight, filled(make, seed=1).head.weight)
 
 
 def test_rotary_positions_turn_pairs_as_complex_numbers_do():
@@ -217,6 +231,26 @@ def test_a_cool_down_on_other_data_can_keep_its_final_weights(shell, file):
     result = result_of(run := shell.folder / "b")
     assert (result["best_step"], result["metrics"]["val/loss"]) == column_of(run, "val/loss")[-1]
     assert not (run / "checkpoints/best.ckpt").exists()
+
+
+@pytest.mark.slow
+def test_a_sharded_gpt_starts_on_the_meta_device_and_from_another_runs_weights(shell):
+    small = ("model.net.width=16", "model.net.num_layers=2", "model.max_new_tokens=6")
+    short = ("trainer.max_steps=6", "trainer.val_check_interval=3", "trainer.limit_val_batches=2")
+    common = ("experiment=gpt", "seed=0", "model.meta_init=true", "~callbacks.provenance")
+    options = (*common, *small, *short, "trainer.limit_test_batches=2", "data.sequence_length=16")
+    sharded = ("trainer=fsdp_sim", "trainer.devices=3", "trainer.activation_checkpointing=true")
+
+    def train(name, *more):
+        shell.train(*options, *more, f"hydra.run.dir={name}").succeeds()
+        return shell.folder / name
+
+    for start in ((), ("weights_path=sharded0",), ("weights_path=alone0", "seed=1")):
+        runs = [train(f"{name}{len(start)}", *start, *x) for name, x in (("alone", ()), ("sharded", sharded))]
+        weights = [checkpoint_of(run)["state_dict"] for run in runs]
+        torch.testing.assert_close(*weights, rtol=0, atol=1e-5)
+        assert len({(run / "media/val/sample/00000006.txt").read_bytes() for run in runs}) == 1
+    assert len({torchbed.load(run).generate("The") for run in runs}) == 1
 
 
 def test_heads_that_do_not_divide_the_width_are_refused(shell):

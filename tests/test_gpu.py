@@ -117,6 +117,7 @@ def test_the_peak_memory_holds_weights_gradients_and_state(shell):
 
 
 @pytest.mark.parametrize("precision", ["32", "bf16-mixed", "16-mixed"])
+@pytest.mark.skipif("gpt" not in CASES, reason="needs the GPT recipe")
 def test_a_sharded_gpt_continues_bit_for_bit_and_opens_on_one_gpu(shell, precision):
     job, options = GPUJob(shell, 2), [*prepare(shell.folder, "gpt"), *ON_GPU]
     options += ["trainer.strategy=fsdp", "model.meta_init=true", "callbacks=[default,ema]"]

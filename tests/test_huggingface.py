@@ -20,6 +20,7 @@ from torchbed.callbacks.ema import EMA
 from torchbed.data.digits import Digits
 from torchbed.data.text_table import TextTable
 from torchbed.engine import Callback, UsageError
+from torchbed.engine.shards import whole
 from torchbed.tasks.huggingface import HFCausalLM, HFClassifier
 
 WORDS = ["[UNK]", "[CLS]", "[END]", "[PAD]", "good", "bad", *"abcdefgh"]
@@ -163,13 +164,42 @@ def fit_all(files, **options):
     for case, rank in [("encoder", None), ("decoder", 2), ("texts", 2), ("responses", None)]:
         task, data = make(files, case, lora_rank=rank)
         metrics = trainer(max_epochs=1, **options).fit(task, data, seed=0).metrics
-        found[case] = dict(task.cpu().state_dict()), metrics
+        found[case] = {name: whole(x).cpu() for name, x in task.state_dict().items()}, metrics
     return found
 
 
 @pytest.mark.slow
-def test_two_ranks_give_the_numbers_of_one(files):
-    torch.testing.assert_close(on_ranks(2, fit_all, files)[0], fit_all(files), atol=1e-4, rtol=1e-4)
+@pytest.mark.parametrize(
+    ("size", "options"), [(2, {}), (3, {"strategy": "fsdp", "activation_checkpointing": True})]
+)
+def test_several_ranks_give_the_numbers_of_one(files, size, options):
+    found = on_ranks(size, partial(fit_all, **options), files)[0]
+    torch.testing.assert_close(found, fit_all(files), atol=1e-4, rtol=1e-4)
+
+
+def fit_sharded(files, folder, case, rank):
+    def make_run():
+        return *make(files, case, has_dropout=True, lora_rank=rank), [EMA(0.5)]
+
+    fit_with_stops(folder / "a", make_run, strategy="fsdp")
+    fit_with_stops(folder / "b", make_run, stops=[2, 5], strategy="fsdp")
+    run = folder / "b"
+    sharded = trainer(strategy="fsdp")
+    task, data = make(files, case, lora_rank=rank)
+    return sharded.test(task, data, run), sharded.predict(task, data)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("case", "rank"), [("encoder", 2), ("responses", 2), ("responses", None)])
+def test_a_sharded_run_continues_and_opens_in_one_process(files, tmp_path, case, rank):
+    scores, predicted = on_ranks(2, fit_sharded, files, tmp_path, case, rank)[0]
+    assert_same_run(tmp_path / "a", tmp_path / "b")
+    task, data = make(files, case, lora_rank=rank)
+    assert trainer().test(task, data, tmp_path / "b") == pytest.approx(scores, rel=1e-5)
+    column = "label" if case == "encoder" else "continuation"
+    outputs = predicted, trainer().predict(task, data)
+    assert len({tuple(x for batch in each for x in batch[column]) for each in outputs}) == 1
+    assert task.export_to(tmp_path) == ["model"]
 
 
 @pytest.mark.gpu
