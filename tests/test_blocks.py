@@ -36,7 +36,10 @@ def encoder(count):
             ["layers.0", "layers.1"],
         ),
         (lambda: stack(lambda: stack(lambda: nn.Linear(2, 2))), ["0", "1"]),
-        (lambda: stack(lambda: stack(lambda: nn.TransformerEncoderLayer(4, 2))), ["0.0", "0.1", "1.0", "1.1"]),
+        (
+            lambda: stack(lambda: stack(lambda: nn.TransformerEncoderLayer(4, 2))),
+            ["0.0", "0.1", "1.0", "1.1"],
+        ),
         (lambda: nn.Sequential(nn.Linear(2, 2), nn.LayerNorm(2), nn.Linear(2, 2)), ["0", "2"]),
         (lambda: stack(lambda: nn.LayerNorm(2)), []),
     ],

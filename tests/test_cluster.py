@@ -10,7 +10,16 @@ import time
 
 import pytest
 import torch
-from harness import ROOT, Shell, assert_same_run, checkpoint_of, need, need_namespaces, result_of, wait_until
+from harness import (
+    ROOT,
+    Shell,
+    assert_same_run,
+    checkpoint_of,
+    need,
+    need_namespaces,
+    result_of,
+    wait_until,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -200,7 +209,12 @@ def interrupt(shell, slurm, event):
 
 @pytest.mark.parametrize(
     ("tasks", "options", "event"),
-    [(2, (), "time limit"), (2, (), "preemption"), (1, ("trainer=ddp_sim",), "time limit"), (2, ("trainer=fsdp_sim",), "preemption")],
+    [
+        (2, (), "time limit"),
+        (2, (), "preemption"),
+        (1, ("trainer=ddp_sim",), "time limit"),
+        (2, ("trainer=fsdp_sim",), "preemption"),
+    ],
 )
 def test_an_sbatch_job_is_requeued_and_ends_the_same(shell, slurm, tasks, options, event):
     shutil.copy(ROOT / "train.py", shell.folder)
@@ -211,7 +225,9 @@ def test_an_sbatch_job_is_requeued_and_ends_the_same(shell, slurm, tasks, option
     output = next(shell.folder.glob("slurm-*.out")).read_text()
     assert "Continuing at step 30" in output and "asked for no GPU" not in output
     (run,) = shell.folder.glob("logs/slurm/[!.]*")
-    assert_like_unbroken(shell, run, 2, options[0].removeprefix("trainer=") if options else "ddp_sim")
+    assert_like_unbroken(
+        shell, run, 2, options[0].removeprefix("trainer=") if options else "ddp_sim"
+    )
 
 
 @pytest.mark.parametrize("event", ["time limit", "preemption"])

@@ -6,7 +6,15 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from harness import assert_identical, assert_same_run, checkpoint_of, column_of, on_ranks, result_of, rows_of
+from harness import (
+    assert_identical,
+    assert_same_run,
+    checkpoint_of,
+    column_of,
+    on_ranks,
+    result_of,
+    rows_of,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from parts import fit_with_stops, trainer
@@ -246,7 +254,10 @@ def test_a_sharded_gpt_starts_on_the_meta_device_and_from_another_runs_weights(s
         return shell.folder / name
 
     for start in ((), ("weights_path=sharded0",), ("weights_path=alone0", "seed=1")):
-        runs = [train(f"{name}{len(start)}", *start, *x) for name, x in (("alone", ()), ("sharded", sharded))]
+        runs = [
+            train(f"{name}{len(start)}", *start, *x)
+            for name, x in (("alone", ()), ("sharded", sharded))
+        ]
         weights = [checkpoint_of(run)["state_dict"] for run in runs]
         torch.testing.assert_close(*weights, rtol=0, atol=1e-5)
         assert len({(run / "media/val/sample/00000006.txt").read_bytes() for run in runs}) == 1

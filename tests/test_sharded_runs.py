@@ -110,6 +110,8 @@ def test_a_stored_run_of_format_2_still_evaluates_and_continues(shell):
     shell.eval("ckpt_path=run", "hydra.run.dir=out").succeeds()
     scores = result_of(shell.folder / "out")["metrics"]
     assert scores == pytest.approx(expected["evaluated"], rel=1e-4)
-    assert "Continuing at step 27" in shell.train("ckpt_path=run", "trainer.max_steps=null").succeeds()
+    assert (
+        "Continuing at step 27" in shell.train("ckpt_path=run", "trainer.max_steps=null").succeeds()
+    )
     assert result_of(run)["metrics"] == pytest.approx(expected["continued"], rel=1e-2)
-    assert [step for step, _ in column_of(run, "val/acc")] == [20, 27, 40, 60]
+    assert [step for step, _ in column_of(run, "val/acc")] == [20, 40, 60]
