@@ -2,6 +2,7 @@
 
 import copy
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -63,11 +64,16 @@ class Restless(nn.Module):
     def __init__(self):
         super().__init__()
         layers = [spectral_norm(nn.Linear(4, 4)), nn.BatchNorm1d(4), nn.Dropout(0.3), nn.Tanh()]
-        self.layers, self.passes = nn.Sequential(*layers), []
+        self.layers, self.passes, self.calls = nn.Sequential(*layers), [], 0
+        self.generator = torch.Generator().manual_seed(0)
 
-    def forward(self, x, debug=False):
+    def forward(self, x, cache, seen, debug=False):
         self.passes.append(self.training)
-        return x + self.layers(x * random.random()) * (2 if debug else 1)
+        self.calls += 1
+        cache.entries.append(x)
+        seen.append(self.calls)
+        noise = torch.rand(4, generator=self.generator) * random.random() / sum(seen)
+        return x + self.layers(sum(cache.entries) * noise) * (2 if debug else 1)
 
 
 class Stacked(Toy):
@@ -76,7 +82,8 @@ class Stacked(Toy):
         self.net = nn.ModuleList([Restless(), Restless(), nn.Linear(4, 3)])
 
     def training_step(self, batch):
-        x = self.net[1](self.net[0](batch[0]), debug=True)
+        cache, seen = SimpleNamespace(entries=[]), []
+        x = self.net[1](self.net[0](batch[0], cache, seen), cache=cache, seen=seen, debug=True)
         return nn.functional.cross_entropy(self.net[2](x), batch[1])
 
 

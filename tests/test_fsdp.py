@@ -230,7 +230,7 @@ def extras():
     return [EMA(0.8), GradientNorm(per_parameter=True), ModelSummary()]
 
 
-SGD = partial(torch.optim.SGD, lr=0.1, momentum=0.9, weight_decay=0.01)
+SGD = partial(torch.optim.SGD, lr=0.1, momentum=0.9, weight_decay=0.01, fused=True)
 CASES = {
     "plain": lambda s: fit(Deep(), s),
     "accumulated and clipped": lambda s: fit(
@@ -403,8 +403,15 @@ def muon(parameters, lr):
 
 
 def other_optimizers(strategy):
-    kinds = [torch.optim.RMSprop, torch.optim.NAdam, torch.optim.Adagrad, Normalised]
+    kinds = [
+        torch.optim.SGD,
+        torch.optim.RMSprop,
+        torch.optim.NAdam,
+        torch.optim.Adagrad,
+        Normalised,
+    ]
     fits = {kind.__name__: fit(Deep(partial(kind, lr=0.003)), strategy) for kind in kinds}
+    fits["fused Adagrad"] = fit(Deep(partial(torch.optim.Adagrad, fused=True)), strategy)
     for kind in (torch.optim.Adafactor, muon):  # it depends on torch whether these work
         try:
             fits[kind.__name__] = fit(Deep(partial(kind, lr=0.003)), strategy)

@@ -53,7 +53,8 @@ def test_one_process_scores_predicts_exports_and_loads_it(shell, runs):
     task, inputs = torchbed.load(sharded), torch.rand(2, 1, 8, 8)
     assert_identical(dict(task.state_dict()), dict(checkpoint_of(sharded, "best")["state_dict"]))
     torch.testing.assert_close(task(inputs), torchbed.load(alone)(inputs), rtol=0, atol=1e-5)
-    torch.testing.assert_close(job.export(sharded).module()(inputs), task(inputs))
+    outputs = [job.export(run).module()(inputs) for run in runs]
+    torch.testing.assert_close(*outputs, rtol=0, atol=1e-5)
 
 
 @pytest.mark.slow

@@ -1,17 +1,24 @@
 """Activation checkpointing: a block keeps only its inputs, and runs again in the backward pass."""
 
+import copy
+import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from torchbed.engine import rng
 from torchbed.engine.blocks import Blocks
+from torchbed.engine.containers import map_leaves
 from torchbed.utils.errors import UsageError
+
+_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
 
 @contextmanager
@@ -37,51 +44,87 @@ def recomputing(blocks: Blocks) -> Iterator[None]:
 @cache
 def _recomputed(kind: Any) -> Any:
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        run = partial(kind.forward, self, **kwargs)
+        run = partial(kind.forward, self)
         if not torch.is_grad_enabled():
-            return run(*args)
+            return run(*args, **kwargs)
         if torch.compiler.is_compiling() and not list(self.buffers()):
-            return checkpoint(run, *args, use_reentrant=False)
-        return _checkpoint_exactly(self, run, args)
+            return checkpoint(partial(run, **kwargs), *args, use_reentrant=False)
+        return _checkpoint_exactly(self, run, args, kwargs)
 
     return type(kind.__name__, (kind,), {"forward": forward})
 
 
 @torch.compiler.disable
-def _checkpoint_exactly(block: nn.Module, run: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-    """torch repeats only its own draws, and would update BatchNorm's statistics twice."""
-    before, has_run = _State(block, copy=True), False
+def _checkpoint_exactly(block: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """torch repeats only its own draws, and would update BatchNorm's statistics twice, or find a
+    cache among the arguments filled already."""
+    before, arguments, has_run = _State.of(block).copy(), _snapshot((args, kwargs), {}), False
 
-    def run_alike(*inputs: Any) -> Any:
+    def run_alike(*_: Any) -> Any:
         nonlocal has_run
         if not has_run:
             has_run = True
-            return run(*inputs)
-        present = _State(block, copy=False)
-        before.restore(copy=True)
+            return run(*args, **kwargs)
+        present = _State.of(block)
+        before.copy().restore()
         try:
-            return run(*inputs)
+            positional, named = _snapshot(arguments, {})
+            return run(*positional, **named)
         finally:
-            present.restore(copy=False)
+            present.restore()
 
+    # From the inputs, torch learns the device, and notices one that was changed in place.
     return checkpoint(run_alike, *args, use_reentrant=False)
 
 
-class _State:
-    """What a forward pass may read and change, apart from weights."""
+def _snapshot(tree: Any, copies: dict[int, Any]) -> Any:
+    """A deep copy that shares the tensors, modules and functions."""
 
-    def __init__(self, block: nn.Module, copy: bool) -> None:
-        self.randomness = rng.get_state()
-        self.modes = [(part, part.training) for part in block.modules()]
-        self.buffers: list[tuple[nn.Module, str, Tensor]] = [
-            (part, name, buffer.clone() if copy else buffer)
-            for part in block.modules()
-            for name, buffer in part.named_buffers(recurse=False)
+    def copy_leaf(leaf: Any) -> Any:
+        if isinstance(leaf, (*_GENERATORS, list)):  # a list that is a leaf holds plain values
+            return copy.deepcopy(leaf, copies)
+        if isinstance(leaf, Tensor | ModuleType) or callable(leaf) or not hasattr(leaf, "__dict__"):
+            return leaf
+        if id(leaf) not in copies:
+            copies[id(leaf)] = copied = copy.copy(leaf)
+            if copied is not leaf:
+                vars(copied).update(_snapshot(vars(leaf), copies))
+        return copies[id(leaf)]
+
+    return map_leaves(copy_leaf, tree, callable)
+
+
+class _State(NamedTuple):
+    """What a forward pass may read and change, apart from weights and its arguments."""
+
+    randomness: Any
+    parts: list[tuple[nn.Module, dict[str, Any], dict[str, Tensor]]]  # attributes and buffers
+
+    @classmethod
+    def of(cls, block: nn.Module) -> Self:
+        parts = [(x, dict(vars(x)), dict(x.named_buffers(recurse=False))) for x in block.modules()]
+        return cls(rng.get_state(), parts)
+
+    def copy(self) -> Self:
+        copies: dict[int, Any] = {}  # parts may share a generator
+
+        def own(value: Any) -> Any:
+            return copy.deepcopy(value, copies) if isinstance(value, _GENERATORS) else value
+
+        parts = [
+            (
+                part,
+                {n: own(x) for n, x in plain.items()},
+                {n: x.clone() for n, x in buffers.items()},
+            )
+            for part, plain, buffers in self.parts
         ]
+        return self._replace(parts=parts)
 
-    def restore(self, copy: bool) -> None:
+    def restore(self) -> None:
         rng.set_state(self.randomness)
-        for part, training in self.modes:
-            part.training = training
-        for part, name, buffer in self.buffers:
-            setattr(part, name, buffer.clone() if copy else buffer)
+        for part, attributes, buffers in self.parts:
+            vars(part).clear()
+            vars(part).update(attributes)
+            for name, buffer in buffers.items():
+                setattr(part, name, buffer)

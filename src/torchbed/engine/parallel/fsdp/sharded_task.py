@@ -47,6 +47,9 @@ class ShardedTask:
         for name, module in {**self.blocks, "the task": self.root}.items():
             self._fill(module, meta, values)
             self.units.append(Unit(name, module, mesh, is_root=module is self.root))
+        for part in self.root.modules():
+            # transformers would see this mark, and wait for all ranks at each token it generates.
+            vars(part).pop("_is_fsdp_managed_module", None)
         self.root.to(runtime.device)  # for modules that move more than their weights and buffers
         self.roll_call = RollCall(self.units, mesh, runtime)
         self._holders = 0  # of the root's weights
