@@ -42,7 +42,7 @@ def both_ways(folder):
     fit_with_stops(folder / "background", parts, [3, 7], max_epochs=4, save_in_background=True)
 
 
-@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("size", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_every_kept_checkpoint_is_that_of_a_plain_run(tmp_path, slow_disk, size):
     on_ranks(size, both_ways, tmp_path)
     assert_same_run(tmp_path / "plain", tmp_path / "background")

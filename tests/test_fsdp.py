@@ -296,16 +296,22 @@ def test_one_process_is_a_plain_loop():
     torch.testing.assert_close(alone("plain")[0], task.state_dict(), rtol=0, atol=1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", range(2))
 def test_three_ranks_equal_one_process(part):
     assert_like_one_process(3, list(CASES)[part::2])
 
 
-@pytest.mark.parametrize("size", [2, 4])
-def test_other_numbers_of_ranks_equal_one_process(size):
-    assert_like_one_process(size, ["plain", "accumulated and clipped"])
+def test_two_ranks_equal_one_process():
+    assert_like_one_process(2, ["accumulated and clipped", "recomputed", "routed", "skipping"])
 
 
+@pytest.mark.slow
+def test_four_ranks_equal_one_process():
+    assert_like_one_process(4, ["plain", "accumulated and clipped"])
+
+
+@pytest.mark.slow
 def test_two_nodes_with_a_copy_each_equal_one_process():
     assert_like_one_process(4, ["accumulated and clipped", "routed", "skipping"], node_size=2)
 

@@ -224,6 +224,7 @@ def test_each_module_trains_averages_and_continues(name):
     check([name], "sgd" if name == "sparse" else "adam")
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(
     st.lists(st.sampled_from(list(ZOO)), min_size=2, max_size=4),

@@ -249,7 +249,8 @@ def test_any_stops_on_one_process(case, stops):
     check(1, case, stops)
 
 
-@pytest.mark.parametrize("size", [pytest.param(2, marks=pytest.mark.slow), 3])
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [2, 3])
 @settings(max_examples=int(os.environ.get("TORCHBED_EXAMPLES", 40)) // 10)
 @given(CASES, STOPS)
 def test_any_stops_on_several_processes(size, case, stops):

@@ -241,6 +241,7 @@ def test_continuing_keeps_input_paths_and_says_which_output_it_drops(shell):
     assert changes == ["callbacks.x.stats_path=stats.pt until step 2"]
 
 
+@pytest.mark.slow
 def test_reports_pool_declared_replicates_and_ignore_neutral_keys(shell):
     grid = ("-m", *NAMED, "seed=0", "hydra.sweep.dir=sweep")
     shell.train(*grid, "data.fold=0,1").succeeds()
@@ -249,6 +250,7 @@ def test_reports_pool_declared_replicates_and_ignore_neutral_keys(shell):
     assert row["n"] == "3" and output.count("counted once") == 1
 
 
+@pytest.mark.slow
 def test_seeds_are_pooled_although_the_first_made_the_folder_that_they_name(shell):
     grid = ("-m", *NAMED, "hydra.sweep.dir=sweep")
     shell.train(*grid, "data.root=cache", "seed=0").succeeds()
@@ -285,6 +287,7 @@ def test_1_is_1_point_0_only_where_the_hint_says_float(key, old, new, is_same):
     assert list(differences(config(old), config(new))) == ([] if is_same else [key])
 
 
+@pytest.mark.slow
 def test_one_batch_is_another_experiment_than_all_but_a_float_has_two_spellings(shell):
     first = (*NAMED, "data.batch_size=4", "trainer.gradient_clip_val=1")
     shell.train(*first, "seed=0", "hydra.run.dir=sweep/0").succeeds()

@@ -256,9 +256,8 @@ def fit_until_killed(folder, moment, background):
     fit_with_stops(folder, make, strategy="fsdp", max_epochs=3, save_in_background=background)
 
 
-@pytest.mark.parametrize(
-    "moment", [1, 4, *(pytest.param(each, marks=pytest.mark.slow) for each in (2, 3, 5, 6, 8))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("moment", [1, 2, 3, 4, 5, 6, 8])
 def test_a_kill_in_mid_save_leaves_whole_checkpoints(runs, tmp_path, moment):
     with pytest.raises((FileNotFoundError, AssertionError)):
         on_ranks(3, fit_until_killed, tmp_path, moment, moment % 2 == 0)

@@ -105,6 +105,7 @@ def test_an_experiment_continues_and_opens_in_one_process(shell, name):
     assert name in WITHOUT_FORWARD or Job(shell, 1).predict(continued)
 
 
+@pytest.mark.slow
 def test_a_stored_run_of_format_2_still_evaluates_and_continues(shell):
     run = shutil.copytree(TESTS / "fixtures/format_2/run", shell.folder / "run")
     expected = json.loads((TESTS / "fixtures/format_2/expected.json").read_text())

@@ -39,6 +39,7 @@ def statuses(shell):
     return [result_of(job)["status"] for job in jobs(shell)]
 
 
+@pytest.mark.slow
 def test_three_seeds_under_ddp(shell):
     shell.python(
         ROOT / "train.py", "-m", "trainer=ddp_sim", "seed=0,1,2", "trainer.max_epochs=2"
@@ -213,6 +214,7 @@ def test_the_best_experiment_keeps_what_was_added_and_dropped(shell):
     assert not (again / "tensorboard").exists() and not (again / "provenance.json").exists()
 
 
+@pytest.mark.slow
 def test_a_finite_space_is_searched_without_repeats(shell):
     space = ("model=mlp,cnn", "model/optimizer=sgd", "model.optimizer.lr=choice(0.01,1e30)")
     options = (

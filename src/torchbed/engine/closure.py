@@ -1,22 +1,15 @@
 """The update for an optimizer that evaluates the loss several times per step, such as LBFGS."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from torchbed.engine import rng
 from torchbed.engine.step_output import StepResult
 from torchbed.engine.update import Updater, Window
 from torchbed.utils.errors import UsageError
-
-
-def needs_closure(optimizer: Optimizer) -> bool:
-    closure = inspect.signature(optimizer.step).parameters.get("closure")
-    return closure is not None and closure.default is closure.empty
 
 
 class _NothingLeft(Exception):

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import torch
 
-from torchbed.engine.closure import ClosureUpdater, needs_closure
+from torchbed.engine.closure import ClosureUpdater
 from torchbed.engine.contracts import Context
 from torchbed.engine.hooks import Hooks
+from torchbed.engine.optim.optimizers import needs_closure
 from torchbed.engine.optim.schedule import Schedule
 from torchbed.engine.parallel import Strategy
 from torchbed.engine.profiler import Profiler

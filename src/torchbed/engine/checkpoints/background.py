@@ -78,9 +78,10 @@ class BackgroundWriter(Callback):
 
     def on_step_end(self, context: Context) -> None:
         if self._pending:
-            if is_done := self._pending[0].done():
-                self._pending[0].result()
-            if not self.ranks.all_reduce_max(not is_done)[0]:
+            is_done = (writing := self._pending[0]).done()
+            has_failed = is_done and writing.exception() is not None
+            any_is_busy, any_has_failed = self.ranks.all_reduce_max(not is_done, has_failed)
+            if any_has_failed or not any_is_busy:
                 self.wait()
 
     def on_validation_end(self, context: Context) -> None:

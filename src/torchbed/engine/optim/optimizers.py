@@ -1,5 +1,6 @@
 """Asks the task for its optimizers, checks them, and fits them to its parameters."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,6 +28,11 @@ def optimizations_of(task: Task) -> list[Optimization]:
         _adapt_fused(each.optimizer)
     task.check_optimizers(found)
     return found
+
+
+def needs_closure(optimizer: Optimizer) -> bool:
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
 
 
 def parameters_of(optimizers: Sequence[Optimizer]) -> list[Tensor]:

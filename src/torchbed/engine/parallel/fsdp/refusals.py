@@ -12,10 +12,9 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from torchbed.engine.blocks import Blocks
-from torchbed.engine.closure import needs_closure
 from torchbed.engine.containers import leaves
 from torchbed.engine.gradients import sparse_parameters
-from torchbed.engine.optim.optimizers import parameters_of
+from torchbed.engine.optim.optimizers import needs_closure, parameters_of
 from torchbed.engine.shards import is_sharded
 from torchbed.utils.errors import UsageError
 from torchbed.utils.nested import join_key
