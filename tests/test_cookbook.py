@@ -170,7 +170,7 @@ def fit_all(cases):
     return [fit(name, size, shuffle=name != "Segmenter") for name, size in cases]
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_more_ranks_give_the_same_weights_and_metrics(ranks):
     cases = [*(("SimCLR", size) for size in (1, 64, 65, 66, 67)), ("BYOL", 65), ("Segmenter", 65)]
     expected = fit_all(cases)
@@ -195,7 +195,7 @@ def break_and_continue(folder):
                     trainer(max_epochs=EPOCHS).fit(task, data, callbacks=callbacks, **where)
 
 
-@pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.parametrize("ranks", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_every_example_continues_bit_for_bit(tmp_path, ranks):
     on_ranks(ranks, break_and_continue, tmp_path)
     for name in PLAIN:
