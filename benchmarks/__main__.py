@@ -22,9 +22,9 @@ BENCHMARKS = {
     "resnet": steps.resnet,
 }
 if find_spec("benchmarks.gpt"):  # a recipe, which a fork may have deleted
-    from benchmarks.gpt import gpt
+    from benchmarks.gpt import building, gpt
 
-    BENCHMARKS["gpt"] = gpt
+    BENCHMARKS |= {"gpt": gpt, "gpt-memory": building}
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""The GPT recipe's step, with its data loading, schedule and clipping."""
+"""The GPT recipe: its step, and the memory that building it takes."""
 
 import tempfile
 from argparse import Namespace
@@ -10,6 +10,7 @@ from torch.nn.functional import cross_entropy
 
 from benchmarks.clock import Clock, now
 from benchmarks.measure import compare
+from benchmarks.memory import RUN, returning_memory, usage
 from torchbed.callbacks.learning_rate import LearningRate
 from torchbed.callbacks.model_checkpoint import ModelCheckpoint
 from torchbed.callbacks.progress_bar import ProgressBar
@@ -64,3 +65,24 @@ def gpt(options: Namespace) -> None:
     """The network of experiment=gpt, on 12 sequences of 64 characters."""
     sides = {"bare loop": partial(bare, options.device), "torchbed": partial(ours, options.device)}
     compare(sides, 12 * options.rounds, "ms")
+
+
+def building(options: Namespace) -> None:
+    """A rank's peak before the first step, with a GPT of 100M parameters sharded over 4 ranks."""
+    command = "train.py", "experiment=gpt", *RUN, "trainer=fsdp_sim", "trainer.devices=4"
+    short = "trainer.max_steps=1", "data.sequence_length=8", "model.max_new_tokens=0"
+    with torch.device("meta"):
+        weights = sum(x.nbytes for x in network(100, width=720, num_layers=16).parameters())
+    with tempfile.TemporaryDirectory() as root, returning_memory():
+
+        def peak(name: str, *more: str) -> int:
+            return usage(*command, *short, f"hydra.run.dir={root}/{name}", *more).until_training
+
+        tiny, large = peak("tiny"), ("model.net.width=720", "model.net.num_layers=16")
+        for name, more in {
+            "usual": (),
+            "meta": ("model.meta_init=true",),
+            "pretrained": ("model.meta_init=true", f"weights_path={root}/usual"),
+        }.items():
+            ratio = (peak(name, *large, *more) - tiny) / weights
+            print(f"{name}: {ratio:.2f} times the weights of {weights / 1e6:.0f} MB", flush=True)

@@ -5,7 +5,9 @@ import tempfile
 import threading
 import time
 from argparse import Namespace
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -23,10 +25,27 @@ RUN = (
 )
 
 
-class Peak(Callback):
-    """Prints each rank's peak in bytes: in all, and above what it held when the training ended."""
+class Usage(NamedTuple):
+    """In bytes."""
 
-    before, after = 0, 0
+    peak: int
+    until_training: int  # the peak before the first step
+    after_training: int  # the peak above what was held when the training ended
+    read: int  # from files, not counting those that are mapped
+
+
+def high_water_mark() -> int:
+    with open("/proc/self/status") as file:
+        return 1024 * next(int(line.split()[1]) for line in file if line.startswith("VmHWM"))
+
+
+class Peak(Callback):
+    """Prints each rank's `Usage`."""
+
+    start, before, after = 0, 0, 0
+
+    def on_fit_start(self, context: Context) -> None:
+        self.start = high_water_mark()
 
     def on_fit_end(self, context: Context) -> None:
         self.before = self.after = psutil.Process().memory_info().rss
@@ -35,9 +54,9 @@ class Peak(Callback):
 
     def on_evaluate(self, context: Context) -> None:
         if context.stage == "test":
-            with open("/proc/self/status") as file:
-                peak = next(int(line.split()[1]) for line in file if line.startswith("VmHWM"))
-            os.write(1, f"\npeak {1024 * peak} {self.after - self.before}\n".encode())
+            read = psutil.Process().io_counters().read_chars
+            usage = high_water_mark(), self.start, self.after - self.before, read
+            os.write(1, f"\npeak {' '.join(map(str, usage))}\n".encode())
 
     def _note_shared(self, *_: Any) -> None:
         self.after = max(self.after, psutil.Process().memory_info().rss)
@@ -48,37 +67,48 @@ class Peak(Callback):
             time.sleep(0.005)
 
 
-def peaks(*arguments: object) -> tuple[int, int]:
-    """The highest of all ranks' two figures."""
+@contextmanager
+def returning_memory() -> Iterator[None]:
+    """In the processes started meanwhile. Else glibc keeps freed buffers, and they count."""
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "1048576"
+    try:
+        yield
+    finally:
+        del os.environ["MALLOC_MMAP_THRESHOLD_"]
+
+
+def usage(*arguments: object) -> Usage:
+    """Each figure's highest among the ranks."""
     rows = [x.split()[1:] for x in run_python(*arguments)[1].splitlines() if x.startswith("peak ")]
-    return max(int(total) for total, _ in rows), max(int(added) for _, added in rows)
+    return Usage(*(max(map(int, column)) for column in zip(*rows, strict=True)))
 
 
-def train(folder: str, sizes: list[int], *options: str, epochs: int = 1) -> tuple[int, int]:
+def train(folder: str, sizes: list[int], *options: str, epochs: int = 1) -> Usage:
     net = f"model.net.hidden_sizes={sizes}".replace(" ", "")
     where = f"hydra.run.dir={folder}", f"trainer.max_epochs={epochs}"
-    return peaks("train.py", *RUN, net, *where, *options)
+    return usage("train.py", *RUN, net, *where, *options)
 
 
 def checkpoints(options: Namespace) -> None:
     """With 198 MB of weights and Adam."""
     with tempfile.TemporaryDirectory() as root:
         train(f"{root}/tiny", [8])
-        tiny = peaks("eval.py", f"ckpt_path={root}/tiny", TRUSTED, f"hydra.run.dir={root}/a")[0]
+        tiny = usage("eval.py", f"ckpt_path={root}/tiny", TRUSTED, f"hydra.run.dir={root}/a")
         for name in ("cpu", "ddp_sim", "fsdp_sim"):
             run = f"{root}/{name}"
-            fresh = train(run, HIDDEN_SIZES, f"trainer={name}")[0]
-            continued = train(run, HIDDEN_SIZES, f"trainer={name}", epochs=2)[0]
+            fresh = train(run, HIDDEN_SIZES, f"trainer={name}").peak
+            continued = train(run, HIDDEN_SIZES, f"trainer={name}", epochs=2).peak
             where = f"hydra.run.dir={run}-scored", "trainer.devices=1"
-            scored = peaks("eval.py", f"ckpt_path={run}", TRUSTED, *where)[0]
+            scored = usage("eval.py", f"ckpt_path={run}", TRUSTED, *where)
             print(
                 f"trainer={name}: continued / fresh {continued / fresh:.2f}; eval.py above a tiny "
-                f"run: {(scored - tiny) / WEIGHTS:.2f} times the weights",
+                f"run: {(scored.peak - tiny.peak) / WEIGHTS:.2f} times the weights, and it reads "
+                f"{(scored.read - tiny.read) / (3 * WEIGHTS):.2f} times the checkpoint",
                 flush=True,
             )
         for name, ranks in (("ddp_sim", 2), ("ddp_sim", 4), ("fsdp_sim", 2)):
             spread = f"trainer={name}", f"trainer.devices={ranks}"
-            added = train(f"{root}/{name}-{ranks}", HIDDEN_SIZES, *spread)[1]
+            added = train(f"{root}/{name}-{ranks}", HIDDEN_SIZES, *spread).after_training
             print(
                 f"trainer={name} on {ranks} ranks: getting and scoring the best weights adds "
                 f"{added / WEIGHTS:.2f} times the weights",
@@ -88,19 +118,17 @@ def checkpoints(options: Namespace) -> None:
 
 def sharded(options: Namespace) -> None:
     """A rank's peak with 100M parameters on 4 ranks: training, saving, continuing and scoring."""
-    os.environ["MALLOC_MMAP_THRESHOLD_"] = "1048576"  # or glibc keeps freed buffers
     totals, above = {}, {}
-    with tempfile.TemporaryDirectory() as root:
+    with tempfile.TemporaryDirectory() as root, returning_memory():
         for name in ("ddp_sim", "fsdp_sim"):
             spread = f"trainer={name}", "trainer.devices=4"
-            tiny = train(f"{root}/tiny-{name}", [8, 8], *spread)[0]
+            tiny = train(f"{root}/tiny-{name}", [8, 8], *spread).peak
             starts = [
-                train(f"{root}/{name}", HUNDRED_MILLION, *spread, epochs=x)[0] for x in (1, 2)
+                train(f"{root}/{name}", HUNDRED_MILLION, *spread, epochs=x).peak for x in (1, 2)
             ]
             totals[name], above[name] = max(starts), max(starts) - tiny
             print(
                 f"trainer={name}: {[round((x - tiny) / 1e6) for x in starts]} MB above a tiny run"
             )
-    del os.environ["MALLOC_MMAP_THRESHOLD_"]
     ratios = [each["fsdp_sim"] / each["ddp_sim"] for each in (above, totals)]
     print(f"FSDP / DDP: {ratios[0]:.2f}, and {ratios[1]:.2f} with the imports' memory")
