@@ -56,6 +56,8 @@ def test_names_and_classes_choose_other_blocks():
     assert list(find_blocks(net, ["Multihead*"])) == ["blocks.0.self_attn", "blocks.1.self_attn"]
     with pytest.raises(UsageError, match=r"Liner matches no part.*Did you mean Linear"):
         find_blocks(net, ["Liner"])
+    with pytest.raises(UsageError, match=r"Did you mean blocks\.\*\?"):
+        find_blocks(net, ["block.*"])
 
 
 class Restless(nn.Module):
@@ -141,6 +143,38 @@ def test_an_outer_reset_reaches_every_block_and_ties_hold():
     assert scales == pytest.approx([1, 0.1, 0.01], rel=0.5)
     assert net.again.weight is net.head.weight and net.steps.tolist() == [0, 1, 2, 3]
     assert_identical(net.norm.state_dict(), nn.BatchNorm1d(4).state_dict())
+
+
+def with_change(change):
+    def make():
+        change(net := Tied())
+        return net
+
+    return make
+
+
+def test_initialising_outside_reset_parameters_is_reported(caplog):
+    filled(Tied), filled(torchvision.models.AlexNet), filled(lambda: nn.LSTM(2, 2))
+    assert not caplog.text
+    filled(with_change(lambda net: nn.init.zeros_(net.layers[1].linear1.weight)))
+    assert "initialises layers.1.linear1.weight in a way" in caplog.text
+
+
+def test_a_meta_tensor_that_is_no_buffer_is_refused():
+    with pytest.raises(UsageError, match=r"norm\.table, built on the meta device. Make them"):
+        filled(with_change(lambda net: setattr(net.norm, "table", torch.arange(3))))
+
+
+def test_filling_keeps_a_parameters_attributes_and_hooks_and_retires_the_old_one():
+    def mark(net):
+        net.head.bias.decays, net.old = False, [net.head.bias]
+        net.head.bias.register_hook(lambda gradient: 3 * gradient)
+
+    net = filled(with_change(mark))
+    net.head.bias.sum().backward()
+    assert net.head.bias.decays is False and net.head.bias.grad.tolist() == [3, 3, 3]
+    with pytest.raises(UsageError, match="kept a parameter"):
+        torch.optim.SGD(net.old)
 
 
 class OnMeta(Toy):

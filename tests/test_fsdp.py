@@ -1,9 +1,11 @@
 """Sharded training gives one process's numbers, whatever path each rank takes."""
 
 import copy
+import logging
 import os
 import re
 from functools import cache, partial
+from logging.handlers import BufferingHandler
 
 import pytest
 import schedulefree
@@ -200,6 +202,56 @@ class Convolving(Deep):
         return self.head(self.recurrent(self.blocks(x))[0][:, -1])
 
 
+class Penalised(Block):
+    """Its penalty comes after its output, and leaves by another way."""
+
+    def forward(self, x):
+        output = super().forward(x)
+        self.penalty = self.up(output).square().mean() + self.down.weight.square().sum()
+        return output
+
+
+class Auxiliary(Deep):
+    block = Penalised
+
+    def __init__(self):
+        super().__init__(SGD)
+        self.prior = nn.ModuleList(Gaussian(7, 7) for _ in range(2))
+
+    def training_step(self, batch):
+        self(batch[0]).detach()  # a pass that the loss doesn't use
+        loss = super().training_step(batch) + sum(each.penalty for each in self.blocks) / 10
+        x = self.first(batch[0])
+        return loss - sum(each(x).log_prob(x).mean() for each in self.prior) / 10
+
+
+class Gaussian(nn.Linear):
+    def forward(self, x):
+        return torch.distributions.Normal(super().forward(x), 1.0)
+
+
+class Marked(Deep):
+    """Hooks and attributes on parameters, and a step that freezes and unfreezes them."""
+
+    def __init__(self):
+        super().__init__()
+        self.head.weight.register_hook(torch.triu)
+        self.blocks[0].up.weight.register_hook(lambda gradient: gradient / 10)
+        self.blocks[1].up.weight.decays = self.first.weight.decays = True
+
+    def training_step(self, batch):
+        assert self.first.weight.decays
+        self.head.bias.requires_grad_(self.progress.step > 2)
+        self.first.bias.requires_grad_(self.progress.step < 2)
+        self.blocks[2].requires_grad_(self.progress.step % 2 == 0)
+        return super().training_step(batch)
+
+    def configure_optimizers(self):
+        self.blocks[1].down.weight.register_hook(torch.tril)
+        decays = {x: 0.5 * getattr(x, "decays", False) for x in self.parameters()}
+        return SGD([{"params": [x], "weight_decay": decay} for x, decay in decays.items()])
+
+
 class OnMainAlone(Callback):
     def on_step_end(self, context):
         if context.is_main:
@@ -248,6 +300,8 @@ CASES = {
     "two losses": lambda s: fit(TwoLosses(), s),
     "generating": lambda s: fit(Generating(), s, callbacks=[OnMainAlone(), EMA(0.5)]),
     "views": lambda s: fit(Convolving(), s, callbacks=[EMA(0.5)]),
+    "auxiliary losses": lambda s: fit(Auxiliary(), s),
+    "marked parameters": lambda s: fit(Marked(), s),
     "stream": lambda s: fit(Deep(), s, train=Stream(points(49))),
     "schedule-free": lambda s: fit(Deep(partial(schedulefree.AdamWScheduleFree, lr=0.01)), s),
 }
@@ -303,7 +357,8 @@ def test_three_ranks_equal_one_process(part):
 
 
 def test_two_ranks_equal_one_process():
-    assert_like_one_process(2, ["accumulated and clipped", "recomputed", "routed", "skipping"])
+    usual = ["accumulated and clipped", "recomputed", "routed", "skipping"]
+    assert_like_one_process(2, [*usual, "auxiliary losses", "marked parameters"])
 
 
 @pytest.mark.slow
@@ -351,6 +406,25 @@ def test_each_rank_holds_a_share_of_weights_gradients_and_state():
     total = sum(each.numel() for each in Deep().parameters())
     assert all(sum(pair) == total and max(pair) < 0.6 * total for pair in counts)
     assert during_step[0] == ["first.weight", "first.bias", "head.weight", "head.bias"]
+
+
+def whole_in_backward():
+    class Twice(Deep):
+        def training_step(self, batch):
+            x = self.first(batch[0])
+            if x.requires_grad:
+                x.register_hook(
+                    lambda _: seen.append([is_sharded(b.up.weight) for b in self.blocks])
+                )
+            return cross_entropy(self.head(self.blocks(x + self.blocks(x).detach())), batch[1])
+
+    seen = []
+    fit(Twice(), "fsdp", max_steps=2, train=points(48))
+    return seen
+
+
+def test_a_pass_that_the_loss_does_not_use_is_not_gathered_again():
+    assert on_ranks(2, whole_in_backward)[0] == [[True] * 3] * 2
 
 
 def mixed(strategy, *precisions):
@@ -475,10 +549,20 @@ REFUSED = {
     "parameters that decayed refers to": lambda: changed(
         lambda x: setattr(x, "decayed", {"some": list(x.head.parameters())})
     ),
+    "parameters that flipped refers to": lambda: changed(
+        lambda x: x.register_buffer("flipped", x.head.weight.detach().T)
+    ),
+    "two weights that share their memory": lambda: changed(
+        lambda x: setattr(x.blocks[0].up.weight, "data", x.blocks[1].up.weight.data)
+    ),
+    "kept a parameter that the trainer has since replaced": lambda: changed(
+        lambda x: setattr(x.head, "forward", partial(nn.functional.linear, weight=x.head.weight))
+    ),
     "use LBFGS": lambda: Deep(torch.optim.LBFGS),
-    "aren't the sharded task's": lambda: changed(
+    "build optimizers in configure_optimizers": lambda: changed(
         lambda x: setattr(x, "optimizer", lambda _, built=ADAM(x.parameters()): built)  # noqa: B008
     ),
+    "aren't the sharded task's": lambda: Deep(lambda x: ADAM([*x, nn.Parameter(torch.ones(1))])),
     r"of blocks.2 unused \(.*never.weight.*find_unused": Mixture,
     "backward pass through a block": lambda: with_step(penalty),
     r"assigning to blocks.0.up.weight.data": lambda: with_step(rebind),
@@ -508,6 +592,18 @@ def refusals():
 def test_what_cannot_work_is_refused_before_the_first_update():
     for expected, error in on_ranks(2, refusals)[0].items():
         assert re.search(expected, error) and len(error) < 500, error
+
+
+def warnings_with_max_norm():
+    logging.getLogger("torchbed").addHandler(handler := BufferingHandler(100))
+    table = nn.Embedding(4, 2, max_norm=1.0).requires_grad_(False)
+    fit(changed(lambda x: x.add_module("table", table)), "fsdp", max_steps=1)
+    return [record.getMessage() for record in handler.buffer]
+
+
+@pytest.mark.slow
+def test_an_embedding_that_rescales_its_rows_gets_a_warning():
+    assert any("max_norm rescales only" in x for x in on_ranks(2, warnings_with_max_norm)[0])
 
 
 def read_on_main():

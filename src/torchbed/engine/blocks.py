@@ -1,5 +1,6 @@
 """A network's blocks: what FSDP gathers, and activation checkpointing recomputes, one at a time."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatchcase
@@ -48,7 +49,7 @@ def _matching(task: nn.Module, patterns: Sequence[str]) -> Blocks:
     for pattern in patterns:
         found = {n for n, own in labels.items() if any(fnmatchcase(x, pattern) for x in own)}
         if not found:
-            choices = sorted({label for own in labels.values() for label in own})
+            choices = sorted({re.sub(r"\.\d+\b", ".*", x) for own in labels.values() for x in own})
             raise UsageError(
                 f"trainer.blocks: {pattern} matches no part that has weights and a forward. Give "
                 f"names like net.blocks.*, or classes. {suggest(pattern, choices)}"

@@ -1,5 +1,6 @@
 """Gives values to a network that was built on the meta device, one block at a time."""
 
+import logging
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -9,8 +10,12 @@ from torch import Tensor, nn
 from torchbed.engine import rng
 from torchbed.engine.blocks import Blocks
 from torchbed.engine.modules import inside_out
+from torchbed.engine.replaced import Attachments, retire
 from torchbed.utils.errors import UsageError
+from torchbed.utils.nested import join_key
 from torchbed.utils.text import list_some
+
+log = logging.getLogger(__name__)
 
 _UNSET = 255  # in every byte, which as a float is NaN
 
@@ -26,9 +31,10 @@ class MetaInit:
             if tensor.is_meta:
                 self._names.setdefault(tensor, []).append(name)
         self._unset: list[list[str]] = []
+        self._unlike: list[list[str]] = []  # written to more often when built than when reset
 
     def fill(self) -> None:
-        self.put(dict(self.values()))
+        self.replace(dict(self.values()))
 
     def values(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Each meta tensor with its value. Meanwhile the task stays on the meta device."""
@@ -38,39 +44,70 @@ class MetaInit:
             if not (own := [each for each in _tensors(part) if each in left]):
                 continue
             left -= set(own)
-            self.put({each: _unset_like(each) for each in own})
+            self._put({each: _unset_like(each) for each in own})
+            writes = {each: each._version + self._present(each)._version for each in own}
             # An outer part's method may reach into any block, but only this one is real.
             with rng.isolated(rng.derive(self.seed, "meta", name)), torch.no_grad():
                 for reset, tensors in resets:
                     if not tensors.isdisjoint(own):
                         reset()
+            self._unlike += [self._names[x] for x in own if self._lacks_writes(x, writes[x])]
             values = {each: self._take(each) for each in own}
-            self.put({each: each for each in own})
+            self._put({each: each for each in own})
             while values:
                 yield values.popitem()
 
-    def put(self, values: Mapping[Tensor, Tensor]) -> None:
-        for meta, value in values.items():
-            if isinstance(meta, nn.Parameter) and value is not meta:
-                value = nn.Parameter(value, meta.requires_grad)
-            for name in self._names[meta]:
-                setattr(*self._place(name), value)
+    def replace(self, values: Mapping[Tensor, Tensor]) -> None:
+        self._put(values)
+        for meta in values:
+            if isinstance(meta, nn.Parameter):
+                retire(meta)
 
     def check_set(self, loaded: Collection[str]) -> None:
         """`loaded` names what a checkpoint supplies."""
-        if unset := [names[0] for names in self._unset if not any(n in loaded for n in names)]:
+
+        def left(tensors: list[list[str]]) -> list[str]:
+            return [names[0] for names in tensors if not any(n in loaded for n in names)]
+
+        if unset := left(self._unset):
             raise UsageError(
                 f"Nothing gives values to {list_some(unset)}, built on the meta device. Set them "
                 "in their module's reset_parameters method."
             )
+        if self._names and (plain := list(_meta_attributes(self.task))):
+            raise UsageError(
+                f"Nothing gives values to {list_some(plain)}, built on the meta device. Make them "
+                "buffers, and set them in their module's reset_parameters method."
+            )
+        if unlike := left(self._unlike):
+            log.warning(
+                "A constructor initialises %s in a way that no reset_parameters method repeats. "
+                "On the meta device that has no effect: move it into such a method.",
+                list_some(unlike),
+            )
+
+    def _put(self, values: Mapping[Tensor, Tensor]) -> None:
+        for meta, value in values.items():
+            if isinstance(meta, nn.Parameter) and value is not meta:
+                value = nn.Parameter(value, meta.requires_grad)
+                Attachments.of(meta).put_on(value)
+            for name in self._names[meta]:
+                setattr(*self._place(name), value)
 
     def _take(self, meta: Tensor) -> Tensor:
-        value = getattr(*self._place(self._names[meta][0])).detach()
+        value = self._present(meta).detach()
         is_float = value.is_floating_point() or value.is_complex()
         if value.numel() and (value.isnan().any() if is_float else _bytes(value).eq(_UNSET).all()):
             self._unset.append(self._names[meta])
             value.zero_()
         return value
+
+    def _lacks_writes(self, meta: Tensor, expected: int) -> bool:
+        """torch counts the writes to a tensor, also on the meta device."""
+        return isinstance(meta, nn.Parameter) and self._present(meta)._version < expected
+
+    def _present(self, meta: Tensor) -> Tensor:
+        return getattr(*self._place(self._names[meta][0]))
 
     def _place(self, name: str) -> tuple[nn.Module, str]:
         owner, _, attribute = name.rpartition(".")
@@ -84,6 +121,13 @@ def _resets(task: nn.Module) -> Iterator[tuple[Any, set[Tensor]]]:
         reset = getattr(part, "reset_parameters", None) or getattr(part, "_reset_parameters", None)
         if reset and all(each.is_meta for each in part.parameters()):
             yield reset, set(_tensors(part))
+
+
+def _meta_attributes(task: nn.Module) -> Iterator[str]:
+    for prefix, part in task.named_modules():
+        for name, value in vars(part).items():
+            if isinstance(value, Tensor) and value.is_meta:
+                yield join_key(prefix, name)
 
 
 def _tensors(module: nn.Module) -> list[Tensor]:

@@ -1,16 +1,19 @@
 """What the strategies with one process per device share."""
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchbed.engine.feeds import MicroBatch
 from torchbed.engine.parallel.gather import Gatherer
 from torchbed.engine.parallel.shares import Shares
 from torchbed.engine.parallel.strategy import Strategy
 from torchbed.engine.step_output import StepResult
+
+log = logging.getLogger(__name__)
 
 
 class MultiRank(Strategy):
@@ -28,6 +31,12 @@ class MultiRank(Strategy):
 
         is_compiled = self.settings.compile
         self.task.trainer_gather = torch.compiler.disable(gather) if is_compiled else gather
+        tables = [x for x in self.task.modules() if isinstance(x, nn.Embedding | nn.EmbeddingBag)]
+        if any(table.max_norm is not None for table in tables):
+            log.warning(
+                "An embedding's max_norm rescales only the rows that this rank looks up, so the "
+                "numbers depend on the ranks. Rescale the whole table in a callback instead."
+            )
 
     def start_update(self, objective: str | None) -> None:
         super().start_update(objective)

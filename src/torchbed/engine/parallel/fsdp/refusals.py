@@ -1,6 +1,7 @@
 """What would go wrong under FSDP, often silently. Each is refused before any weight is updated."""
 
 import re
+import textwrap
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -40,13 +41,20 @@ def check_task(task: nn.Module) -> None:
         raise _refusal(f"train weights in {' and '.join(sorted(dtypes))}", "Give them one dtype")
     if not any(each.ndim for each in named.values()):
         raise _refusal("shard a task that has only scalars", "Use one device")
+    if len(addresses := {*map(_address, named.values())}) < len(named):
+        raise _refusal("shard two weights that share their memory", "Tie them: a.weight = b.weight")
     for prefix, part in task.named_modules():
         if isinstance(part, torch.jit.ScriptModule) and any(True for _ in part.parameters()):
             raise _refusal(f"shard the scripted {prefix}", "Leave it a plain module")
         if isinstance(part, nn.RNNBase):  # it renews its list by itself
             continue
-        for name, value in vars(part).items():
-            if name != "_parameters" and _holds_parameter(value, set(named.values())):
+        for name, value in {**vars(part), **part._buffers}.items():
+            is_renewed = f"{name}_orig" in part._parameters  # by spectral norm, at each pass
+            if (
+                name not in ("_parameters", "_buffers")
+                and not is_renewed
+                and _holds(value, addresses)
+            ):
                 raise _refusal(
                     f"replace the parameters that {join_key(prefix, name)} refers to",
                     "Keep their modules or their names there, and look them up when needed",
@@ -112,7 +120,8 @@ class Guard:
             try:
                 yield
             except (RuntimeError, NotImplementedError, AssertionError) as error:
-                if not _SHARD_ERRORS.search(str(error)):
+                is_from_shards = _modules(error)[-1].startswith("torch.distributed.tensor")
+                if not (is_from_shards or _SHARD_ERRORS.search(str(error))):
                     raise
                 raise _explain(error) from error
 
@@ -132,11 +141,11 @@ class Guard:
 
 def _explain(error: Exception) -> UsageError:
     frames = list(traceback.walk_tb(error.__traceback__))
-    modules = [frame.f_globals.get("__name__", "") for frame, _ in frames]
+    modules = _modules(error)
     outside = [x for x, n in zip(frames, modules, strict=True) if not n.startswith("torch.")]
     frame, line = outside[-1]
-    reason = str(error).partition("\n")[0][:120]
-    if any(name.startswith("torch.optim") for name in modules):
+    reason = textwrap.shorten(str(error), 110, placeholder=" ...") or type(error).__name__
+    if "torch.optim.optimizer" in modules:
         return _refusal(f"use this optimizer on sharded weights ({reason})", "Choose another")
     return UsageError(
         f"Under trainer=fsdp, {frame.f_code.co_filename}, line {line}, computes with sharded "
@@ -145,12 +154,21 @@ def _explain(error: Exception) -> UsageError:
     )
 
 
-def _holds_parameter(value: Any, parameters: set[Any]) -> bool:
+def _modules(error: Exception) -> list[str]:
+    return [x.f_globals.get("__name__", "") for x, _ in traceback.walk_tb(error.__traceback__)]
+
+
+def _holds(value: Any, addresses: set[int]) -> bool:
     if isinstance(value, dict):
         value = [*value, *value.values()]
     if isinstance(value, list | tuple | set):
-        return any(_holds_parameter(item, parameters) for item in value)
-    return isinstance(value, nn.Parameter) and value in parameters
+        return any(_holds(item, addresses) for item in value)
+    return isinstance(value, Tensor) and _address(value) in addresses
+
+
+def _address(tensor: Tensor) -> int:
+    """A parameter has the same as its `detach()` and its transpose."""
+    return (tensor.layout == torch.strided and tensor.data_ptr()) or id(tensor)
 
 
 def _refusal(what: str, fix: str) -> UsageError:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torchbed.engine.blocks import Blocks
 from torchbed.engine.containers import leaves
 from torchbed.engine.meta import MetaInit
+from torchbed.engine.parallel.fsdp.passes import Passes
 from torchbed.engine.parallel.fsdp.roll_call import RollCall
 from torchbed.engine.parallel.fsdp.unit import Unit, can_shard
 from torchbed.engine.runtime import Runtime, can_broadcast
@@ -43,14 +44,18 @@ class ShardedTask:
             each: own_rows(value, mesh).clone() if each in parameters else value
             for each, value in meta.values()
         }
-        self.units = []
+        self.units, self.passes = [], Passes(runtime.device)
         for name, module in {**self.blocks, "the task": self.root}.items():
             self._fill(module, meta, values)
-            self.units.append(Unit(name, module, mesh, is_root=module is self.root))
+            self.units.append(
+                Unit(name, module, mesh, None if module is self.root else self.passes)
+            )
         for part in self.root.modules():
             # transformers would see this mark, and wait for all ranks at each token it generates.
             vars(part).pop("_is_fsdp_managed_module", None)
         self.root.to(runtime.device)  # for modules that move more than their weights and buffers
+        for unit in self.units:
+            unit.restore_attachments()  # which that would have dropped
         self.roll_call = RollCall(self.units, mesh, runtime)
         self._holders = 0  # of the root's weights
         self._gather_on_demand()
@@ -106,7 +111,7 @@ class ShardedTask:
                 if value.shape != tensor.shape:  # FSDP reads only this rank's rows
                     rows, value = value, value.new_empty(tensor.shape)
                     own_rows(value, self.mesh).copy_(rows)
-                meta.put({tensor: value})
+                meta.replace({tensor: value})
             elif not is_sharded(tensor):
                 # New memory: writing to a tensor that is mapped from a file would keep a copy.
                 is_received = can_broadcast(tensor) and not runtime.is_main

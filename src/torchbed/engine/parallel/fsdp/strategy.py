@@ -99,7 +99,8 @@ class FSDP(MultiRank):
 
         # The zero leads every rank's backward pass through the root, which ends FSDP's step.
         zero = torch.zeros((), device=runtime.device, requires_grad=True)
-        output, zero = self.sharded.run(lambda: (own_step(), zero * 0))
+        with self.sharded.passes.recording():
+            output, zero = self.sharded.run(lambda: (own_step(), zero * 0))
         self._zeros, self._is_borrowing = [zero], False
         return output
 
@@ -107,6 +108,7 @@ class FSDP(MultiRank):
         self, loss: Tensor | None, result: StepResult, micro_batch: MicroBatch
     ) -> tuple[Tensor, StepResult]:
         loss, pooled = super().end_forward(loss, result, micro_batch)
+        loss = sum(self.sharded.passes.take_zeros(loss), loss)
         return loss / self.runtime.world_size, pooled  # the reductions are sums
 
     def start_evaluation(self) -> None:

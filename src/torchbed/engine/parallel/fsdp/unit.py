@@ -1,5 +1,6 @@
 """A unit: the weights that FSDP gathers together, for one module's forward pass."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from torch.distributed.fsdp import fully_shard
 
 from torchbed.engine.containers import leaves, map_leaves
 from torchbed.engine.modules import inside_out
+from torchbed.engine.parallel.fsdp.passes import Passes, next_number
+from torchbed.engine.replaced import Attachments, retire, run_hooks
 from torchbed.engine.shards import is_sharded, local, own_rows, rows_per_rank
 from torchbed.utils.errors import UsageError
 from torchbed.utils.text import list_some
@@ -22,8 +25,9 @@ def can_shard(parameter: Tensor) -> bool:
 class Unit:
     """During its module's pass, FSDP replaces each parameter with a whole copy."""
 
-    def __init__(self, name: str, module: Any, mesh: Any, is_root: bool) -> None:
-        self.name, self.module, self.mesh = name, module, mesh
+    def __init__(self, name: str, module: Any, mesh: Any, passes: Passes | None) -> None:
+        """The root has no `passes`."""
+        self.name, self.module, self.mesh, self._passes = name, module, mesh, passes
         self.finds_unused = False
         self.used: set[Tensor] = set()  # the parameters that this rank has gradients for
         places: dict[Tensor, tuple[nn.Module, str]] = {}  # in the order of FSDP's buffers
@@ -34,15 +38,24 @@ class Unit:
                     places.setdefault(parameter, (part, attribute))
         ignored = {each for each in module.parameters() if not can_shard(each)}
         # The root's backward pass is next, so it stays whole until then.
-        fully_shard(module, mesh=mesh, ignored_params=ignored, reshard_after_forward=not is_root)
+        fully_shard(module, mesh=mesh, ignored_params=ignored, reshard_after_forward=bool(passes))
+        self._attachments = [*map(Attachments.of, places)]
+        for old in places:
+            retire(old)
         self._places = list(places.values())
         self.parameters = self._present()
         self._copies: list[tuple[Tensor, Tensor]] = []  # each with an alias of FSDP's memory
         self._watched: set[Tensor] = set()
         self._is_layout_checked = False
+        self._start = 0  # of the present pass
+        self._were_trained: list[bool] = []  # the copies, at that time
         # Both run while the copies are in place.
         module.register_forward_pre_hook(torch.compiler.disable(self._before_forward))
         module.register_forward_hook(torch.compiler.disable(self._after_forward), prepend=True)
+
+    def restore_attachments(self) -> None:
+        for parameter, attachments in zip(self.parameters, self._attachments, strict=True):
+            attachments.put_on(parameter)
 
     def trained(self) -> list[Tensor]:
         return [each for each in self.parameters if each.requires_grad]
@@ -99,17 +112,28 @@ class Unit:
     def _before_forward(self, module: nn.Module, args: Any) -> None:
         if not self._copies:  # FSDP keeps them, and only frees their memory
             self._copies = [(copy, copy.data) for copy in self._present()]
+            for (copy, _), attachments in zip(self._copies, self._attachments, strict=True):
+                vars(copy).update(attachments.attributes)
+        self._watch_gradients()
+        self._start = next_number()
+
+    def _watch_gradients(self) -> None:
+        self._were_trained = [copy.requires_grad for copy, _ in self._copies]
         for parameter, (copy, _) in zip(self.parameters, self._copies, strict=True):
             if copy.requires_grad and parameter not in self._watched:
                 self._watched.add(parameter)
+                copy.register_hook(partial(run_hooks, parameter))
                 copy.register_post_accumulate_grad_hook(lambda _, p=parameter: self.used.add(p))
 
     def _after_forward(self, module: nn.Module, args: Any, output: Any) -> Any:
         self._keep_changes()
+        self._keep_freezing()
         tensors = [each for each in leaves(output) if isinstance(each, Tensor)]
         if any(map(_is_borrowed, tensors)):
             output = map_leaves(lambda x: x.clone() if _is_borrowed(x) else x, output)
             tensors = [each for each in leaves(output) if isinstance(each, Tensor)]
+        if self._passes:
+            tensors += self._passes.end(module, self._start)
         if self.finds_unused and (tracked := [each for each in tensors if each.requires_grad]):
             register_multi_grad_hook(tracked, self._start_from_zeros, mode="any")
         return output
@@ -123,6 +147,13 @@ class Unit:
             if copy.data_ptr() != memory.data_ptr():  # it has assigned to `.data`
                 copy.data = memory.copy_(copy)
             local(parameter).copy_(own_rows(memory, self.mesh))
+
+    def _keep_freezing(self) -> None:
+        """Likewise for a pass that freezes or unfreezes weights."""
+        if (trained := [copy.requires_grad for copy, _ in self._copies]) != self._were_trained:
+            for parameter, is_trained in zip(self.parameters, trained, strict=True):
+                parameter.requires_grad_(is_trained)
+            self._watch_gradients()
 
     def _start_from_zeros(self, _: Any) -> None:
         for copy, _ in self._copies:
