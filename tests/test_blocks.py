@@ -154,7 +154,7 @@ def with_change(change):
 
 
 def test_initialising_outside_reset_parameters_is_reported(caplog):
-    filled(Tied), filled(torchvision.models.AlexNet), filled(lambda: nn.LSTM(2, 2))
+    filled(Tied), filled(lambda: nn.LSTM(2, 2)), filled(lambda: encoder(2))
     assert not caplog.text
     filled(with_change(lambda net: nn.init.zeros_(net.layers[1].linear1.weight)))
     assert "initialises layers.1.linear1.weight in a way" in caplog.text

@@ -30,7 +30,7 @@ from torchbed.callbacks.ema import EMA
 from torchbed.callbacks.model_checkpoint import ModelCheckpoint
 from torchbed.engine import Callback, Data, UsageError, checkpoints
 from torchbed.engine.checkpoints import tagged_json
-from torchbed.engine.shards import whole
+from torchbed.engine.shards import local, whole
 from torchbed.utils.errors import Interrupted, SystemFault
 
 ADAM = lambda net: torch.optim.Adam(net.parameters(), 0.05, fused=True)  # noqa: E731
@@ -161,7 +161,7 @@ def rewrite(path, change):
             lambda run: rewrite(best_shard(run), lambda x: x[:-4] + b"four"),
             "damaged: .*shard-00003",
         ),
-        (lambda run: best_shard(run).unlink(), "damaged: .*shard-00003"),
+        (lambda run: best_shard(run).unlink(), "lacks its shard .*shard-00003"),
         (lambda run: shutil.rmtree(run / "checkpoints/shards"), "Copy that folder with it"),
         (lambda run: rewrite(run / "checkpoints/best.ckpt", lambda x: x[:999]), "damaged.*intact"),
         (
@@ -305,3 +305,28 @@ def fit_apart(folder):
 def test_a_folder_that_the_ranks_dont_share_is_refused(tmp_path):
     on_ranks(2, fit_apart, tmp_path)
     assert not list(tmp_path.rglob("*.ckpt"))
+
+
+def keep_weights(folder):
+    class Keeping(Callback):
+        def __init__(self, kept):
+            self.kept = kept
+
+        def on_step_end(self, context):
+            self.state = [self.kept(x.detach()).clone() for x in context.task.parameters()]
+
+        def state_dict(self):
+            return {"weights": getattr(self, "state", [])}
+
+    def fit(kept):
+        options = {"callbacks": [Keeping(kept)], "folder": folder / kept.__name__}
+        trainer(strategy="fsdp", max_steps=1).fit(Toy(), Data(train=points()), **options)
+
+    fit(whole)
+    with pytest.raises(UsageError, match="callback/Keeping holds each rank's rows"):
+        fit(local)
+
+
+def test_a_callback_that_keeps_its_own_rows_is_refused(tmp_path):
+    on_ranks(2, keep_weights, tmp_path)
+    assert checkpoint_of(tmp_path / "whole")["global_step"] == 1

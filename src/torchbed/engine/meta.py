@@ -31,6 +31,10 @@ class MetaInit:
             if tensor.is_meta:
                 self._names.setdefault(tensor, []).append(name)
         self._unset: list[list[str]] = []
+        # torch counts the writes to a tensor, also on the meta device.
+        self._writes: dict[Tensor, int] = {
+            x: x._version for x in self._names if isinstance(x, nn.Parameter)
+        }
         self._unlike: list[list[str]] = []  # written to more often when built than when reset
 
     def fill(self) -> None:
@@ -45,13 +49,13 @@ class MetaInit:
                 continue
             left -= set(own)
             self._put({each: _unset_like(each) for each in own})
-            writes = {each: each._version + self._present(each)._version for each in own}
+            due = {x: self._present(x)._version + self._writes[x] for x in own if x in self._writes}
             # An outer part's method may reach into any block, but only this one is real.
             with rng.isolated(rng.derive(self.seed, "meta", name)), torch.no_grad():
                 for reset, tensors in resets:
                     if not tensors.isdisjoint(own):
                         reset()
-            self._unlike += [self._names[x] for x in own if self._lacks_writes(x, writes[x])]
+            self._unlike += [self._names[x] for x in due if self._present(x)._version < due[x]]
             values = {each: self._take(each) for each in own}
             self._put({each: each for each in own})
             while values:
@@ -101,10 +105,6 @@ class MetaInit:
             self._unset.append(self._names[meta])
             value.zero_()
         return value
-
-    def _lacks_writes(self, meta: Tensor, expected: int) -> bool:
-        """torch counts the writes to a tensor, also on the meta device."""
-        return isinstance(meta, nn.Parameter) and self._present(meta)._version < expected
 
     def _present(self, meta: Tensor) -> Tensor:
         return getattr(*self._place(self._names[meta][0]))

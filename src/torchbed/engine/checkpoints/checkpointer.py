@@ -12,7 +12,7 @@ from torchbed.engine.checkpoints import files, names, shard_folders, sharded
 from torchbed.engine.checkpoints.background import BackgroundWriter
 from torchbed.engine.checkpoints.files import Checkpoint
 from torchbed.engine.checkpoints.parts import ProgressState, TaskState
-from torchbed.engine.checkpoints.resharding import fetch_own
+from torchbed.engine.checkpoints.resharding import fetch_own, refuse_plain_rows
 from torchbed.engine.checkpoints.weights import progress_of
 from torchbed.engine.containers import on_host, without_numpy
 from torchbed.engine.contracts import Context, Progress
@@ -162,6 +162,8 @@ class Checkpointer:
         if not runtime.is_main and self._mesh is None:
             return {}
         state = _states_of(self.shared)
+        if self._mesh is not None:
+            refuse_plain_rows(state, task, runtime)
         checkpoint = {
             "format_version": (files if self._mesh is None else sharded).FORMAT_VERSION,
             "revision": files.REVISION,

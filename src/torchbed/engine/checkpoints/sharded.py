@@ -72,7 +72,9 @@ def open_index(path: Path, index: dict[str, Any]) -> dict[str, Any]:
         raise _no_shards(path, folder)
     present = {each.name: each.stat().st_size for each in folder.glob("*.safetensors")}
     for name in sorted(present | files):
-        if name not in files or present.get(name) != files[name]["bytes"]:
+        if name not in present:
+            raise UsageError(f"{path} lacks its shard {folder / name}. Copy that folder again.")
+        if name not in files or present[name] != files[name]["bytes"]:
             raise _damaged(path, folder / name)
     return tagged_json.decode(index["checkpoint"], lambda x: Stored(path, folder, files, x))
 
