@@ -165,6 +165,21 @@ def test_a_meta_tensor_that_is_no_buffer_is_refused():
         filled(with_change(lambda net: setattr(net.norm, "table", torch.arange(3))))
 
 
+def test_a_random_buffer_that_no_checkpoint_holds_is_refused():
+    class Features(nn.Linear):
+        def __init__(self, persistent):
+            super().__init__(2, 2)
+            self.register_buffer("angles", torch.empty(3), persistent)
+
+        def reset_parameters(self):
+            super().reset_parameters()
+            self._buffers.get("angles", torch.empty(0)).normal_()
+
+    assert filled(lambda: stack(lambda: Features(True)))[0].angles.std() > 0
+    with pytest.raises(UsageError, match=r"random draw of 1\.angles.*persistent=True"):
+        filled(lambda: stack(lambda: Features(False)))
+
+
 def test_filling_keeps_a_parameters_attributes_and_hooks_and_retires_the_old_one():
     def mark(net):
         net.head.bias.decays, net.old = False, [net.head.bias]

@@ -30,12 +30,12 @@ class MetaInit:
         for name, tensor in (*named, *task.named_buffers(remove_duplicate=False)):
             if tensor.is_meta:
                 self._names.setdefault(tensor, []).append(name)
-        self._unset: list[list[str]] = []
+        self._unset: set[Tensor] = set()
         # torch counts the writes to a tensor, also on the meta device.
         self._writes: dict[Tensor, int] = {
             x: x._version for x in self._names if isinstance(x, nn.Parameter)
         }
-        self._unlike: list[list[str]] = []  # written to more often when built than when reset
+        self._unlike: set[Tensor] = set()  # written to more often when built than when reset
 
     def fill(self) -> None:
         self.replace(dict(self.values()))
@@ -43,21 +43,20 @@ class MetaInit:
     def values(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Each meta tensor with its value. Meanwhile the task stays on the meta device."""
         left = set(self._names)
-        resets = list(_resets(self.task)) if left else []
+        self._resets = list(_resets(self.task)) if left else []
+        unsaved = self._unsaved_buffers() if left else set()
         for name, part in {**self.blocks, "": self.task}.items():
             if not (own := [each for each in _tensors(part) if each in left]):
                 continue
             left -= set(own)
-            self._put({each: _unset_like(each) for each in own})
-            due = {x: self._present(x)._version + self._writes[x] for x in own if x in self._writes}
-            # An outer part's method may reach into any block, but only this one is real.
-            with rng.isolated(rng.derive(self.seed, "meta", name)), torch.no_grad():
-                for reset, tensors in resets:
-                    if not tensors.isdisjoint(own):
-                        reset()
-            self._unlike += [self._names[x] for x in due if self._present(x)._version < due[x]]
-            values = {each: self._take(each) for each in own}
-            self._put({each: each for each in own})
+            seed, checked = rng.derive(self.seed, "meta", name), [x for x in own if x in unsaved]
+            other = self._draw(own, rng.derive(seed, "other")) if checked else {}
+            values = self._draw(own, seed)
+            if random := [self._names[x][0] for x in checked if not values[x].equal(other[x])]:
+                raise UsageError(
+                    f"Loading couldn't repeat the random draw of {list_some(random)}, which no "
+                    "checkpoint holds. On the meta device, register it with persistent=True."
+                )
             while values:
                 yield values.popitem()
 
@@ -70,8 +69,9 @@ class MetaInit:
     def check_set(self, loaded: Collection[str]) -> None:
         """`loaded` names what a checkpoint supplies."""
 
-        def left(tensors: list[list[str]]) -> list[str]:
-            return [names[0] for names in tensors if not any(n in loaded for n in names)]
+        def left(tensors: set[Tensor]) -> list[str]:
+            found = [names for each, names in self._names.items() if each in tensors]
+            return [names[0] for names in found if not any(name in loaded for name in names)]
 
         if unset := left(self._unset):
             raise UsageError(
@@ -90,6 +90,28 @@ class MetaInit:
                 list_some(unlike),
             )
 
+    def _unsaved_buffers(self) -> set[Tensor]:
+        """One of each kind, since checking one draws its block twice."""
+        saved, kinds = self.task.state_dict().keys(), {}
+        for tensor, names in self._names.items():
+            if saved.isdisjoint(names):
+                owner, attribute = self._place(names[0])
+                kinds[type(owner), attribute] = tensor
+        return set(kinds.values())
+
+    def _draw(self, own: list[Tensor], seed: int) -> dict[Tensor, Tensor]:
+        self._put({each: _unset_like(each) for each in own})
+        due = {x: self._present(x)._version + self._writes[x] for x in own if x in self._writes}
+        # An outer part's method may reach into any block, but only this one is real.
+        with rng.isolated(seed), torch.no_grad():
+            for reset, tensors in self._resets:
+                if not tensors.isdisjoint(own):
+                    reset()
+        self._unlike |= {x for x in due if self._present(x)._version < due[x]}
+        values = {each: self._take(each) for each in own}
+        self._put({each: each for each in own})
+        return values
+
     def _put(self, values: Mapping[Tensor, Tensor]) -> None:
         for meta, value in values.items():
             if isinstance(meta, nn.Parameter) and value is not meta:
@@ -102,7 +124,7 @@ class MetaInit:
         value = self._present(meta).detach()
         is_float = value.is_floating_point() or value.is_complex()
         if value.numel() and (value.isnan().any() if is_float else _bytes(value).eq(_UNSET).all()):
-            self._unset.append(self._names[meta])
+            self._unset.add(meta)
             value.zero_()
         return value
 
