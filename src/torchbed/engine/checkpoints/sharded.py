@@ -172,6 +172,8 @@ def _save(tensors: dict[str, Tensor], folder: Path, parts: dict[str, int], group
     # With a second thread, the writer would lose that thread's errors.
     writer = dcp.HuggingFaceStorageWriter(str(folder), parts, thread_count=1, save_distributed=True)
     writer.per_thread_copy_ahead = 0  # or a background save opens the first GPU from every rank
+    # torch 2.9 warns of its own writer. Not `catch_warnings`, which isn't safe in a thread.
+    warnings.filterwarnings("ignore", "TypedStorage", module="torch.distributed.checkpoint")
     try:
         dcp.save(tensors, storage_writer=writer, planner=Planner(), process_group=group)
     except dcp.CheckpointException as failed:
