@@ -99,7 +99,8 @@ HAS_GPU = torch.cuda.is_available()
 
 class Check(Callback):
     def on_fit_start(self, context):
-        print("CUDA can start:", not torch.cuda._is_in_bad_fork(), flush=True)
+        # One string, or the ranks' words mix.
+        print(f"CUDA can start: {not torch.cuda._is_in_bad_fork()}", flush=True)
 """
 
 
