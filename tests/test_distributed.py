@@ -163,6 +163,22 @@ def test_a_loader_that_is_not_sharded_gets_a_warning():
     assert not on_ranks(2, warnings_about, True)[0]
 
 
+def unfreeze_within_a_step():
+    class Thawing(Toy):
+        def training_step(self, batch):
+            next(self.parameters()).requires_grad_(self.progress.step > 0)
+            return super().training_step(batch)
+
+    next((task := Thawing()).parameters()).requires_grad_(False)
+    with pytest.raises(UsageError) as caught:
+        trainer().fit(task, Data(points()))
+    return str(caught.value)
+
+
+def test_unfreezing_within_a_step_is_refused():
+    assert all("can't unfreeze weights" in x for x in on_ranks(2, unfreeze_within_a_step))
+
+
 def train_with_spare_layer(find_unused):
     task = Toy()
     task.net[0].spare = nn.Linear(1, 1)

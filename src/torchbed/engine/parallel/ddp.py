@@ -70,11 +70,18 @@ class DDP(MultiRank):
         if objective not in self._wrappers or self._wrappers[objective][0] != trained:
             self._wrappers[objective] = trained, self._wrap()
         self._wrapper = self._wrappers[objective][1]
+        # An objective freezes the others' parameters, and no optimizer steps those.
+        self._frozen = [] if objective else [x for x in self._parameters if not x.requires_grad]
 
     @contextmanager
     def sync_gradients(self, enabled: bool) -> Iterator[None]:
         with NO_CONTEXT if enabled else self._wrapper.no_sync():
             yield
+        if any(each.requires_grad and each.grad is not None for each in self._frozen):
+            raise UsageError(
+                "Under DDP, training_step can't unfreeze weights: each rank would update them its "
+                "own way. Unfreeze them between steps, in a callback's on_step_end."
+            )
         if (source := self._shares.confirm()) is not None:
             # A step may change what no optimizer does, such as a teacher's weights or a queue.
             frozen = [parameter for parameter in self._parameters if not parameter.requires_grad]
