@@ -32,10 +32,11 @@ class MetaInit:
                 self._names.setdefault(tensor, []).append(name)
         self._unset: set[Tensor] = set()
         # torch counts the writes to a tensor, also on the meta device.
-        self._writes: dict[Tensor, int] = {
+        self._writes_when_built: dict[Tensor, int] = {
             x: x._version for x in self._names if isinstance(x, nn.Parameter)
         }
-        self._unlike: set[Tensor] = set()  # written to more often when built than when reset
+        self._init_lost: set[Tensor] = set()  # their constructors wrote more than the resets do
+        self._resets = list(_reset_methods(task)) if self._names else []
 
     def fill(self) -> None:
         self.replace(dict(self.values()))
@@ -43,13 +44,13 @@ class MetaInit:
     def values(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Each meta tensor with its value. Meanwhile the task stays on the meta device."""
         left = set(self._names)
-        self._resets = list(_resets(self.task)) if left else []
         unsaved = self._unsaved_buffers() if left else set()
         for name, part in {**self.blocks, "": self.task}.items():
             if not (own := [each for each in _tensors(part) if each in left]):
                 continue
             left -= set(own)
             seed, checked = rng.derive(self.seed, "meta", name), [x for x in own if x in unsaved]
+            # A buffer that changes with the seed is random.
             other = self._draw(own, rng.derive(seed, "other")) if checked else {}
             values = self._draw(own, seed)
             if random := [self._names[x][0] for x in checked if not values[x].equal(other[x])]:
@@ -69,11 +70,11 @@ class MetaInit:
     def check_set(self, loaded: Collection[str]) -> None:
         """`loaded` names what a checkpoint supplies."""
 
-        def left(tensors: set[Tensor]) -> list[str]:
+        def not_loaded(tensors: set[Tensor]) -> list[str]:
             found = [names for each, names in self._names.items() if each in tensors]
             return [names[0] for names in found if not any(name in loaded for name in names)]
 
-        if unset := left(self._unset):
+        if unset := not_loaded(self._unset):
             raise UsageError(
                 f"Nothing gives values to {list_some(unset)}, built on the meta device. Set them "
                 "in their module's reset_parameters method."
@@ -83,11 +84,11 @@ class MetaInit:
                 f"Nothing gives values to {list_some(plain)}, built on the meta device. Make them "
                 "buffers, and set them in their module's reset_parameters method."
             )
-        if unlike := left(self._unlike):
+        if lost := not_loaded(self._init_lost):
             log.warning(
                 "A constructor initialises %s in a way that no reset_parameters method repeats. "
                 "On the meta device that has no effect: move it into such a method.",
-                list_some(unlike),
+                list_some(lost),
             )
 
     def _unsaved_buffers(self) -> set[Tensor]:
@@ -101,13 +102,14 @@ class MetaInit:
 
     def _draw(self, own: list[Tensor], seed: int) -> dict[Tensor, Tensor]:
         self._put({each: _unset_like(each) for each in own})
-        due = {x: self._present(x)._version + self._writes[x] for x in own if x in self._writes}
+        writes = self._writes_when_built
+        expected = {x: self._present(x)._version + writes[x] for x in own if x in writes}
         # An outer part's method may reach into any block, but only this one is real.
         with rng.isolated(seed), torch.no_grad():
             for reset, tensors in self._resets:
                 if not tensors.isdisjoint(own):
                     reset()
-        self._unlike |= {x for x in due if self._present(x)._version < due[x]}
+        self._init_lost |= {x for x in expected if self._present(x)._version < expected[x]}
         values = {each: self._take(each) for each in own}
         self._put({each: each for each in own})
         return values
@@ -136,7 +138,7 @@ class MetaInit:
         return self.task.get_submodule(owner), attribute
 
 
-def _resets(task: nn.Module) -> Iterator[tuple[Any, set[Tensor]]]:
+def _reset_methods(task: nn.Module) -> Iterator[tuple[Any, set[Tensor]]]:
     """The parts' methods, in the order in which their constructors would end."""
     for part in inside_out(task):
         # torch's attention and transformer have the second name.

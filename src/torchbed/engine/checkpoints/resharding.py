@@ -40,7 +40,7 @@ def refuse_plain_rows(states: Mapping[str, Any], task: nn.Module, ranks: Ranks) 
     """A plain tensor is saved from the main rank, so every rank would continue with its rows."""
     shapes = {local(x).shape for x in task.parameters() if is_sharded(x) and x.ndim > 1}
     sums = {
-        (name, index): repr(x.detach().abs().sum().item())
+        (name, index): repr(x.detach().abs().sum().item())  # as text, NaN equals NaN
         for name, state in states.items()
         if name.startswith(("callback/", "optimizer/"))
         for index, x in enumerate(leaves(state))

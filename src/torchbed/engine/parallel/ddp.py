@@ -70,7 +70,7 @@ class DDP(MultiRank):
         if objective not in self._wrappers or self._wrappers[objective][0] != trained:
             self._wrappers[objective] = trained, self._wrap()
         self._wrapper = self._wrappers[objective][1]
-        # An objective freezes the others' parameters, and no optimizer steps those.
+        # With several objectives, a step may unfreeze another's weights, which aren't stepped.
         self._frozen = [] if objective else [x for x in self._parameters if not x.requires_grad]
 
     @contextmanager

@@ -47,15 +47,13 @@ class ShardedTask:
         self.units, self.passes = [], Passes(runtime.device)
         for name, module in {**self.blocks, "the task": self.root}.items():
             self._fill(module, meta, values)
-            self.units.append(
-                Unit(name, module, mesh, None if module is self.root else self.passes)
-            )
+            self.units.append(Unit(name, module, mesh, self.passes, is_root=module is self.root))
         for part in self.root.modules():
             # transformers would see this mark, and wait for all ranks at each token it generates.
             vars(part).pop("_is_fsdp_managed_module", None)
         self.root.to(runtime.device)  # for modules that move more than their weights and buffers
         for unit in self.units:
-            unit.restore_attachments()  # which that would have dropped
+            unit.restore_attachments()  # only now, since `to` drops them
         self.roll_call = RollCall(self.units, mesh, runtime)
         self._holders = 0  # of the root's weights
         self._gather_on_demand()

@@ -25,10 +25,9 @@ def can_shard(parameter: Tensor) -> bool:
 class Unit:
     """During its module's pass, FSDP replaces each parameter with a whole copy."""
 
-    def __init__(self, name: str, module: Any, mesh: Any, passes: Passes | None) -> None:
-        """The root has no `passes`."""
+    def __init__(self, name: str, module: Any, mesh: Any, passes: Passes, is_root: bool) -> None:
         self.name, self.module, self.mesh, self._passes = name, module, mesh, passes
-        self.finds_unused = False
+        self._is_root, self.finds_unused = is_root, False
         self.used: set[Tensor] = set()  # the parameters that this rank has gradients for
         places: dict[Tensor, tuple[nn.Module, str]] = {}  # in the order of FSDP's buffers
         for part in inside_out(module):
@@ -38,7 +37,7 @@ class Unit:
                     places.setdefault(parameter, (part, attribute))
         ignored = {each for each in module.parameters() if not can_shard(each)}
         # The root's backward pass is next, so it stays whole until then.
-        fully_shard(module, mesh=mesh, ignored_params=ignored, reshard_after_forward=bool(passes))
+        fully_shard(module, mesh=mesh, ignored_params=ignored, reshard_after_forward=not is_root)
         self._attachments = [*map(Attachments.of, places)]
         for old in places:
             retire(old)
@@ -47,8 +46,8 @@ class Unit:
         self._copies: list[tuple[Tensor, Tensor]] = []  # each with an alias of FSDP's memory
         self._watched: set[Tensor] = set()
         self._is_layout_checked = False
-        self._start = 0  # of the present pass
-        self._were_trained: list[bool] = []  # the copies, at that time
+        self._start = 0  # autograd's sequence number when the present pass began
+        self._were_trained: list[bool] = []  # the copies' `requires_grad` at that time
         # Both run while the copies are in place.
         module.register_forward_pre_hook(torch.compiler.disable(self._before_forward))
         module.register_forward_hook(torch.compiler.disable(self._after_forward), prepend=True)
@@ -132,7 +131,7 @@ class Unit:
         if any(map(_is_borrowed, tensors)):
             output = map_leaves(lambda x: x.clone() if _is_borrowed(x) else x, output)
             tensors = [each for each in leaves(output) if isinstance(each, Tensor)]
-        if self._passes:
+        if not self._is_root:
             tensors += self._passes.end(module, self._start)
         if self.finds_unused and (tracked := [each for each in tensors if each.requires_grad]):
             register_multi_grad_hook(tracked, self._start_from_zeros, mode="any")
@@ -149,7 +148,7 @@ class Unit:
             local(parameter).copy_(own_rows(memory, self.mesh))
 
     def _keep_freezing(self) -> None:
-        """Likewise for a pass that freezes or unfreezes weights."""
+        """A pass that freezes or unfreezes weights does so only to their copies."""
         if (trained := [copy.requires_grad for copy, _ in self._copies]) != self._were_trained:
             for parameter, is_trained in zip(self.parameters, trained, strict=True):
                 parameter.requires_grad_(is_trained)
