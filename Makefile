@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
-TESTED := ".[dev,optuna,joblib,submitit,mlflow,wandb,huggingface]"
+TESTED := ".[dev,optuna,joblib,submitit,mlflow,wandb,huggingface,timm,onnx]"
 FLOORS := .venv-floors
 
 .PHONY: train test test-all test-floors lint bench rename

@@ -20,7 +20,8 @@ tags: [] # labels for the trackers
 seed: null # null draws one and records it
 test: true # test the best checkpoint after training
 ckpt_path: null # a run folder or checkpoint to continue
-weights_path: null # a run folder or checkpoint whose weights start a new run
+weights_path: null # a run, checkpoint, state dict or .safetensors file that starts a new run
+weights_prefix: null # FILE:MODEL, as in teacher:net.backbone; null finds the one that fits
 optimized_metric: auto # picks the best checkpoint and ranks sweeps; auto: val/acc, else val/loss
 trusted_targets: # what a stored config may call
   - torchbed

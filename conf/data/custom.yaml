@@ -6,6 +6,9 @@ test: null # like val; null: no test
 num_classes: null # null reads it from the labels
 val_fraction: 0.1 # 0: no validation
 split_seed: 0 # chooses the held-out samples, whatever the run's seed
+folds: null # how many folds there are; null: 5
+fold: null # validates on this fold, counted from 0, in place of val_fraction
+balanced: null # true draws each class equally often, with replacement
 batch_size: 64 # of all processes together
 drop_last: null # true leaves out a last training batch that is short
 num_workers: 0 # processes that load; never changes a result

@@ -12,6 +12,7 @@ net:
   _partial_: true # called later, with input_shape and num_classes if it takes them
 
 label_smoothing: 0.0 # of the training loss
+class_weights: null # of the training loss: balanced, a list, or by name: {cat: 2}
 scheduler_interval: auto # step or epoch; auto: step if the scheduler plainly counts updates
 scheduler_monitor: null # for plateau; null: the validation loss, else the training loss
 decay_norms_and_biases: true # false keeps weight decay off them

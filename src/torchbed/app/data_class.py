@@ -1,7 +1,10 @@
 """A run's data class, which says how new inputs are preprocessed without any data being built."""
 
+import inspect
 import logging
+from typing import Any
 
+from torchbed.app.config.build import build
 from torchbed.app.config.signatures import locate
 from torchbed.app.config.values import Config
 from torchbed.data.images import ImageData
@@ -26,3 +29,14 @@ def data_class(config: Config, spec: Spec) -> type[Data]:
         )
         return ImageData
     return kind
+
+
+def call_with_keys(method: Any, config: Config, *arguments: Any) -> Any:
+    """Calls a class method of the data. Its further parameters get the keys of their names."""
+    further = list(inspect.signature(method).parameters.values())[len(arguments) :]
+    keys = {
+        each.name: config["data"].get(each.name)
+        for each in further
+        if each.name in config["data"] or each.default is ...  # it wants to hear of a null too
+    }
+    return method(*arguments, **build({"data": keys})["data"])

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 from torchbed.app.experiment import Experiment, enabled
 from torchbed.app.run.plan import Plan
 from torchbed.utils.errors import UsageError
+from torchbed.utils.hints import Positive
 from torchbed.utils.monitor import describe_drift
 from torchbed.utils.roles import Role
 from torchbed.utils.runs import Run, run_folder_of
@@ -20,12 +21,16 @@ log = logging.getLogger(__name__)
 class Evaluation(Experiment):
     mode: Literal["test", "validate", "predict", "export"]
     input: Annotated[str | None, Role.INPUT_PATH]
+    export_format: Literal["pt2", "onnx"] = "pt2"
+    export_shape: list[Positive] | None = None
 
     def run(self, plan: Plan) -> dict[str, Any]:
         from torchbed.engine import checkpoints
 
         if self.input and self.mode != "predict":
             raise UsageError(f"input={self.input} goes with mode=predict.")
+        if (self.export_format != "pt2" or self.export_shape) and self.mode != "export":
+            raise UsageError("export_format and export_shape go with mode=export.")
         assert plan.checkpoint
         saved = checkpoints.read(plan.checkpoint, lazily=True)
         result = {"mode": self.mode, "global_step": saved["global_step"]}
@@ -36,9 +41,10 @@ class Evaluation(Experiment):
         if self.mode == "export":
             from torchbed.app.export import export
 
-            return result | export(self.model, plan)
+            return result | export(self.model, plan, self.export_format, self.export_shape)
         score = self.trainer.test if self.mode == "test" else self.trainer.validate
-        metrics = score(self.model, self.data, plan.checkpoint, enabled(self.callbacks))
+        callbacks = enabled(self.callbacks)
+        metrics = score(self.model, self.data, plan.checkpoint, callbacks, plan.folder)
         _compare_with_run(plan.checkpoint, saved["global_step"], metrics)
         return result | {"metrics": metrics}
 

@@ -29,6 +29,7 @@ class Experiment:
     test: Annotated[bool, Role.SCORING]
     ckpt_path: Annotated[str | None, Role.PATH]  # in a branch, its source, which may be gone
     weights_path: Annotated[str | None, Role.INPUT_PATH, Role.PRETRAINED, ACTS_AT_START]
+    weights_prefix: Annotated[str | None, ACTS_AT_START] = None
     optimized_metric: Annotated[str | None, DECIDES_SCORES]
     trusted_targets: Annotated[list[str], Role.NEUTRAL]
 
@@ -57,6 +58,7 @@ class Experiment:
             seed=self.seed,
             ckpt_path=plan.checkpoint,
             weights_path=self.weights_path,
+            weights_prefix=self.weights_prefix,
             test=self.test,
             config=stored_form(plan.config),
         )

@@ -12,6 +12,7 @@ from rich.text import Text
 
 from torchbed.engine import Callback, Context, Role
 from torchbed.utils.hints import Amount
+from torchbed.utils.monitor import without_matrices
 from torchbed.utils.terminal import ERASE_LINE, for_terminal, in_notebook
 from torchbed.utils.text import printable
 
@@ -159,4 +160,4 @@ def _training_names(context: Context, of_step: bool) -> list[str]:
 
 
 def _validation_names(context: Context) -> list[str]:
-    return [name for name in context.metrics if name.startswith("val/")]
+    return without_matrices([name for name in context.metrics if name.startswith("val/")])

@@ -1,11 +1,14 @@
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Annotated, Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
-from torchbed.data.samples import UNLABELLED, inputs_and_labels
+from torchbed.data.balance import balance
+from torchbed.data.folds import Fold, Folds, count_folds, hold_out_fold
+from torchbed.data.samples import UNLABELLED, class_of_each, inputs_and_labels
 from torchbed.data.splits import hold_out, hold_out_computed
 from torchbed.engine import Data, Fixed, Role, Spec, UsageError
 from torchbed.engine.contracts.data import Sharded
@@ -13,6 +16,7 @@ from torchbed.engine.feeds import is_map_style, peek_at, permutation
 from torchbed.engine.feeds.order import checked_weights
 from torchbed.engine.runtime import Ranks
 from torchbed.utils.hints import Count, Fraction, Positive
+from torchbed.utils.roles import PLACES_SAMPLES
 from torchbed.utils.text import printable, show
 
 log = logging.getLogger(__name__)
@@ -23,6 +27,8 @@ DEFINES_THE_TASK = Fixed("the weights and the scores rest on it")
 
 class Custom(Data):
     """Any `Dataset` or loader. The input shape and the classes are read from the samples."""
+
+    _balanced = False
 
     def __init__(
         self,
@@ -43,6 +49,9 @@ class Custom(Data):
         input_keys: Annotated[Sequence[str | int] | None, DEFINES_THE_TASK] = None,
         label_key: Annotated[str | int | None, DEFINES_THE_TASK] = None,
         ignore_index: Annotated[int | None, DEFINES_THE_TASK] = None,
+        balanced: Annotated[bool | None, PLACES_SAMPLES] = None,
+        folds: Folds = None,
+        fold: Fold = None,
     ) -> None:
         if train is None:
             raise UsageError(
@@ -63,11 +72,29 @@ class Custom(Data):
             raise UsageError("data.train is empty. Check its arguments.")
         self._split = val_fraction, split_seed, "data.val_fraction"
         self._split_spec: Spec = {}
-        if val is None and val_fraction and is_map_style(train):
+        self._balanced = bool(balanced)
+        if balanced and sample_weights is not None:
+            raise UsageError("data.balanced and data.sample_weights both set the draw. Keep one.")
+        kept = None
+        if folds := count_folds(folds, fold):
+            kept = self._hold_out_fold(folds, fold or 0, split_seed)
+        elif val is None and val_fraction and is_map_style(train):
             is_computed = len(train) > permutation.LARGEST_STORED and sample_weights is None
             kept = self._hold_out(is_computed)
-            if sample_weights is not None:
-                self.sample_weights = checked_weights(sample_weights, len(train))[kept]
+        if kept is not None and sample_weights is not None:
+            self.sample_weights = checked_weights(sample_weights, len(train))[kept]
+
+    def _hold_out_fold(self, folds: int, fold: int, seed: int) -> list[int]:
+        if self.val is not None:
+            raise UsageError(
+                "data.fold takes the validation from data.train. Put all samples outside the test "
+                "there, and set data.val=null."
+            )
+        if not is_map_style(self.whole):
+            raise UsageError("data.fold needs a Dataset with a length as data.train.")
+        sides = hold_out_fold(len(self.whole), folds, fold, seed, self._each_label)
+        self.train, self.val = (Subset(self.whole, indices.tolist()) for indices in sides)
+        return self.train.indices
 
     def _hold_out(self, is_computed: bool) -> Any:
         """Sets both splits, and returns the indices of the training split."""
@@ -90,6 +117,11 @@ class Custom(Data):
                     f"data.{name}={show(value)}, but the checkpoint was trained with "
                     f"{show(spec.get(name))}. Keep that, or start a new run with weights_path=..."
                 )
+        if "mean" in self.task_needs:
+            mean, std = self.task_needs["mean"], self.task_needs.get("std")
+            log.info("The network expects inputs normalised with mean %s and std %s.", mean, std)
+        if self._balanced or self.task_needs.get("class_counts"):
+            spec = self._balance(spec) | spec
         if "classes" not in spec:
             return spec
         for stage in ("train", "val", "test"):
@@ -102,6 +134,22 @@ class Custom(Data):
                         "the same classes, or use data=image_folder, which labels by name."
                     )
         return spec
+
+    def _balance(self, spec: Spec) -> Spec:
+        labels = self._each_label if is_map_style(self.whole) else None
+        if labels is None or not spec.get("num_classes"):
+            raise UsageError(
+                "Balancing needs a Dataset with one class for each sample as data.train. For "
+                "other data, give data.sample_weights or a list as model.class_weights."
+            )
+        if self.train is not self.whole:
+            labels = labels[list(self.train.indices)]
+        labels = labels.masked_fill(labels == spec.get("ignore_index", UNLABELLED), UNLABELLED)
+        return balance(self, labels, spec["num_classes"], self._balanced)
+
+    @cached_property
+    def _each_label(self) -> torch.Tensor | None:
+        return class_of_each(self.whole, lambda sample: self._parts(sample)[1])
 
     def _describe_all(self) -> Spec:
         """A sharded stream shows each rank other labels, and may show one no sample at all."""

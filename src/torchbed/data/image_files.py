@@ -48,6 +48,7 @@ class ImageFiles(BatchedDataset):
         self.paths, self.labels = paths, torch.tensor(labels, dtype=torch.long)
         self.shape, self.preprocess = shape, preprocess
         self.unreadable: list[str] = []  # files that were asked for, and left out
+        self.any_size = True  # whether `image` keeps each file's size
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -56,6 +57,11 @@ class ImageFiles(BatchedDataset):
         pixels = np.stack([decode(self.paths[index], self.shape) for index in indices.tolist()])
         images = torch.from_numpy(pixels).permute(0, 3, 1, 2)
         return self.preprocess(images, seeds), self.labels[indices]
+
+    def image(self, index: int) -> Tensor:
+        """For transforms."""
+        pixels = decode(self.paths[index], self.shape[:1] if self.any_size else self.shape)
+        return torch.from_numpy(pixels.copy()).permute(2, 0, 1)
 
 
 def read_unlabelled(location: str, shape: Sequence[int], preprocess: Preprocessing) -> ImageFiles:
@@ -133,7 +139,7 @@ def find_unreadable(paths: Sequence[str], shape: Sequence[int] | None) -> dict[s
 
 
 def decode(path: str, shape: Sequence[int] | None) -> np.ndarray:
-    """The image's middle as height x width x channels, in 8 bits."""
+    """The image's middle as height x width x channels, in 8 bits. All of it for [channels]."""
     try:
         if not os.path.isfile(path):
             raise OSError("it is a broken link or no regular file")
@@ -158,9 +164,9 @@ def _problem(path: str, shape: Sequence[int] | None) -> str | None:
     return None
 
 
-def _pixels(image: Image.Image, channels: int, height: int, width: int) -> np.ndarray:
-    side = max(height, width)
-    image.draft(None, (side, side))  # a large JPEG is decoded at a fraction of its size
+def _pixels(image: Image.Image, channels: int, height: int = 0, width: int = 0) -> np.ndarray:
+    if side := max(height, width):
+        image.draft(None, (side, side))  # a large JPEG is decoded at a fraction of its size
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith(("I", "F")):
         image = _to_8_bits(image)
@@ -170,8 +176,9 @@ def _pixels(image: Image.Image, channels: int, height: int, width: int) -> np.nd
     mode = "L" if channels == 1 else "RGB"
     if image.mode != mode:
         image = image.convert("RGB").convert(mode)
-    fitted = ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
-    return np.asarray(fitted).reshape(height, width, channels)
+    if side:
+        image = ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
+    return np.asarray(image).reshape(image.height, image.width, channels)
 
 
 def _to_8_bits(image: Image.Image) -> Image.Image:

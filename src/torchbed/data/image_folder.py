@@ -8,7 +8,10 @@ import re
 from collections import Counter
 from typing import Annotated
 
+import torch
+
 from torchbed.data import image_files as files
+from torchbed.data.folds import hold_out_fold
 from torchbed.data.images import ImageData
 from torchbed.engine import Role, Spec
 from torchbed.utils.errors import UsageError, suggest
@@ -28,6 +31,8 @@ CHECKED_AT_START = 20_000  # in a larger folder, a bad file shows when it is fir
 
 
 class ImageFolder(ImageData):
+    any_size = True
+
     def __init__(
         self,
         root: Annotated[str | None, Role.INPUT_PATH, Role.SCORING],
@@ -55,19 +60,23 @@ class ImageFolder(ImageData):
             )
         if not folders:
             splits["test"] = self._carve(splits["train"], self.test_fraction, "test")
-        if not splits.get("val"):
+        if self.image_options.folds:
+            splits["train"], splits["val"] = self._folded(splits["train"], splits.get("val", {}))
+        elif not splits.get("val"):
             splits["val"] = self._carve(splits["train"], self.val_fraction, "val")
         spec = self.describe(self.shape, classes, trained_on)
         self.train, self.val, self.test = (
             self._dataset(name, splits.get(name, {}), spec) for name in SPELLINGS
         )
         spec["files"] = self._fingerprint()
+        if self.image_options.eval_transform:  # an export needs one size to start from
+            spec["example_shape"] = list((self.test or self.val or self.train).image(0).shape)
         if trained_on and trained_on.get("files") != spec["files"]:
             log.warning("The training split holds other files than the run trained on.")
         sizes = [f"{len(getattr(self, name) or ()):,} {name}" for name in SPELLINGS]
         names = printable(", ".join(classes[:6])) + (", ..." if classes[6:] else "")
         log.info("%d classes (%s); %s images.", len(classes), names, ", ".join(sizes))
-        return spec
+        return self.complete_splits(spec)
 
     def _split_folders(self) -> dict[str, str]:
         """The folder of each split, or nothing where the classes lie directly in the root."""
@@ -142,6 +151,22 @@ class ImageFolder(ImageData):
             train[name] = [paths[index] for index in sorted(order[count:])]
         return carved
 
+    def _folded(self, train: ByClass, val: ByClass) -> tuple[ByClass, ByClass]:
+        """Divides the images of both anew, with one fold as the validation."""
+        names, options = sorted(train.keys() | val.keys()), self.image_options
+        pooled = [
+            (label, path)
+            for label, name in enumerate(names)
+            for path in (*train.get(name, ()), *val.get(name, ()))
+        ]
+        labels = torch.tensor([label for label, _ in pooled])
+        sides = hold_out_fold(len(pooled), options.folds, options.fold, self.split_seed, labels)
+        train, val = {}, {}
+        for split, indices in zip((train, val), sides, strict=True):
+            for label, path in map(pooled.__getitem__, indices.tolist()):
+                split.setdefault(names[label], []).append(path)
+        return train, val
+
     def _dataset(self, split: str, by_class: ByClass, spec: Spec) -> files.ImageFiles | None:
         labels = {name: label for label, name in enumerate(spec["classes"])}
         for name, paths in by_class.items():
@@ -153,7 +178,8 @@ class ImageFolder(ImageData):
         paths = [path for name in sorted(by_class) for path in by_class[name]]
         targets = [labels[name] for name in sorted(by_class) for _ in by_class[name]]
         preprocess = self.preprocessing(spec, training=split == "train")
-        return files.ImageFiles(paths, targets, self.shape, preprocess) if paths else None
+        shape = (3, *spec["input_shape"][1:])
+        return files.ImageFiles(paths, targets, shape, preprocess) if paths else None
 
     def _fingerprint(self) -> str:
         names = [path.removeprefix(self.root) for path in self.train.paths]

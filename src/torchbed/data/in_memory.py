@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from torchbed.data.folds import hold_out_fold
 from torchbed.data.images import ImageData, Preprocessing
 from torchbed.data.splits import hold_out
 from torchbed.engine import BatchedDataset, Spec
@@ -13,8 +14,10 @@ Labelled = tuple[Tensor, Tensor]  # 8-bit images (count, channels, height, width
 
 
 class ImageTensors(BatchedDataset):
-    def __init__(self, images: Tensor, labels: Tensor, preprocess: Preprocessing) -> None:
-        self.images, self.labels, self.preprocess = images, labels, preprocess
+    def __init__(
+        self, images: Tensor, labels: Tensor, preprocess: Preprocessing, white: int = 255
+    ) -> None:
+        self.images, self.labels, self.preprocess, self.white = images, labels, preprocess, white
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -27,6 +30,10 @@ class ImageTensors(BatchedDataset):
     def load_batch(self, indices: Tensor, seeds: Tensor) -> Labelled:
         images = self.preprocess(self.images.index_select(0, indices), seeds)
         return images, self.labels.index_select(0, indices)
+
+    def image(self, index: int) -> Tensor:
+        """A copy for transforms, to which 255 is white."""
+        return (self.images[index] * (255 / self.white)).round().byte()
 
 
 class InMemoryImages(ImageData):
@@ -41,12 +48,17 @@ class InMemoryImages(ImageData):
     def setup(self, trained_on: Spec | None) -> Spec:
         images, labels = self.read(train=True)
         spec = self.describe(images.shape[1:], self.classes, trained_on)
-        kept, held = hold_out(len(labels), self.val_fraction, self.split_seed, "data.val_fraction")
+        size, seed, options = len(labels), self.split_seed, self.image_options
+        if options.folds:
+            kept, held = hold_out_fold(size, options.folds, options.fold, seed, labels)
+        else:
+            kept, held = hold_out(size, self.val_fraction, seed, "data.val_fraction")
 
         def dataset(images: Tensor, labels: Tensor, training: bool = False) -> ImageTensors:
-            return ImageTensors(images, labels, self.preprocessing(spec, training, self.white))
+            preprocess = self.preprocessing(spec, training, self.white)
+            return ImageTensors(images, labels, preprocess, self.white)
 
         self.train = dataset(images.index_select(0, kept), labels[kept], training=True)
         self.val = dataset(images.index_select(0, held), labels[held]) if len(held) else None
         self.test = dataset(*self.read(train=False))
-        return spec
+        return self.complete_splits(spec)

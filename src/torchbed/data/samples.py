@@ -1,15 +1,17 @@
 """The parts of a labelled sample or batch."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-from torchbed.engine import Spec, UsageError
+from torchbed.engine import Spec, UsageError, rng
 from torchbed.utils.errors import suggest, warn_once
 
 UNLABELLED = -100  # a target that doesn't count, as in torch's losses
 LABEL_KEYS = ("label", "labels", "target", "targets", "y")
+TRIED_SAMPLES = 32  # that must have the label that their set lists
 
 
 def inputs_and_labels(batch: Any, spec: Spec | None = None, warn: bool = True) -> tuple[Any, Any]:
@@ -55,3 +57,35 @@ def inputs_and_labels(batch: Any, spec: Spec | None = None, warn: bool = True) -
             "or in the spec's input_keys. For another loss, write a task."
         )
     return fields.get(main), label
+
+
+def class_of_each(dataset: Any, label_of: Callable[[Any], Any]) -> torch.Tensor | None:
+    """Each sample's class, or None if the labels are no classes.
+
+    It reads every sample, unless the set lists its labels as `targets`, as torchvision's do.
+    """
+    size = len(dataset)
+    with rng.isolated(0):
+        listed = getattr(dataset, "targets", None)
+        if listed is not None and len(listed) == size and not _may_relabel(dataset):
+            labels = [_as_class(label) for label in listed]
+            tried = range(0, size, -(-size // TRIED_SAMPLES))
+            if all(labels[n] == _as_class(label_of(dataset[n])) for n in tried):
+                return None if None in labels else torch.tensor(labels)
+        labels = []
+        for index in range(size):
+            labels.append(_as_class(label_of(dataset[index])))
+            if labels[-1] is None:
+                return None
+    return torch.tensor(labels)
+
+
+def _may_relabel(dataset: Any) -> bool:
+    return getattr(dataset, "target_transform", None) is not None
+
+
+def _as_class(label: Any) -> int | None:
+    if hasattr(label, "shape") and math.prod(label.shape) == 1:
+        label = label.item()
+    is_whole = isinstance(label, int) or (isinstance(label, float) and label.is_integer())
+    return int(label) if is_whole else None

@@ -51,6 +51,8 @@ def _set_up(task: Task, data: Data, runtime: Runtime, seed: int, trained_on: Spe
         with runtime.first_on_machine(type(data).__qualname__):
             if runtime.local_rank == 0:
                 data.prepare()
+    if not trained_on:
+        data.task_needs = task.data_needs()
     with rng.isolated(rng.derive(seed, "data")):
         spec = data.setup(trained_on) or {}
     set_up_task(task, trained_on or spec, seed)

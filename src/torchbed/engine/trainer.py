@@ -69,6 +69,7 @@ class Trainer(Settings):
         weights_path: Location = None,
         test: bool = True,
         config: dict[str, Any] | None = None,
+        weights_prefix: str | None = None,
     ) -> Result:
         """Trains, then validates and tests the best checkpoint. The task keeps its last weights.
 
@@ -86,7 +87,7 @@ class Trainer(Settings):
                 build_lazy_modules(strategy, cursor, seed)
                 loaded = list(saved["state_dict"]) if saved else []
                 if weights_path and not saved:
-                    loaded = checkpoints.load_matching_weights(task, weights_path)
+                    loaded = checkpoints.load_matching_weights(task, weights_path, weights_prefix)
                 strategy.meta.check_set(loaded)
                 context = make_context(task, data, runtime, callbacks, config)
                 context.folder, context.parent = folder, parent
@@ -97,34 +98,51 @@ class Trainer(Settings):
                 return result
 
     def validate(
-        self, task: Task, data: Data, ckpt_path: Location = None, callbacks: Callbacks = ()
+        self,
+        task: Task,
+        data: Data,
+        ckpt_path: Location = None,
+        callbacks: Callbacks = (),
+        folder: Location = None,
     ) -> dict[str, float]:
         """Scores a checkpoint (a run folder's best), or without one the task as it is.
 
-        Of the `callbacks`, `on_setup` and `on_evaluate` are called.
+        Of the `callbacks`, `on_setup` and `on_evaluate` are called. They may write to `folder`.
         """
-        with self._evaluator(task, data, ckpt_path, "val", callbacks) as evaluator:
+        with self._evaluator(task, data, ckpt_path, "val", callbacks, folder) as evaluator:
             return scalars_of(evaluator.run("val", {}))
 
     def test(
-        self, task: Task, data: Data, ckpt_path: Location = None, callbacks: Callbacks = ()
+        self,
+        task: Task,
+        data: Data,
+        ckpt_path: Location = None,
+        callbacks: Callbacks = (),
+        folder: Location = None,
     ) -> dict[str, float]:
-        with self._evaluator(task, data, ckpt_path, "test", callbacks) as evaluator:
+        with self._evaluator(task, data, ckpt_path, "test", callbacks, folder) as evaluator:
             return scalars_of(evaluator.run("test", {}))
 
     def predict(self, task: Task, data: Data, ckpt_path: Location = None) -> list[Any]:
         """What `predict_step` returns for each batch of the test split, in order."""
-        with self._evaluator(task, data, ckpt_path, "test", ()) as evaluator:
+        with self._evaluator(task, data, ckpt_path, "test", (), None) as evaluator:
             return evaluator.predict()
 
     @contextmanager
     def _evaluator(
-        self, task: Task, data: Data, ckpt_path: Location, stage: str, callbacks: Callbacks
+        self,
+        task: Task,
+        data: Data,
+        ckpt_path: Location,
+        stage: str,
+        callbacks: Callbacks,
+        folder: Location,
     ) -> Iterator[Evaluator]:
         runtime = Runtime(self)
         saved, seed = set_up_evaluation(task, data, runtime, ckpt_path)
         with placed(task, runtime, seed) as strategy, explaining_members():
             context = make_context(task, data, runtime, callbacks, saved and saved["config"])
+            context.folder = Path(folder).resolve() if folder else None
             strategy.meta.check_set(saved["state_dict"] if saved else ())
             if saved:
                 checkpoints.load_trained(task, saved)

@@ -10,7 +10,8 @@ from torchbed.data.samples import UNLABELLED, inputs_and_labels
 from torchbed.engine import UsageError
 from torchbed.engine.containers import map_leaves
 from torchbed.engine.modules import unchanged
-from torchbed.tasks.configured import ConfiguredTask, Net
+from torchbed.tasks.class_weights import ClassWeights, weight_of_each_class
+from torchbed.tasks.configured import ConfiguredTask, Net, needs_of
 from torchbed.utils.hints import ForBaseClass, Fraction
 
 log = logging.getLogger(__name__)
@@ -20,16 +21,29 @@ class Classifier(ConfiguredTask):
     """Cross-entropy for any network that maps a batch of inputs to one logit per class."""
 
     net: nn.Module
+    _class_weights: Any = None
 
     def __init__(
-        self, net: Net, label_smoothing: Fraction = 0.0, **optimization: ForBaseClass
+        self,
+        net: Net,
+        label_smoothing: Fraction = 0.0,
+        class_weights: ClassWeights = None,
+        **optimization: ForBaseClass,
     ) -> None:
         super().__init__(**optimization)
         self.net = net  # type: ignore[assignment]
         self.label_smoothing = label_smoothing
+        self._class_weights = class_weights
+
+    def data_needs(self) -> dict[str, Any]:
+        counts = {"class_counts": True} if self._class_weights == "balanced" else {}
+        return needs_of(getattr(self, "net", None)) | counts
 
     def setup(self) -> None:
         super().setup()
+        if self._class_weights is not None:
+            weights = weight_of_each_class(self._class_weights, self.spec)
+            self.register_buffer("weight_of_class", weights, persistent=False)
         self.net = self.make("net", self.net)
         if (example := self.example_input()) is not None:
             self._check_fit(example)
@@ -39,6 +53,9 @@ class Classifier(ConfiguredTask):
 
     def training_step(self, batch: Any) -> Tensor | dict[str, Any]:
         inputs, labels = self._unpack(batch)
+        if self._class_weights is not None:
+            weights = self.get_buffer("weight_of_class")
+            return _weighted_loss(self._logits(inputs), labels, self.label_smoothing, weights)
         if self.spec.get("all_labelled"):  # saves counting the targets
             return cross_entropy(self._logits(inputs), labels, label_smoothing=self.label_smoothing)
         logits = self._logits(inputs)
@@ -120,8 +137,8 @@ def _as_labels(labels: Tensor) -> Tensor:
         return labels
     if not torch.compiler.is_compiling() and labels.frac().any():
         raise UsageError(
-            "The labels are no whole numbers, so they name no classes. For a regression, write a "
-            "task: see docs/guide.md."
+            "The labels are no whole numbers, so they name no classes. For a regression, use "
+            "model=regressor, or write a task: see docs/guide.md."
         )
     return labels.long()
 
@@ -130,12 +147,18 @@ def _has_classes(logits: Tensor) -> bool:
     return logits.ndim > 1 and logits.shape[1] > 1  # one class would always be right
 
 
-def _weighted_loss(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> dict[str, Tensor]:
+def _weighted_loss(
+    logits: Tensor, labels: Tensor, smoothing: float = 0.0, weights: Tensor | None = None
+) -> dict[str, Tensor]:
+    """The mean as torch takes it, with its denominator."""
     if not _has_classes(logits):
         raise UsageError(
             f"model.net returns {tuple(logits.shape)}, but a classifier needs one output for each "
             "of two or more classes. For another loss, write a task: see docs/guide.md."
         )
-    total = cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)
+    total = cross_entropy(logits, labels, weights, reduction="sum", label_smoothing=smoothing)
+    if weights is not None and not labels.is_floating_point():
+        weight = (weights[labels.clamp(min=0)] * (labels != UNLABELLED)).sum()
+        return {"loss": total / weight.where(weight > 0, 1), "weight": weight}
     count = ((labels[:, 0] if labels.is_floating_point() else labels) != UNLABELLED).sum()
     return {"loss": total / count.clamp(min=1), "weight": count}

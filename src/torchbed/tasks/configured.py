@@ -62,7 +62,7 @@ class ConfiguredTask(Task):
                 "metric from torchmetrics.Metric."
             )
         sizes = {name: self.spec.get(name) for name in FROM_THE_DATA}
-        return build(f"model.{key}", part, **sizes, **offered)
+        return build(f"model.{key}", part, **(sizes | offered))
 
     def configure_optimizers(self) -> Optimization | list[Optimization]:
         return self.optimize(self.parameters())
@@ -110,6 +110,12 @@ class ConfiguredTask(Task):
             for name in matching(self, pattern, list(named)):
                 scales[named[name]] = self.scale_by_pattern[pattern]
         return scales
+
+
+def needs_of(net: Any) -> dict[str, Any]:
+    """What a network's class asks of the data, by a static `data_needs` with its own arguments."""
+    ask = getattr(getattr(net, "func", None), "data_needs", None)
+    return dict(ask(**net.keywords)) if ask else {}
 
 
 def _listed(group: Mapping[str, Any]) -> dict[str, Any]:

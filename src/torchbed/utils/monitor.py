@@ -49,6 +49,16 @@ def _words(name: str) -> list[str]:
     return re.split(r"[^a-z0-9]+", name.rpartition("/")[2].lower())
 
 
+def without_matrices(names: Collection[str]) -> list[str]:
+    """Leaves out a matrix's entries, `NAME_0_0` and so on, which would bury the other metrics."""
+    matrices = {name.removesuffix("_0_0") for name in names if name.endswith("_0_0")}
+    return [
+        name
+        for name in names
+        if not ((entry := re.fullmatch(r"(.*)_\d+_\d+", name)) and entry[1] in matrices)
+    ]
+
+
 def describe_drift(then: Mapping[str, float | None], now: Mapping[str, float]) -> str:
     """The first score of the same weights that has moved by more than rounding, if any."""
     for name, score in now.items():

@@ -77,7 +77,7 @@ def format_csv(rows: Iterable[Iterable[object]]) -> str:
 
 
 def _is_formula(cell: object) -> bool:
-    if not isinstance(cell, str) or re.fullmatch(r"[-+]?[\d.]+(e[-+]?\d+)?", cell):
+    if not isinstance(cell, str) or re.fullmatch(r"[-+]?[\d.,]+(e[-+]?\d+)?", cell):
         return False
     return cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))
 

@@ -24,7 +24,10 @@ from torchbed.utils.nested import assign, lookup, nodes
 from torchbed.utils.runs import Run, find_checkpoint, follow_renaming, real_path
 from torchbed.utils.text import show
 
-_NEVER_TAKEN = ("_target_", "paths", "trusted_targets", "ckpt_path", "mode", "input")
+_NEVER_TAKEN = (
+    *("_target_", "paths", "trusted_targets", "ckpt_path"),
+    *("mode", "input", "export_format", "export_shape"),
+)
 
 
 class Stored(NamedTuple):

@@ -22,7 +22,7 @@ FOLDERS = ("paths.data_dir", "paths.log_dir")
 # Keys that options in conf/ have gained since the first release. While null they are left out,
 # since a user's class that builds on such an option may not take them.
 ADDED_KEYS = {
-    "model": ["lr_scale"],
+    "model": ["lr_scale", "class_weights"],
     "data": [
         *("drop_last", "train_collate_fn", "sample_weights", "sharded"),
         *("input_keys", "label_key", "ignore_index"),
@@ -30,6 +30,12 @@ ADDED_KEYS = {
     "callbacks.model_checkpoint": ["keep_every_n_steps"],
     "callbacks.progress_bar": ["log_seconds"],
 }
+# The same for keys of `data` that a user's own YAML may well have, and whose null then counts.
+# They are taken for an option's only where they stand together.
+ADDED_TOGETHER = [
+    {"folds", "fold", "balanced", "transform", "eval_transform", "mixup", "cutmix"},
+    {"folds", "fold", "balanced"},
+]
 
 
 def resolve(composed: DictConfig, hydra: DictConfig) -> Config:
@@ -51,11 +57,15 @@ def resolve(composed: DictConfig, hydra: DictConfig) -> Config:
         if isinstance(node := lookup(config, parent), dict):
             kept = {k: x for k, x in node.items() if x is not None or k not in names}
             assign(config, parent, kept)
+    if isinstance(data := config.get("data"), dict):
+        added = next((keys for keys in ADDED_TOGETHER if keys <= data.keys()), set())
+        config["data"] = {k: x for k, x in data.items() if x is not None or k not in added}
     for key in FOLDERS:
         if (path := lookup(config, key)) not in (None, "", "???"):
             assign(config, key, absolute(path, hydra.runtime.cwd))
     chosen = hydra.runtime.choices.items()
-    config["choices"] = {g: option for g, option in chosen if option and not g.startswith("hydra")}
+    unchosen = ("hydra", "data/by_model")  # that one follows from the model
+    config["choices"] = {g: option for g, option in chosen if option and not g.startswith(unchosen)}
     return config
 
 

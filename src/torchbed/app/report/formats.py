@@ -5,6 +5,7 @@ from collections import defaultdict
 from typing import Any
 
 from torchbed.app.report.table import Row, Table
+from torchbed.utils.monitor import without_matrices
 from torchbed.utils.text import format_csv, list_some, printable, show
 
 _LATEX = {
@@ -56,12 +57,13 @@ def cells(table: Table) -> list[list[str]]:
     counts = [
         name for name in ("failed", "unfinished") if any(getattr(r, name) for r in table.rows)
     ]
+    metrics = without_matrices(table.metrics)
     return [
-        [*table.columns, *table.metrics, "n", *counts],
+        [*table.columns, *metrics, "n", *counts],
         *(
             [
                 *map(brief, table.values(row)),
-                *(_score(row, name) for name in table.metrics),
+                *(_score(row, name) for name in metrics),
                 str(len(row.finished)),
                 *(str(getattr(row, name) or "") for name in counts),
             ]
@@ -84,7 +86,11 @@ def notes(table: Table) -> list[str]:
         reasons[f"{run.status}: {error}" if error else run.status].append(run.folder.name)
     lines = [f"{list_some(names)} {reason}" for reason, names in reasons.items()]
     if table.metric:
-        lines.insert(0, f"Ranked by {table.metric}; mean ± sample standard deviation over n seeds.")
+        pooled = " and ".join(f"{key.rpartition('.')[2]}s" for key in table.pooled_over)
+        spread = f"mean ± sample standard deviation over n {pooled}"
+        lines.insert(0, f"Ranked by {table.metric}; {spread}.")
+    if table.mixes_folds:
+        lines.append("The rows differ in their folds, so their means don't compare.")
     return lines
 
 

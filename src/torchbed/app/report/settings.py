@@ -54,9 +54,12 @@ class RunKeys:
 
     def configuration(self, config: Flat) -> str:
         """The same text for runs that are pooled."""
-        return repr(
-            sorted((key, self._text(config, key)) for key in config if self.is_setting(key))
-        )
+        settings = [(key, self._text(config, key)) for key in config if self.is_setting(key)]
+        return repr((sorted(settings), self.replicate_keys(config)))
+
+    def replicate_keys(self, config: Flat) -> list[str]:
+        """Those that are set. A run with no fold is not one more of the folds."""
+        return sorted(k for k, x in config.items() if x is not None and self.has(k, Role.REPLICATE))
 
     def replicate(self, config: Flat) -> str:
         """What tells pooled runs apart: the seed, and any other key with that role."""
@@ -84,6 +87,8 @@ class RunKeys:
             return comes_with_option and key.startswith(prefixes) and has_one_value_each
 
         settings = [key for key in differing if self.is_setting(key)]
+        replicated = [set(self.replicate_keys(config)) for config in configs]
+        settings += [key for key in keys if len({key in each for each in replicated}) > 1]
         return [*groups, *(key for key in settings if not follows_from_options(key))]
 
     def _is_group_of_settings(self, key: str) -> bool:

@@ -9,7 +9,8 @@ from typing import Any
 from torchbed.app.report.runs import RunSummary
 from torchbed.app.report.settings import RunKeys
 from torchbed.utils.monitor import infer_mode
-from torchbed.utils.text import printable
+from torchbed.utils.roles import Role
+from torchbed.utils.text import printable, show
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +27,11 @@ class Row:
                 where = printable(run.folder)
                 log.warning("%s repeats the seed of another run: counted once.", where)
         self.finished = list(by_seed.values())
+        # For the seed, the fold and their like, the values that the finished runs had.
+        self.replicates = {
+            key: sorted({show(run.settings.get(key)) for run in self.finished})
+            for key in keys.replicate_keys(self.settings)
+        }
         self.failed = sum(run.status == "failed" for run in self.runs)
         self.unfinished = sum(run.status not in ("finished", "failed") for run in self.runs)
 
@@ -63,15 +69,26 @@ class Table:
             shown, key=lambda name: (name != self.metric, name[:3] != "val", name)
         )
         self.rows.sort(key=self._rank)
+        splits = [
+            [(key, values) for key, values in row.replicates.items() if keys.has(key, Role.SPLIT)]
+            for row in self.rows
+            if row.finished
+        ]
+        self.mixes_folds = any(each != splits[0] for each in splits)
         self.problems = [run for run in runs if run.status != "finished"]
 
     @property
     def columns(self) -> list[str]:
         return [key.removeprefix("choices.") for key in self.keys]
 
+    @property
+    def pooled_over(self) -> list[str]:
+        varied = (key for row in self.rows for key, values in row.replicates.items() if values[1:])
+        return sorted(set(varied), reverse=True) or ["seed"]
+
     def values(self, row: Row) -> list[Any]:
         """A setting that a configuration doesn't have is empty."""
-        return [row.settings.get(key, "") for key in self.keys]
+        return [row.replicates.get(key, row.settings.get(key, "")) for key in self.keys]
 
     def _rank(self, row: Row) -> tuple[bool, float]:
         score = row.score(self.metric) if self.metric else None

@@ -10,6 +10,7 @@ from torchbed.app.config import stored
 from torchbed.app.config.compare import differences
 from torchbed.app.config.overrides import key_of
 from torchbed.app.config.roles import Roles
+from torchbed.app.config.signatures import locate
 from torchbed.app.config.values import Config, absolute, is_evaluation, resolve, typed_overrides
 from torchbed.app.run.plan import Plan
 from torchbed.utils.errors import UsageError
@@ -30,7 +31,10 @@ class EvaluationPlan(Plan):
         running = evaluating if config["mode"] in ("test", "validate") else []
         nodes = {name: lookup(saved, f"callbacks.{name}") for name in running}
         callbacks = {name: node for name, node in nodes.items() if node}
-        _refuse_plug_ins(typed, callbacks)
+        chosen = {}
+        if "callbacks" in map(key_of, typed) and config["mode"] in ("test", "validate"):
+            chosen = config["callbacks"] = _evaluating(config.get("callbacks") or {})
+        _refuse_plug_ins(typed, chosen or callbacks, bool(chosen))
         config = stored.adopt(_for_evaluation(saved, config["name"], callbacks), config, typed, cwd)
         _check_changes(saved, config)
         plan = cls(config, folder.resolve(), checkpoint, saved)
@@ -53,13 +57,27 @@ class EvaluationPlan(Plan):
         return graph
 
 
-def _refuse_plug_ins(typed: list[str], callbacks: Config) -> None:
+def _evaluating(callbacks: Config) -> Config:
+    """Those of the typed callbacks that have an `on_evaluate`."""
+    from torchbed.engine import Callback
+
+    found = {}
+    for name, node in callbacks.items():
+        if isinstance(node, dict) and "_target_" in node:
+            kind = locate(f"callbacks.{name}._target_", node["_target_"])
+            if getattr(kind, "on_evaluate", Callback.on_evaluate) is not Callback.on_evaluate:
+                found[name] = node
+    return found
+
+
+def _refuse_plug_ins(typed: list[str], callbacks: Config, are_chosen: bool) -> None:
     for override in typed:
         key = key_of(override).replace("/", ".")
         is_running = is_below(key, [f"callbacks.{name}" for name in callbacks])
+        is_running |= key == "callbacks" and are_chosen
         if is_below(key, ["callbacks", "logger"]) and not is_running:
             raise UsageError(
-                f"{override}: an evaluation runs no callbacks or loggers, but for the run's own "
+                f"{override}: an evaluation runs no callbacks or loggers, but for those "
                 "with an on_evaluate, and writes its results to result.json. Leave it out."
             )
 

@@ -7,6 +7,7 @@ import shlex
 from torchbed.app.launch.outcome import Outcome
 from torchbed.app.run.commands import short_path
 from torchbed.app.run.plan import Plan
+from torchbed.utils.monitor import without_matrices
 from torchbed.utils.terminal import log_table
 from torchbed.utils.text import printable
 
@@ -17,8 +18,11 @@ def log_summary(plan: Plan, outcome: Outcome) -> None:
     if outcome.status == "failed":
         return
     if metrics := outcome.result.get("metrics"):
-        rows = [(name, "nan" if x is None else f"{x:.4f}") for name, x in metrics.items()]
+        shown = {name: metrics[name] for name in without_matrices(metrics)}
+        rows = [(name, "nan" if x is None else f"{x:.4f}") for name, x in shown.items()]
         log_table(log, [("metric", "value"), *rows])
+        if hidden := len(metrics) - len(shown):
+            log.info("result.json also has %d entries of matrices.", hidden)
     for line in plan.next_steps(outcome):
         log.info("%s", line)
     folder = short_path(plan.folder)

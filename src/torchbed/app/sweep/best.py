@@ -14,7 +14,7 @@ from torchbed.app.config.paths import make_absolute
 from torchbed.app.config.values import GROUPS, Config, resolve
 from torchbed.utils.nested import flatten
 
-_KEYS = (*GROUPS, "seed", "weights_path", "optimized_metric")
+_KEYS = (*GROUPS, "seed", "weights_path", "weights_prefix", "optimized_metric")
 
 
 def as_experiment(config: Config, loader: ConfigLoader, config_name: str) -> str:
@@ -32,7 +32,8 @@ def as_experiment(config: Config, loader: ConfigLoader, config_name: str) -> str
         present = stored_form(resolve(merged, base.hydra))
         make_absolute(present, base.hydra.runtime.cwd)
         wanted, present = (
-            {key: each[key] for key in _KEYS} for each in with_same_keys(config, present)
+            {key: each[key] for key in _KEYS if key in each}
+            for each in with_same_keys(config, present)
         )
         values.merge_with(_difference(present, wanted, skipped))
     defaults = [{f"override /{group}": option} for group, option in groups.items()]

@@ -3,10 +3,10 @@
 from torchbed.engine.checkpoints.background import BackgroundWriter
 from torchbed.engine.checkpoints.checkpointer import Checkpointer
 from torchbed.engine.checkpoints.files import Checkpoint, read, read_trained
+from torchbed.engine.checkpoints.matching import load_matching_weights
 from torchbed.engine.checkpoints.names import add_name, find_parent, remove
 from torchbed.engine.checkpoints.sharded import fetch
 from torchbed.engine.checkpoints.weights import (
-    load_matching_weights,
     load_trained,
     load_weights,
     overlay_weights,

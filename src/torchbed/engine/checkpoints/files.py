@@ -29,6 +29,10 @@ _REQUIRED_KEYS = {"format_version", "config", "state_dict", "epoch", "global_ste
 Checkpoint = dict[str, Any]
 
 
+class ForeignFile(UsageError):
+    """Some other program wrote it."""
+
+
 def write(checkpoint: Checkpoint, path: Path) -> None:
     with replacing(path) as temporary:
         with temporary.open("wb") as file:
@@ -59,7 +63,7 @@ def read(run: str | Path, prefer: str = "best", lazily: bool = False) -> Checkpo
     except UsageError as error:
         others = sorted(path.parent.glob("*.ckpt"), key=os.path.getmtime, reverse=True)
         intact = next((other for other in others if other != path and _is_intact(other)), None)
-        raise UsageError(f"{error} {intact} is intact." if intact else error) from None
+        raise type(error)(f"{error} {intact} is intact." if intact else error) from None
 
 
 def read_trained(run: str | Path, lazily: bool = False) -> Checkpoint:
@@ -71,7 +75,7 @@ def read_trained(run: str | Path, lazily: bool = False) -> Checkpoint:
 
 
 def _load(path: Path, lazily: bool) -> Checkpoint:
-    foreign = UsageError(f"{path} is not a torchbed checkpoint.")
+    foreign = ForeignFile(f"{path} is not a torchbed checkpoint.")
     try:
         with path.open("rb") as file:
             start = file.read(16)

@@ -1,16 +1,14 @@
 """Puts a checkpoint's weights into a task."""
 
 import copy
-import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from torchbed.engine.checkpoints.files import Checkpoint, read
+from torchbed.engine.checkpoints.files import Checkpoint
 from torchbed.engine.checkpoints.sharded import fetch
 from torchbed.engine.contracts import Task
 from torchbed.engine.modules import is_plain
@@ -19,8 +17,6 @@ from torchbed.utils.errors import UsageError
 from torchbed.utils.nested import lookup
 from torchbed.utils.text import list_some
 
-log = logging.getLogger(__name__)
-
 
 def load_weights(task: Task, weights: dict[str, Any]) -> None:
     """Loads all of the weights, or explains why they don't fit."""
@@ -28,7 +24,7 @@ def load_weights(task: Task, weights: dict[str, Any]) -> None:
     unfit = [
         name
         for name in own | weights
-        if not _fits(own.get(name), weights.get(name))
+        if not fits(own.get(name), weights.get(name))
         and not (name in weights and _is_buffer(task, name))
     ]
     if unfit:
@@ -80,27 +76,6 @@ def weights_swapped(task: Task, weights: Mapping[str, Any]) -> Iterator[None]:
         overlay_weights(task, trained)
 
 
-def load_matching_weights(task: Task, run: str | Path) -> list[str]:
-    """Loads and names the weights that fit. The rest, such as a head of another size, stay."""
-    saved = read(run, lazily=True)
-    own, weights = task.state_dict(), fetch(saved["state_dict"], mesh_of(task))
-    fitting = {name: weights[name] for name in own if _fits(own[name], weights.get(name))}
-    sizes = {name: each.numel() for name, each in task.named_parameters() if name in own}
-    found = [size for name, size in sizes.items() if name in fitting]
-    if 2 * len(found) < len(sizes) and 2 * sum(found) < sum(sizes.values()):
-        raise UsageError(
-            f"weights_path={run} hardly matches this model: {len(found)} of its {len(sizes)} "
-            "tensors fit. Choose the model that the run used."
-        )
-    overlay_weights(task, fitting)
-    fresh = [name for name in own if name not in fitting]
-    log.info("Took the weights of %s. Re-initialised: %s", run, ", ".join(fresh) or "nothing")
-    then = saved.get("spec") or {}
-    if differing := [key for key, x in task.spec.items() if repr(then.get(key, x)) != repr(x)]:
-        log.info("They were trained with another spec. It differs in: %s.", ", ".join(differing))
-    return list(fitting)
-
-
 def _is_buffer(task: Task, name: str) -> bool:
     try:
         task.get_buffer(name)
@@ -122,7 +97,7 @@ def _make_room(task: Task, name: str, saved: Tensor) -> None:
     setattr(task.get_submodule(owner), attribute, room)
 
 
-def _fits(own: Any, other: Any) -> bool:
+def fits(own: Any, other: Any) -> bool:
     if isinstance(own, Tensor) and isinstance(other, Tensor):
         return is_lazy(own) or own.shape == other.shape
     return (own is None) == (other is None)

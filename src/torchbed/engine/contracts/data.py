@@ -1,6 +1,6 @@
 """What the trainer asks of data."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 import torch
@@ -42,6 +42,7 @@ class Data:
     drop_last: bool = False  # leaves out a last training batch that is short
     sample_weights: Any = None  # one for each training sample, to draw them with replacement
     sharded: Sharded = None  # whether each rank's streams hold its own share; or which do
+    task_needs: Mapping[str, Any] = {}  # the task's `data_needs()`; set before a new run's `setup`
     train_reader: Any = None  # set by the trainer if `train` is a stream; see `feeds.peek_at`
 
     def __init__(

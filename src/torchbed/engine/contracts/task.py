@@ -60,6 +60,10 @@ class Task(nn.Module):
         if not hasattr(type(self), "progress") and "progress" not in vars(self):
             self.progress: Any = self.trainer_progress
 
+    def data_needs(self) -> Mapping[str, Any]:
+        """What the data can't know by itself, such as the `mean` that pretrained weights expect."""
+        return {}
+
     def setup(self) -> None:
         """Builds what depends on `self.spec`. Called once, before anything else."""
 

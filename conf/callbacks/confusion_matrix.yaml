@@ -1,0 +1,2 @@
+confusion_matrix:
+  _target_: torchbed.callbacks.confusion_matrix.ConfusionMatrix
