@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from torch.utils.data import StackDataset, Subset
 
 from torchbed.data.splits import hold_out
-from torchbed.data.table_file import Dialect, TableFile
+from torchbed.data.table_file import Dialect, TableFile, class_name, warn_of_twins
 from torchbed.data.text import read_prompts
 from torchbed.engine import Data, Fixed, Role, Spec, UsageError
 from torchbed.utils.hints import Count, Fraction, Positive
@@ -129,26 +129,13 @@ def _read(table: TableFile, columns: dict[str, str]) -> Fields:
             )
         fields["row"], fields[field] = [*cells], [*cells.values()]
     if "label" in fields:
-        fields["label"] = [_class_name(label) for label in fields["label"]]
+        fields["label"] = [class_name(label) for label in fields["label"]]
     return fields
-
-
-def _class_name(label: str) -> str:
-    """One name for 1 and 1.0, and for true, True and TRUE, as formats differ in those."""
-    label = label.strip()
-    whole, _, decimals = label.partition(".")
-    if whole.removeprefix("-").isdecimal() and not decimals.strip("0"):
-        return whole
-    return label.lower() if label.lower() in ("true", "false") else label
 
 
 def _classes(labels: list[str], column: str) -> list[str]:
     names = sorted(set(labels))
-    by_letters: dict[str, str] = {}
-    for name in names:
-        if (other := by_letters.setdefault(name.casefold().rstrip("."), name)) != name:
-            both = printable(f"{other} and {name}")
-            log.warning("%s count as two classes. If they are one, spell them alike.", both)
+    warn_of_twins(names)
     try:
         numbers = {name: float(name.replace(",", ".")) for name in names}
     except ValueError:

@@ -1,6 +1,7 @@
 """Any of timm's networks as a backbone, below a new linear head."""
 
 import difflib
+import logging
 from collections.abc import Sequence
 from typing import Annotated, Any
 
@@ -33,6 +34,8 @@ class TimmNet(nn.Module):
             options = {"img_size": tuple(input_shape[1:]), **options}
         if pretrained and not config.has_weights:
             raise UsageError(f"timm has no weights for {name}. Set model.net.pretrained=false.")
+        for library in ("httpx", "httpx2"):  # they log each request to the hub
+            logging.getLogger(library).setLevel(logging.WARNING)
         try:
             self.backbone = timm.create_model(
                 name, bool(pretrained), num_classes=0, in_chans=input_shape[0], **options
