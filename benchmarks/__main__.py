@@ -13,6 +13,7 @@ BENCHMARKS = {
     "ddp": processes.two_ranks,
     "sweep": processes.sweep,
     "images": images.image_folder,
+    "transforms": images.image_transforms,
     "scaling": scaling.scaling,
     "large": large.large,
     "saving": saving.stall,
@@ -25,6 +26,14 @@ if find_spec("benchmarks.gpt"):  # a recipe, which a fork may have deleted
     from benchmarks.gpt import building, gpt
 
     BENCHMARKS |= {"gpt": gpt, "gpt-memory": building}
+if find_spec("benchmarks.finetune"):
+    from benchmarks.finetune import finetune
+
+    BENCHMARKS["finetune"] = finetune
+if find_spec("benchmarks.table"):
+    from benchmarks import table
+
+    BENCHMARKS |= {"table": table.scores, "table-loading": table.loading}
 
 
 def main() -> None:

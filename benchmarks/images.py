@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from PIL import Image
 from torchvision import datasets, transforms
+from torchvision.transforms import v2
 
 from benchmarks.measure import compare
 from torchbed.data.image_folder import ImageFolder
@@ -49,14 +50,30 @@ def theirs(root: str, size: int, workers: int) -> float:
     return drain(torch.utils.data.DataLoader(dataset, 32, True, num_workers=workers), start)
 
 
-def ours(root: str, size: int, workers: int) -> float:
+def ours(root: str, size: int, workers: int, transform: object = None) -> float:
     start = time.perf_counter()
-    options = {"mean": MEAN, "std": STD, "flip": True, "batch_size": 32, "num_workers": workers}
+    options = {"mean": MEAN, "std": STD, "batch_size": 32, "num_workers": workers}
+    options |= {"transform": transform, "flip": transform is None}
     data = ImageFolder(root, size, test_fraction=0, val_fraction=0, **options)
     data.setup(None)
     reading = FeedOptions("train", seed=0, limit=1.0, training=True, shuffle=True)
     feed = make_feed(data.train, data, Runtime(Settings(accelerator="cpu")), reading)
     return drain(feed.batches(epoch=0), start)
+
+
+def augmentation(size: int) -> list[v2.Transform]:
+    return [v2.RandomResizedCrop(size), v2.RandomHorizontalFlip(), v2.TrivialAugmentWide()]
+
+
+def theirs_augmented(root: str, size: int, workers: int, as_tensors: bool) -> float:
+    """On tensors, as torchvision advises, or on Pillow's images, as most code has it."""
+    start = time.perf_counter()
+    steps = (
+        [v2.ToImage(), *augmentation(size)] if as_tensors else [*augmentation(size), v2.ToImage()]
+    )
+    steps += [v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)]
+    dataset = datasets.ImageFolder(root, v2.Compose(steps))
+    return drain(torch.utils.data.DataLoader(dataset, 32, True, num_workers=workers), start)
 
 
 def image_folder(options: Namespace) -> None:
@@ -67,3 +84,17 @@ def image_folder(options: Namespace) -> None:
             print(f"{size} pixels, {workers} workers")
             sides = {"torchvision": theirs, "torchbed": ours}
             compare({n: partial(f, root, size, workers) for n, f in sides.items()}, options.rounds)
+
+
+def image_transforms(options: Namespace) -> None:
+    """The same folder at 224 pixels, with a random resized crop, flips and TrivialAugment."""
+    with tempfile.TemporaryDirectory() as root:
+        write_jpegs(Path(root), 1000)
+        for workers in (0, 2):
+            print(f"{workers} workers")
+            sides = {
+                "torchvision, on tensors": partial(theirs_augmented, root, 224, workers, True),
+                "torchvision, on Pillow": partial(theirs_augmented, root, 224, workers, False),
+                "torchbed": partial(ours, root, 224, workers, augmentation(224)),
+            }
+            compare(sides, options.rounds)

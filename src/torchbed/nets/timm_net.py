@@ -70,6 +70,6 @@ def _look_up(name: str) -> tuple[str, Any]:
     architecture = name.partition(".")[0]
     tagged = timm.list_pretrained(f"{architecture}.*")
     if not timm.is_model(architecture) or ("." in name and name not in tagged):
-        (near,) = difflib.get_close_matches(name, tagged or timm.list_models(), n=1, cutoff=0)
-        raise UsageError(f"model.net.name={name} is none of timm's. Did you mean {near}?")
+        near = difflib.get_close_matches(name, tagged or timm.list_models(), cutoff=0)
+        raise UsageError(f"model.net.name={name} is none of timm's. Nearest: {', '.join(near)}")
     return name, timm.models.get_pretrained_cfg(name) or timm.models.PretrainedCfg()

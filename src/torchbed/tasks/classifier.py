@@ -43,6 +43,9 @@ class Classifier(ConfiguredTask):
         super().setup()
         if self._class_weights is not None:
             weights = weight_of_each_class(self._class_weights, self.spec)
+            if self.label_smoothing and self._class_weights != "balanced" and not weights.all():
+                # A batch of only that class would have a loss, but nothing to divide it by.
+                raise UsageError("With model.label_smoothing, each class weight must be above 0.")
             self.register_buffer("weight_of_class", weights, persistent=False)
         self.net = self.make("net", self.net)
         if (example := self.example_input()) is not None:

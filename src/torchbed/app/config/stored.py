@@ -110,6 +110,8 @@ def _stored_part(config: Config, composed: Config, own_keys: list[str]) -> Confi
         if key in part and part[key] == composed.get(key):
             del part[key]
     for key in own_keys:
-        if lookup(part, key) is not None:
+        if key.endswith("._target_") and lookup(part, key) is not None:
+            del lookup(part, key.removesuffix("._target_"))["_target_"]
+        elif lookup(part, key) is not None:
             assign(part, key, None)
     return part
