@@ -7,8 +7,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 GROUPS = (
-    *("paths", "model", "model/optimizer", "model/scheduler", "model/metrics", "data", "trainer"),
-    *("callbacks", "logger", "hydra/sweeper", "hydra/launcher"),
+    *("paths", "model", "model/optimizer", "model/scheduler", "model/metrics", "data"),
+    *("data/transform", "trainer", "callbacks", "logger", "hydra/sweeper", "hydra/launcher"),
 )
 INTRODUCTION = """# Configuration
 
@@ -17,7 +17,8 @@ the YAML lacks takes a `+`, except below a `_target_` that you typed. `python tr
 prints the result. `conf/local/default.yaml`, which git ignores, overrides values on one machine.
 
 `experiment`, `debug` and `hparams_search` are overlays that set any of these keys. A recipe's own
-options and keys are on its page: [language models](language-models.md).
+options and keys are on its page: [images](images.md), [tables](tables.md),
+[language models](language-models.md).
 `scripts/config_reference.py` writes this page from the comments in `conf/`.
 """
 

@@ -29,6 +29,7 @@ MAY_IMPORT = {
     "nets": {"torch", "torchvision"},
     "engine": {"engine", "utils", "torch", "numpy"},
 }
+ALSO_IMPORTS = {"foreign.py": {"safetensors"}, "timm_net.py": {"timm", "utils"}}
 
 
 def imports_of(path):
@@ -42,7 +43,7 @@ def imports_of(path):
 def test_imports_point_down():
     for path in PACKAGE.glob("*/**/*.py"):
         layer, found = path.relative_to(PACKAGE).parts[0], set(imports_of(path))
-        assert found <= MAY_IMPORT.get(layer, found), path
+        assert found - ALSO_IMPORTS.get(path.name, set()) <= MAY_IMPORT.get(layer, found), path
         assert layer == "app" or not found & {"app", "hydra", "omegaconf"}, path
         may_communicate = path.name in ("rendezvous.py", "ranks.py", "runtime.py")
         may_communicate |= path.name in ("shards.py", "sharded.py") or path.parent.name == "fsdp"
@@ -91,7 +92,7 @@ del signal.SIGUSR1, signal.SIGUSR2, signal.SIGKILL, signal.pthread_sigmask, os.g
 for name in sys.argv[1:]:
     print(importlib.import_module(name).__name__)
 """
-    of_extras = r"\.(mlflow|wandb|search|dimension|sampling|huggingface)\b"
+    of_extras = r"\.(mlflow|wandb|search|dimension|sampling|huggingface|timm_net|export_onnx)\b"
     names = [name for name in MODULES if not re.search(of_extras, name)]
     assert "torchbed.app.launch" in shell.python("-c", script, *names).succeeds()
 
@@ -111,9 +112,10 @@ def test_the_reference_holds_every_key():
         for path in (ROOT / "conf" / group).glob("*.yaml"):
             own_page = script["recipe_page"](path)
             pages = page + ((ROOT / own_page).read_text(encoding="utf-8") if own_page else "")
-            prefix = "model." if path.stem == "none" else f"{group.replace('/', '.')}.".lstrip(".")
+            package = group.partition("/")[0] if path.stem == "none" else group.replace("/", ".")
+            prefix = f"{package}.".lstrip(".")
             for key in flatten(yaml.safe_load(path.read_text(encoding="utf-8")) or {}, prefix):
-                is_syntax = key.endswith(("_", "defaults", "model.scheduler"))
+                is_syntax = key.endswith(("_", "defaults", "model.scheduler", "data.transform"))
                 assert is_syntax or f"`{key}`" in pages or path.stem == "eval", (
                     f"{key} needs a comment"
                 )
