@@ -107,11 +107,11 @@ def test_each_way_to_save_it_gives_the_clean_files_batches(tmp_path, name, write
 @given(
     st.lists(st.floats(-1e9, 1e9).map(lambda x: round(x, 3)), min_size=2, max_size=8),
     st.sampled_from([";", "\t", ","]),
-    st.sampled_from([".", ","]),
+    st.sampled_from([".,", ",.", ",\u202f", ", ", ".'"]),
     st.sampled_from(["{:.3f}", "{:,.3f}", "{:,.0f}"]),
 )
-def test_a_number_is_read_rightly_or_refused(tmp_path_factory, numbers, separator, mark, form):
-    marks = str.maketrans(".,", ".," if mark == "." else ",.")
+def test_a_number_is_read_rightly_or_refused(tmp_path_factory, numbers, separator, signs, form):
+    marks, mark = str.maketrans(".,", signs), signs[0]
     cells = [form.format(x) for x in numbers]
     frame = pandas.DataFrame({"x": [x.translate(marks) for x in cells], "price": f"0{mark}5"})
     path = saved(tmp_path_factory.mktemp("numbers"), frame, sep=separator)
@@ -131,6 +131,7 @@ def test_a_number_is_read_rightly_or_refused(tmp_path_factory, numbers, separato
         ("x,price\ncm,$\n1,1\n2,2", "row 2", None, None),
         ("x;price\n1,5;1\n2.5;2", "decimal mark", None, None),
         ("x,price\n1,1\n2,2\nTotal,3", "Row 4.*Remove it", None, None),
+        ("k,x,price\n" + "a,1.5,2\nb,2.5,4\n" * 3 + "Suma,12,18", "Row 8.*sums", None, None),
         ("x,x,price\n1,1,1\n2,2,2", "two columns x", None, None),
         ("x,prize\n1,1\n2,2", "Did you mean prize", None, None),
     ],
@@ -154,6 +155,12 @@ def test_identifiers_and_dates_are_left_out_aloud(tmp_path, caplog):
     assert "paid has another whole number in each row" in caplog.text
     columns = load(path, numeric=["no"], categorical=["day"], ignore=["paid"])[1]["columns"]
     assert [x["name"] for x in columns][4:] == ["no", "day"]
+
+
+def test_codes_that_differ_only_in_zeros_are_merged_aloud(tmp_path, caplog):
+    path = saved(tmp_path, houses().assign(code=["250.0", "250.00", "250.1"] * 20))
+    assert load(path, categorical=["code"])[1]["columns"][4]["categories"] == ["250", "250.1"]
+    assert "In code, 250.0 and 250.00 count as one" in caplog.text
 
 
 def test_a_quantity_is_no_class_and_a_row_needs_a_target(tmp_path, caplog):

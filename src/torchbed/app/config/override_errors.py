@@ -18,6 +18,10 @@ from torchbed.utils.errors import UsageError, missing_extra, suggest, suggest_ke
 from torchbed.utils.nested import flatten, is_below
 
 _LAUNCHER_EXTRAS = ("joblib", "submitit")
+_LIST_OVER_DICT = (
+    "A list can't replace a dict, nor a dict a list. Take the earlier one away, as "
+    "data/transform=none does, or in a file's defaults `override /data/transform: none`."
+)
 
 
 @contextmanager
@@ -39,6 +43,8 @@ def explaining(loader: ConfigLoader, config_name: str, typed: Sequence[str]) -> 
         if problem := advice_for_error(error):
             raise UsageError(f"In the config, {problem}") from error
         lines = [*str(error).splitlines()[:3], *str(error.__cause__ or "").splitlines()[:1]]
+        if any(re.search("Cannot merge (Dict|List)Config", line) for line in lines):
+            lines = [lines[0], _LIST_OVER_DICT]
         raise UsageError("\n".join(lines)) from error
     except (TypeError, ValueError) as error:  # Hydra raises these for `model=1` and `~tags.0`
         if not (override := _first_misfit(loader, config_name, typed)):

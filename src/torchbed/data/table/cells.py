@@ -1,7 +1,7 @@
 """A table's columns as arrays of numbers, or of codes for their texts."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cache, cached_property
 from typing import Literal, NamedTuple
@@ -10,6 +10,7 @@ import numpy as np
 
 from torchbed.data.table_file import NESTED, TableFile, class_name
 from torchbed.engine import UsageError
+from torchbed.utils.errors import warn_once
 from torchbed.utils.text import printable
 
 Decimal = Literal["point", "comma"]
@@ -18,17 +19,19 @@ Decimal = Literal["point", "comma"]
 NO_NUMBER = ("", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "none", "?", "-", "--", ".")
 NO_TEXT = ("", "n/a", "#n/a", "<na>", "nan", "null")
 
-# SQL that reads `cell` with each decimal mark. The other mark may stand between thousands.
-_READ = {
-    "point": r"""try_cast(CASE
-        WHEN NOT contains(cell, ',') THEN cell
-        WHEN regexp_full_match(trim(cell), '[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?')
-        THEN replace(cell, ',', '') END AS DOUBLE)""",
-    "comma": r"""try_cast(CASE
-        WHEN NOT contains(cell, '.') THEN replace(cell, ',', '.')
-        WHEN regexp_full_match(trim(cell), '[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?')
-        THEN replace(replace(cell, '.', ''), ',', '.') END AS DOUBLE)""",
-}
+
+def _reading(mark: str, other: str) -> str:
+    """SQL for the number in `cell`. The `other` mark, spaces or apostrophes may group thousands."""
+    gap = f"[{other} ''\u2019\u00a0\u202f]"
+    is_grouped = rf"regexp_full_match(trim(cell), '[-+]?[1-9]\d?\d?({gap}\d\d\d)+([{mark}]\d*)?')"
+    plain = f"CASE WHEN NOT contains(cell, '{other}') THEN cell END"
+    ungrouped = f"CASE WHEN {is_grouped} THEN regexp_replace(cell, '{gap}', '', 'g') END"
+    numbers = (f"try_cast(replace({text}, '{mark}', '.') AS DOUBLE)" for text in (plain, ungrouped))
+    return f"coalesce({', '.join(numbers)})"
+
+
+_READ = {"point": _reading(".", ","), "comma": _reading(",", ".")}
+_WHOLE = re.compile(r"-?\d+([.,]00?|\.0*)?")
 _NUMERIC_TYPES = re.compile(r"u?(tiny|small|big|huge)?int(eger)?|float|double|decimal")
 
 
@@ -73,6 +76,7 @@ class Cells:
         codes = np.array([places.setdefault(x, len(places)) for x in self.as_written(column)])
         merged: dict[str, int] = {}
         renumbered = [merged.setdefault(self._clean(text), len(merged)) for text in places]
+        self._warn_of_merged(column, places)
         return Texts(list(merged), np.array(renumbered)[codes])
 
     def has_numbers(self, column: int) -> bool:
@@ -167,6 +171,15 @@ class Cells:
             return ""
         is_decimal = "," in text and re.fullmatch(r"-?\d+,\d\d?", text)
         return class_name(text.replace(",", ".") if is_decimal else text)
+
+    def _warn_of_merged(self, column: int, texts: Iterable[str]) -> None:
+        """1 and 1.0 are one category, as formats differ in that. Some codes tell them apart."""
+        spellings: dict[str, str] = {}
+        for text in filter(_WHOLE.fullmatch, map(str.strip, texts)):
+            if (first := spellings.setdefault(self._clean(text), text)) != text:
+                both = printable(f"In {self.name(column)}, {first} and {text}")
+                warn_once(f"{both} count as one. If they differ, put a letter before each.")
+                return
 
     def _refuse(self, column: int, row: int, reason: str) -> UsageError:
         where = f"In row {row} of {self.file.path}, {self.name(column)}"

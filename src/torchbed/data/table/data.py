@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import re
 from collections.abc import Sequence
 from typing import Annotated, Any
 
@@ -12,7 +11,7 @@ from torch import nn
 
 from torchbed.data.balance import balance
 from torchbed.data.folds import Fold, Folds, count_folds
-from torchbed.data.table import features, kinds
+from torchbed.data.table import features, kinds, totals
 from torchbed.data.table.cells import Cells, Decimal, Texts
 from torchbed.data.table.features import Column, Features
 from torchbed.data.table.rows import Rows
@@ -30,8 +29,6 @@ log = logging.getLogger(__name__)
 MAKES_FEATURES = Fixed("the weights and the scores rest on it")
 Name = str | int  # Hydra makes a number of a name like 2024
 Names = Annotated[Sequence[Name], MAKES_FEATURES]
-
-_TOTALS = re.compile(r"(grand )?totals?|sum|summe|gesamt|average|mean", re.IGNORECASE)
 
 
 class Table(Data):
@@ -71,7 +68,7 @@ class Table(Data):
 
     def setup(self, trained_on: Spec | None) -> Spec:
         cells = _open(self.path, [self.target], *self.reading)
-        _refuse_totals(cells)
+        totals.refuse_by_name(cells)
         spec = dict(trained_on or self._describe_target(cells))
         targets, labelled = self._read_target(cells, spec)
         labels = torch.from_numpy(targets) if "classes" in spec else None
@@ -84,6 +81,7 @@ class Table(Data):
             spec["input_shape"] = [Features(spec["columns"]).width]
             if "classes" not in spec:
                 spec["target_mean"], spec["target_std"] = features.mean_and_std(targets[train])
+        _refuse_sums(cells, spec, raw, targets)
         checksum = hashlib.sha256(raw.tobytes() + targets.tobytes()).hexdigest()[:16]
         if spec.setdefault("checksum", checksum) != checksum:
             log.warning(
@@ -147,9 +145,11 @@ class Table(Data):
 
     def _read_test(self, path: str, spec: Spec) -> Rows:
         cells = _open(path, [self.target], *self.reading)
-        _refuse_totals(cells)
+        totals.refuse_by_name(cells)
         targets, labelled = self._read_target(cells, spec)
-        return Rows(cells, labelled, _read_columns(cells, spec["columns"], True), targets, spec)
+        raw = _read_columns(cells, spec["columns"], warn=True)
+        _refuse_sums(cells, spec, raw, targets)
+        return Rows(cells, labelled, raw, targets, spec)
 
     def _groups(self, cells: Cells, labelled: np.ndarray) -> torch.Tensor | None:
         if self.group is None:
@@ -248,10 +248,6 @@ def _read_columns(cells: Cells, columns: list[Column], warn: bool = False) -> np
     return np.stack(raw, axis=1, dtype=np.float64)
 
 
-def _refuse_totals(cells: Cells) -> None:
-    """A spreadsheet's last row often sums up the others."""
-    query = f"SELECT c0::TEXT FROM cells WHERE rowid = {cells.kept[-1]}"
-    (label,) = cells.file.database.execute(query).fetchone()
-    if label and _TOTALS.fullmatch(label.strip(" :")) and sum(cells.as_written(0) == label) == 1:
-        where = f"Row {cells.rows[-1]} of {cells.file.path}"
-        raise UsageError(printable(f"{where} is called {label}, and so is no sample. Remove it."))
+def _refuse_sums(cells: Cells, spec: Spec, raw: np.ndarray, targets: np.ndarray) -> None:
+    numbers = raw[:, ["categories" not in column for column in spec["columns"]]]
+    totals.refuse_sums(cells, numbers if "classes" in spec else np.column_stack([numbers, targets]))

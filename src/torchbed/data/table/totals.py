@@ -1,0 +1,36 @@
+"""A spreadsheet's last rows often sum up the others, and are no samples."""
+
+import re
+
+import numpy as np
+
+from torchbed.data.table.cells import Cells
+from torchbed.engine import UsageError
+from torchbed.utils.text import printable
+
+EXAMINED = 3  # of the last rows
+FEWEST_TERMS = 5  # fewer may add up to the next row by chance
+
+_NAMES = re.compile(r"(grand )?totals?|sum|summe|gesamt|average|mean", re.IGNORECASE)
+
+
+def refuse_by_name(cells: Cells) -> None:
+    query = f"SELECT c0::TEXT FROM cells WHERE rowid = {cells.kept[-1]}"
+    (label,) = cells.file.database.execute(query).fetchone()
+    if label and _NAMES.fullmatch(label.strip(" :")) and sum(cells.as_written(0) == label) == 1:
+        raise _refuse(cells, -1, f"is called {label}")
+
+
+def refuse_sums(cells: Cells, numbers: np.ndarray) -> None:
+    """In any language: a row in which most numbers are the sums of the columns above them."""
+    for row in range(max(len(numbers) - EXAMINED, FEWEST_TERMS), len(numbers)):
+        above, own = numbers[:row], numbers[row]
+        is_sum = np.isclose(own, np.nansum(above, axis=0), rtol=1e-4, atol=0)
+        terms = (np.abs(above[:, is_sum]) > 0).sum(axis=0)
+        if 2 * (terms >= FEWEST_TERMS).sum() > (np.abs(own) > 0).sum():
+            raise _refuse(cells, row, "holds the sums of the rows above it")
+
+
+def _refuse(cells: Cells, row: int, reason: str) -> UsageError:
+    where = f"Row {cells.rows[row]} of {cells.file.path}"
+    return UsageError(printable(f"{where} {reason}, and so is no sample. Remove it."))
