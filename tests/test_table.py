@@ -73,7 +73,7 @@ def test_features_are_fitted_on_the_training_rows_as_scikit_learn_would(tmp_path
 def as_spreadsheet(frame):
     text = frame.to_csv(index=False, sep=";", decimal=",", na_rep="n/a", lineterminator="\r\n")
     text = text.replace("True", "TRUE").replace("False", "FALSE").split("\r\n")
-    return "\ufeff" + "\r\n".join(["price;;;;;", ";;;;;", *text[:9], ";;;;;", "", *text[9:]])
+    return "\ufeff" + "\r\n".join(["price;;;;;", ";;;;;", *text[:9], ";;;;;", "", "  ", *text[9:]])
 
 
 def with_thousands(frame):
@@ -87,6 +87,7 @@ def with_thousands(frame):
         ("a.csv", with_thousands),
         ("a.csv", lambda frame: "sep=,\n" + frame.to_csv(na_rep=" NA ")),
         ("a.csv", lambda frame: frame.to_csv(index=False, decimal=",")),
+        ("a.csv", lambda frame: frame.assign(day="4-Mar-01").to_csv().replace("Å", "A\u030a")),
         ("a.tsv", lambda frame: frame.to_csv(index=False, sep="\t")),
         ("a.jsonl", lambda frame: frame.to_json(orient="records", lines=True)),
         ("a.parquet", None),
@@ -107,11 +108,11 @@ def test_each_way_to_save_it_gives_the_clean_files_batches(tmp_path, name, write
 @given(
     st.lists(st.floats(-1e9, 1e9).map(lambda x: round(x, 3)), min_size=2, max_size=8),
     st.sampled_from([";", "\t", ","]),
-    st.sampled_from([".,", ",.", ",\u202f", ", ", ".'"]),
+    st.sampled_from([".,-", ",.-", ",\u202f\u2212", ", -", ".'-"]),
     st.sampled_from(["{:.3f}", "{:,.3f}", "{:,.0f}"]),
 )
 def test_a_number_is_read_rightly_or_refused(tmp_path_factory, numbers, separator, signs, form):
-    marks, mark = str.maketrans(".,", signs), signs[0]
+    marks, mark = str.maketrans(".,-", signs), signs[0]
     cells = [form.format(x) for x in numbers]
     frame = pandas.DataFrame({"x": [x.translate(marks) for x in cells], "price": f"0{mark}5"})
     path = saved(tmp_path_factory.mktemp("numbers"), frame, sep=separator)

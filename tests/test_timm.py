@@ -48,6 +48,11 @@ def test_names_that_cannot_be_built_offline_are_refused(options, words):
         TimmNet((3, 32, 32), 3, pretrained=False, **options)
 
 
+def test_a_list_over_the_recipes_transform_is_refused_with_its_fix(shell):
+    typed = "data.transform=[{_target_:torchvision.transforms.v2.RandAugment}]"
+    shell.train("experiment=finetune", typed).is_refused("data/transform=none")
+
+
 @pytest.mark.slow
 def test_the_normalisation_is_the_weights_unless_it_is_typed(shell):
     options = (*photos(shell.folder), "model.net.name=test_vit")

@@ -135,6 +135,8 @@ class TableFile:
 
     def _open_csv(self, database: Any, text: str) -> tuple[list[str], Any]:
         """Nothing is left to DuckDB's detection, which drops rows to make a wrong guess fit."""
+        if re.search(r"\n +\r?(\n|$)", text):  # DuckDB takes a line of spaces for a short row
+            text = re.sub(r'(?m)("[^"]*")|^ +(?=\r?$)', r"\1", text)
         content = io.BytesIO(text.encode())
         if (skipped := self.dialect.skip_rows) is None:
             skipped = self._find_header([x.decode() for x in islice(content, SEARCHED_LINES)])

@@ -1,6 +1,7 @@
 """A table's columns as arrays of numbers, or of codes for their texts."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cache, cached_property
@@ -166,7 +167,7 @@ class Cells:
         return values
 
     def _clean(self, text: str) -> str:
-        text = text.strip()
+        text = unicodedata.normalize("NFC", text.strip())
         if text.lower() in NO_TEXT or text.lower() in self.missing:
             return ""
         is_decimal = "," in text and re.fullmatch(r"-?\d+,\d\d?", text)
@@ -187,4 +188,5 @@ class Cells:
 
 
 def _as_cell(column: int) -> str:
-    return f"(SELECT rowid AS place, coalesce(c{column}::TEXT, '') AS cell FROM cells)"
+    cell = f"replace(coalesce(c{column}::TEXT, ''), '\N{MINUS SIGN}', '-')"
+    return f"(SELECT rowid AS place, {cell} AS cell FROM cells)"

@@ -18,7 +18,13 @@ IF_NO_NUMBERS = "If the column holds no numbers, name it in data.categorical or 
 _ID_WORD = re.compile(r"(.*[\W_])?(id|uuid|guid)|id[\W_].*", re.IGNORECASE)
 _ID_IN_CAMEL_CASE = re.compile(r".*[a-z](Id|ID)")
 _ROW_NUMBER = re.compile(r"index|idx|row|unnamed: \d+|__index_level_\d+__", re.IGNORECASE)
-_DATE = re.compile(r"(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{2,4})([ T].*)?")
+_DAYS = (
+    r"\d{4}[-/.]\d\d?[-/.]\d\d?",  # 2001-03-04
+    r"\d\d?[-/.]\d\d?[-/.]\d{2,4}",  # 3/4/01
+    r"\d\d?\.?[- ][^\W\d]{3,9}\.?[- ]\d{2,4}",  # 4-Mar-01
+    r"[^\W\d]{3,9}\.? \d\d?, \d{4}",  # March 4, 2001
+)
+_DATE = re.compile(f"({'|'.join(_DAYS)})([ T].*)?")
 # Also with a currency, a unit or spaces between thousands. 1st and 2nd are categories.
 _NUMBER_IN_TEXT = re.compile(
     r"[-+\u2212$€£¥<>~( ]*[.,]?\d[\d.,'\u2019\s]*([eE][-+]?\d+)?(?!(st|nd|rd|th)$)\D{0,6}"
