@@ -133,3 +133,7 @@ def test_class_weights_train_as_a_plain_loop_on_whole_batches(weights, ranks, ba
 def test_class_weights_that_miss_the_classes_are_refused(weights, words):
     with pytest.raises(UsageError, match=words):
         fit_weighted(weights, 60)
+
+
+def test_a_search_does_not_pick_the_luckiest_fold(shell):
+    shell.train("-m", "hparams_search=optuna", "data.fold=0,1").is_refused("luckiest fold")

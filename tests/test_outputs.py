@@ -2,6 +2,7 @@
 
 import json
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import parts
@@ -13,8 +14,10 @@ from sklearn import metrics
 from torch.utils.data import TensorDataset
 
 import torchbed
+from torchbed.app import predict
 from torchbed.callbacks.confusion_matrix import ConfusionMatrix
 from torchbed.data.custom import Custom
+from torchbed.engine import UsageError
 from torchbed.nets.mlp import MLP
 from torchbed.tasks.classifier import Classifier
 
@@ -80,6 +83,15 @@ def test_lists_and_dicts_are_predicted_as_json(shell):
         label = int(row["label"])
         assert json.loads(row["found"]) == {"boxes": [[1] * 4] * (label % 3), "score": None}
         assert json.loads(row["nested"]) == {"label": label, "name": '"ü"'}
+
+
+def test_a_tuple_of_tensors_is_columns_and_no_path_gets_anothers_prediction():
+    boxes, scores = torch.arange(4).view(2, 2), torch.tensor([7, 8])
+    expected = {"prediction_0": ["[0, 1]", "[2, 3]"], "prediction_1": [7, 8]}
+    assert predict._as_columns([(boxes, scores)]) == expected
+    for paths, takes_all in [("abc", True), ("a", False)]:
+        with pytest.raises(UsageError, match=f"2 entries for {len(paths)} samples"):
+            predict._with_sources(expected, SimpleNamespace(paths=list(paths)), takes_all)
 
 
 @pytest.mark.slow

@@ -100,7 +100,7 @@ def test_each_way_to_save_it_gives_the_clean_files_batches(tmp_path, name, write
     else:
         duckdb.read_csv(str(path)).write_parquet(str(tmp_path / name))
     data, other = load(tmp_path / name)
-    assert other == spec
+    assert other | {"decimal": "point"} == spec
     assert_identical(whole(data.train), whole(clean.train))
 
 
@@ -125,6 +125,7 @@ def test_a_number_is_read_rightly_or_refused(tmp_path_factory, numbers, separato
     [
         ("x;price\n1,234;1\n987;2", "data.decimal", {"decimal": "comma"}, [1.234, 987]),
         ("x;price\n1.234;1\n987;2", "data.decimal", {"decimal": "comma"}, [1234, 987]),
+        ("x\tprice\n2.500\t1\n987\t2", "data.decimal", {"decimal": "comma"}, [2500, 987]),
         ("x,price\n1.5,1\nunknown,2", "row 3.*data.missing", {"missing": ["Unknown"]}, [1.5, None]),
         ("x,price\n1,1\n2,2\n3+,3", "data.categorical", {"categorical": ["x"]}, [0, 1, 2]),
         ("x,price\ninf,1\n2,2", "infinite", {"missing": ["inf"]}, [None, 2]),
@@ -133,6 +134,7 @@ def test_a_number_is_read_rightly_or_refused(tmp_path_factory, numbers, separato
         ("x;price\n1,5;1\n2.5;2", "decimal mark", None, None),
         ("x,price\n1,1\n2,2\nTotal,3", "Row 4.*Remove it", None, None),
         ("k,x,price\n" + "a,1.5,2\nb,2.5,4\n" * 3 + "Suma,12,18", "Row 8.*sums", None, None),
+        ("k,x,price\nAll,12,18\n" + "a,1.5,2\nb,2.5,4\n" * 3, "Row 2.*sums", None, None),
         ("x,x,price\n1,1,1\n2,2,2", "two columns x", None, None),
         ("x,prize\n1,1\n2,2", "Did you mean prize", None, None),
     ],
@@ -148,14 +150,49 @@ def test_what_is_unclear_is_refused_with_its_fix(tmp_path, text, words, fix, exp
 
 def test_identifiers_and_dates_are_left_out_aloud(tmp_path, caplog):
     rows = np.random.default_rng(0).permutation(60)
-    others = {"no": rows + 1, "account": rows * 7919 + 10**7, "customerId": rows // 3}
+    others = {
+        "no": rows.clip(1),
+        "PATIENTID": rows // 2,
+        "account": rows * 7919 + 10**7,
+        "customerId": rows // 3,
+    }
     others |= {"name": [f"n{x}" for x in rows], "day": [f"2020-01-0{x % 3 + 1}" for x in rows]}
-    path = saved(tmp_path, houses().assign(**others, paid=rows * 97))
+    path = saved(tmp_path, houses().assign(**others, paid=rows * 97 + 10**5))
     assert [x["name"] for x in load(path)[1]["columns"]][4:] == ["paid"]
-    assert "Left out house_id, no, account, customerId, name, day." in caplog.text
-    assert "paid has another whole number in each row" in caplog.text
+    assert "Left out house_id, no, PATIENTID, account, customerId, name, day." in caplog.text
+    assert "paid has another whole number in about each row" in caplog.text
     columns = load(path, numeric=["no"], categorical=["day"], ignore=["paid"])[1]["columns"]
     assert [x["name"] for x in columns][4:] == ["no", "day"]
+
+
+@pytest.mark.parametrize("form", ["CHF {}.00", "{}G", '="{}"', "tensor({}.5)", "1:0{}"])
+def test_numbers_within_texts_become_categories_only_aloud(tmp_path, caplog, form):
+    path = saved(tmp_path, houses().assign(x=[form.format(n % 3) for n in range(60)]))
+    assert len(load(path, categorical=["x"])[1]["columns"][4]["categories"]) == 3
+    assert "taken as categories" not in caplog.text
+    assert len(load(path)[1]["columns"][4]["categories"]) == 3
+    assert "x is taken as categories" in caplog.text
+
+
+def test_new_rows_that_show_no_decimal_mark_may_have_the_trainings(tmp_path):
+    def read(text, spec):
+        (path := tmp_path / "new.csv").write_text(text)
+        return Table.read_inputs(str(path), spec).raw.item()
+
+    frame = houses()[["area", "price"]]
+    point = load(saved(tmp_path, frame))[1]
+    comma = load(saved(tmp_path, frame, sep=";", decimal=","))[1]
+    assert (read("a,area\n1,2.500", point), read("a;area\n1;2.500", comma)) == (2.5, 2500)
+    for text, spec in [("a\tarea\n1\t2.500", comma), ("a;area\n1;2.500", point)]:
+        with pytest.raises(UsageError, match=r"data\.decimal"):
+            read(text, spec)
+
+
+def test_a_test_file_with_the_trainings_groups_gets_a_warning(tmp_path, caplog):
+    frame = houses().assign(street=np.arange(60) // 4)
+    frame[42:].to_csv(test := tmp_path / "test.csv", index=False)
+    assert len(load(saved(tmp_path, frame[:42]), group="street", test_path=str(test))[0].test) == 18
+    assert "Both files have street 10," in caplog.text
 
 
 def test_codes_that_differ_only_in_zeros_are_merged_aloud(tmp_path, caplog):
@@ -216,6 +253,7 @@ def test_a_regression_on_a_dataset_trains_as_a_plain_loop():
         parts.trainer().fit(Regressor(MLP), data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["breast_cancer", "diabetes"])
 def test_five_folds_score_about_as_well_as_a_linear_model(tmp_path, kind):
     frame = getattr(datasets, f"load_{kind}")(as_frame=True).frame

@@ -73,8 +73,17 @@ def test_evaluation_is_the_same_with_any_training_option(photos):
     assert_identical(whole(data.test), whole(untouched.test))
 
 
-def test_a_set_in_memory_takes_the_size_that_a_transform_sets():
-    data, small = Digits(transform=v2.RandomResizedCrop(16)), Digits()
+def test_an_export_follows_a_list_that_starts_with_to_image(photos):
+    steps = [v2.ToImage(), v2.Resize([8, 8])]
+    module = ImageFolder.preprocessor(folder(photos, eval_transform=steps)[1], steps)
+    images = torch.rand(2, 3, 16, 16)
+    expected = v2.Compose([*steps, v2.Normalize(MEAN, STD)])(images)
+    torch.testing.assert_close(torch.export.export(module, (images,)).module()(images), expected)
+
+
+@pytest.mark.parametrize("options", [{"transform": v2.RandomResizedCrop(16)}, {"image_size": 16}])
+def test_a_set_in_memory_takes_the_size_of_a_transform_or_of_its_key(options):
+    data, small = Digits(**options), Digits()
     assert data.setup(None)["input_shape"] == [1, 16, 16] and small.setup(None)
     enlarged = v2.Resize(16)(whole(small.val)[0])
     torch.testing.assert_close(whole(data.val)[0], enlarged, rtol=0, atol=3 / 255 / 0.5)

@@ -87,6 +87,13 @@ def test_a_probe_takes_the_backbone_and_keeps_its_head(tmp_path):
     assert_identical(dict(task.net.backbone.state_dict()), other_weights())
 
 
+@pytest.mark.parametrize(("name", "warns"), [("net.0.weight", True), ("net.4.weight", False)])
+def test_another_shape_before_the_last_layer_gets_a_warning(tmp_path, caplog, name, warns):
+    torch.save(other_weights("net.") | {name: torch.ones(2, 2)}, tmp_path / "a.pt")
+    assert name not in load_matching_weights(parts.Toy(batch_norm=True), tmp_path / "a.pt")
+    assert (f"another shape for {name}" in caplog.text) == warns
+
+
 def test_of_two_prefixes_that_fit_the_user_chooses(tmp_path):
     torch.save(other_weights("student.") | other_weights("teacher.", 2), path := tmp_path / "a.pt")
     task = parts.Toy(batch_norm=True)

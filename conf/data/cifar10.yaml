@@ -14,6 +14,7 @@ split_seed: 0 # chooses the held-out samples, whatever the run's seed
 folds: null # how many folds there are; null: 5
 fold: null # validates on this fold, counted from 0, in place of val_fraction
 balanced: null # true draws each class equally often, with replacement
+image_size: null # resizes the images to this side; null keeps their own
 flip: true # random horizontal flips
 crop_padding: 4 # random crops from an image padded by so many pixels
 mean: [0.4914, 0.4822, 0.4465] # per channel, of pixels in [0, 1]

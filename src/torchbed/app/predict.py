@@ -13,6 +13,8 @@ from torchbed.engine import Data, Spec, Task, Trainer, UsageError
 from torchbed.utils.files import write_text
 from torchbed.utils.text import format_csv
 
+ONE_EACH = "Give one for each sample, such as a list with a tensor of boxes for each image."
+
 
 def predict(trainer: Trainer, task: Task, data: Data, plan: Plan, spec: Spec) -> dict[str, Any]:
     unreadable: list[str] = []
@@ -23,7 +25,8 @@ def predict(trainer: Trainer, task: Task, data: Data, plan: Plan, spec: Spec) ->
         data.num_workers = plan.config["data"].get("num_workers", 0)
         trainer.limit_test_batches = 1.0
     predicted = _as_columns(trainer.predict(task, data, plan.checkpoint))
-    columns = _with_sources(predicted, data.test)
+    takes_all = repr(trainer.limit_test_batches) == "1.0"  # 1 is one batch
+    columns = _with_sources(predicted, data.test, takes_all)
     path = plan.folder / "predictions.csv"
     if cluster.rank() == 0:
         write_text(path, format_csv([columns, *zip(*columns.values(), strict=True)]))
@@ -38,13 +41,19 @@ def predict(trainer: Trainer, task: Task, data: Data, plan: Plan, spec: Spec) ->
     return {"files": [path.name], "skipped": list(unreadable)}
 
 
-def _with_sources(predicted: dict[str, list[Any]], split: Any) -> dict[str, Any]:
+def _with_sources(predicted: dict[str, list[Any]], split: Any, takes_all: bool) -> dict[str, Any]:
     """Puts first what tells the samples apart: the split's own columns, its paths or an index."""
     count = len(next(iter(predicted.values()), []))
-    if not hasattr(split, "source_columns"):
-        paths = getattr(split, "paths", None)
-        return ({"path": paths[:count]} if paths else {"index": range(count)}) | predicted
-    columns = {name: cells[:count] for name, cells in split.source_columns().items()}
+    if hasattr(split, "source_columns"):
+        sources = split.source_columns()
+    elif (paths := getattr(split, "paths", None)) and "path" not in predicted:
+        sources = {"path": paths}
+    else:
+        return ({} if paths else {"index": range(count)}) | predicted
+    for size in map(len, sources.values()):
+        if count > size or (takes_all and count < size):
+            raise UsageError(f"predict_step gave {count} entries for {size} samples. {ONE_EACH}")
+    columns = {name: cells[:count] for name, cells in sources.items()}
     for name, cells in predicted.items():
         while name in columns:
             name = f"predicted_{name}"
@@ -54,14 +63,15 @@ def _with_sources(predicted: dict[str, list[Any]], split: Any) -> dict[str, Any]
 
 def _as_columns(batches: list[Any]) -> dict[str, list[Any]]:
     columns: dict[str, list[Any]] = {}
-    for batch in map(_plain, batches):
-        named = batch if isinstance(batch, dict) else {"prediction": batch}
+    for batch in batches:
+        if type(batch) is tuple and all(getattr(each, "ndim", 0) for each in batch):
+            batch = {f"prediction_{n}": each for n, each in enumerate(batch)}  # (boxes, scores)
+        named = plain if isinstance(plain := _plain(batch), dict) else {"prediction": plain}
         for name, values in named.items():
             columns.setdefault(name, []).extend(map(_as_cell, _by_sample(name, values)))
     if len(lengths := {len(cells) for cells in columns.values()}) > 1:
         raise UsageError(
-            f"predict_step gave columns of {min(lengths)} and of {max(lengths)} entries. Give each "
-            "one entry per sample, such as a list with a tensor of boxes for each image."
+            f"predict_step gave columns of {min(lengths)} and of {max(lengths)} entries. {ONE_EACH}"
         )
     return columns
 

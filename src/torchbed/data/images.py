@@ -31,6 +31,7 @@ class ImageOptions(NamedTuple):
     balanced: bool = False
     folds: int = 0
     fold: int = 0
+    size: int = 0  # to resize to; 0 keeps the images' own
 
 
 class ImageData(Data):
@@ -63,23 +64,31 @@ class ImageData(Data):
         balanced: Annotated[bool | None, PLACES_SAMPLES] = None,
         folds: Folds = None,
         fold: Fold = None,
+        image_size: Annotated[Positive | None, Role.SCORING] = None,
     ) -> None:
         super().__init__(batch_size=batch_size, num_workers=num_workers, drop_last=drop_last)
         self.mean, self.std = (None if x is None else list(x) for x in (mean, std))
         self.flip, self.crop_padding = flip, crop_padding
         self.val_fraction, self.split_seed = val_fraction, split_seed
-        folds = count_folds(folds, fold)
         self.image_options = ImageOptions(
-            transform, eval_transform, mixup or 0, cutmix or 0, bool(balanced), folds, fold or 0
+            transform,
+            eval_transform,
+            mixup or 0,
+            cutmix or 0,
+            bool(balanced),
+            count_folds(folds, fold),
+            fold or 0,
+            image_size or 0,
         )
 
     def describe(
         self, shape: Sequence[int], classes: Sequence[str], trained_on: Spec | None
     ) -> Spec:
         spec: dict[str, Any] = {"input_shape": list(shape)}
-        if self.image_options.transform or self.image_options.eval_transform:
+        options = self.image_options
+        if options.transform or options.eval_transform or options.size:
             spec = {"input_shape": self._make_pipelines(shape), "raw_shape": list(shape)}
-            spec["has_eval_transform"] = bool(self.image_options.eval_transform)
+            spec["has_eval_transform"] = bool(options.eval_transform)
         compared = {"input_shape": spec["input_shape"]}
         for name in ("mean", "std"):
             compared[name] = self._normalisation(name, spec["input_shape"][0], trained_on)
@@ -161,7 +170,8 @@ class ImageData(Data):
         from torchbed.data.transforms import make_pipelines
 
         given = self.image_options.transform, self.image_options.eval_transform
-        training, evaluation = make_pipelines(*given, shape, self.any_size)
+        size = [self.image_options.size] * 2 if self.image_options.size else shape[1:]
+        training, evaluation = make_pipelines(*given, shape, self.any_size, size)
         self._pipelines = training, evaluation
         if stated := training.normalisation or evaluation.normalisation:
             self.mean, self.std = stated

@@ -145,6 +145,8 @@ class TableFile:
         content.seek(0)
         self.first_row, self.separator = skipped + 2, separator
         self._advice = "If lines stand above the header, set data.skip_rows."
+        if separator == NO_SEPARATOR and " " in names[0].strip():
+            self._advice += " Commas, semicolons or tabs must part the columns, and not spaces."
         quote = '"' if self.dialect.quoted else ""
         relation = database.read_csv(
             content,
@@ -212,7 +214,8 @@ def _reason(error: Exception) -> str:
     if counts := re.search(r"Number of Columns: (\d+) Found: (\d+)", text):
         return (
             f"row {line[1]} has {counts[2]} cells, and the header {counts[1]}. Put a text that "
-            "holds the separator in quotes. If lines stand above the header, set data.skip_rows."
+            "holds the separator in quotes, and remove notes below the table. If lines stand above "
+            "the header, set data.skip_rows."
         )
     return (
         f"row {line[1]} has a quote that doesn't end with its cell, or is over 2 MB long. If "

@@ -69,7 +69,9 @@ class Pipeline(nn.Module):
 
     def _apply_steps(self, image: Any) -> Tensor:
         for step in self.steps:
-            image = step(image)
+            # For a tensor that only changes the class, which an export can't follow.
+            if not (isinstance(step, v2.ToImage) and isinstance(image, Tensor)):
+                image = step(image)
         if not isinstance(image, Tensor):
             return functional.pil_to_tensor(image)
         return image.as_subclass(Tensor) if isinstance(image, TVTensor) else image
@@ -128,10 +130,10 @@ class TransformAndNormalise(nn.Module):
 
 
 def make_pipelines(
-    transform: Any, eval_transform: Any, shape: Sequence[int], any_size: bool
+    transform: Any, eval_transform: Any, shape: Sequence[int], any_size: bool, size: Sequence[int]
 ) -> tuple[Pipeline, Pipeline]:
-    """For training and for evaluation. One that sets no size takes the other's."""
-    evaluation = Pipeline("data.eval_transform", eval_transform, shape, any_size, shape[1:])
+    """For training and for evaluation. One that sets no size takes the other's, else `size`."""
+    evaluation = Pipeline("data.eval_transform", eval_transform, shape, any_size, size)
     training = Pipeline("data.transform", transform, shape, any_size, evaluation.size)
     if not evaluation.sets_size:
         evaluation.size = training.size

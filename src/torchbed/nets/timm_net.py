@@ -29,6 +29,8 @@ class TimmNet(nn.Module):
         super().__init__()
         if "checkpoint_path" in options:  # every evaluation would need that file again
             raise UsageError("In place of model.net.checkpoint_path, set weights_path.")
+        if "in_chans" in options:
+            raise UsageError("The data sets in_chans. To change it, use a transform: v2.Grayscale")
         name, config = _look_up(name)
         if config.fixed_input_size:  # timm resamples the position embedding
             options = {"img_size": tuple(input_shape[1:]), **options}

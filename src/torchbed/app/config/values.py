@@ -33,7 +33,7 @@ ADDED_KEYS = {
 # The same for keys of `data` that a user's own YAML may well have, and whose null then counts.
 # They are taken for an option's only where they stand together.
 ADDED_TOGETHER = [
-    {"folds", "fold", "balanced", "transform", "eval_transform", "mixup", "cutmix"},
+    {"folds", "fold", "balanced", "transform", "eval_transform", "mixup", "cutmix", "image_size"},
     {"folds", "fold", "balanced"},
 ]
 

@@ -114,6 +114,11 @@ class Search(Sweep):
         except ValueError as error:
             raise UsageError(f"The search space is not valid: {error}") from error
         self.fixed = [str(o.input_line) for key, o in latest.items() if key not in self.space]
+        if "data.fold" in self.space:
+            raise UsageError(
+                "A search over data.fold would pick the luckiest fold. Search on one fold, and "
+                "then run the best settings on all of them in a grid."
+            )
         if not self.space:
             raise UsageError("There is nothing to search. Give hydra.sweeper.params a range.")
 

@@ -48,6 +48,9 @@ class Texts(NamedTuple):
 class Cells:
     """Columns go by their place in the file. Rows that are wholly empty are left out."""
 
+    usual_mark: str | None = None  # the training file's, for a file that doesn't show its own
+    holds_texts: Sequence[int] = ()  # columns that say nothing about the mark, like 1,2 for a list
+
     def __init__(self, file: TableFile, decimal: Decimal | None, missing: Sequence[str]) -> None:
         self.file, self.decimal = file, decimal
         self.missing = [text.strip().lower() for text in missing]
@@ -62,6 +65,13 @@ class Cells:
     def rows(self) -> np.ndarray:
         """Their numbers in the file."""
         return self.kept + self.file.first_row
+
+    @property
+    def mark(self) -> str | None:
+        """The file's decimal mark, if it shows one."""
+        if self.decimal or len(self._marks_in_use) == 1:
+            return self.decimal or next(iter(self._marks_in_use))
+        return None if self.file.separator else "point"
 
     def name(self, column: int) -> str:
         return self.file.names[column].strip() or f"column {column + 1}"
@@ -111,8 +121,8 @@ class Cells:
         return self._refuse(
             column,
             row,
-            f'is "{text}", which is no number. Mend it, or if it means that there is none, add it '
-            f"to data.missing. {advice}".removesuffix(". "),
+            f'is "{text}", which is no number. Leave a bare number, or if it means that there is '
+            f"none, add it to data.missing. {advice}".removesuffix(". "),
         )
 
     @property
@@ -130,11 +140,10 @@ class Cells:
         unclear = self._first(column, f"regexp_matches(cell, '[.,]') AND {_READ['point']} NOTNULL")
         if not unclear:
             return "point"
-        if len(self._marks_in_use) == 1:
-            return next(iter(self._marks_in_use))
+        likely = "comma" if self.file.separator == ";" else "point"
+        if self.mark or (likely == self.usual_mark and not self._marks_in_use):
+            return self.mark or likely
         row, cell = unclear
-        if "." in cell and self.file.separator != ";" and not self._marks_in_use:
-            return "point"
         raise self._refuse(
             column,
             row,
@@ -145,8 +154,18 @@ class Cells:
     @cached_property
     def _marks_in_use(self) -> set[str]:
         """Those of the columns that only one mark reads."""
-        columns = [n for n in range(len(self.file.names)) if not self.is_nested(n)]
-        return {marks[0] for marks in map(self._fitting_marks, columns) if len(marks) == 1}
+        found = {}
+        for column in range(len(self.file.names)):
+            if column in self.holds_texts or self.is_nested(column) or self._is_typed(column):
+                continue
+            if len(marks := self._fitting_marks(column)) == 1:
+                found[marks[0]] = printable(self.name(column))
+        if len(found) > 1:
+            warn_once(
+                f"{found['comma']} is read with a decimal comma, and {found['point']} with a "
+                "point. If one holds lists or codes, name it in data.categorical."
+            )
+        return set(found)
 
     def _read(self, column: int, mark: str) -> np.ndarray:
         query = f"SELECT coalesce({_READ[mark]}, 'nan') FROM {_as_cell(column)}"

@@ -69,7 +69,8 @@ class Table(Data):
     def setup(self, trained_on: Spec | None) -> Spec:
         cells = _open(self.path, [self.target], *self.reading)
         totals.refuse_by_name(cells)
-        spec = dict(trained_on or self._describe_target(cells))
+        cells.holds_texts = [*self._places(cells, "ignore"), *self._places(cells, "categorical")]
+        spec = dict(trained_on or {**self._describe_target(cells), "decimal": cells.mark})
         targets, labelled = self._read_target(cells, spec)
         labels = torch.from_numpy(targets) if "classes" in spec else None
         train, val, test = self.splitter.split(labelled, labels, self._groups(cells, labelled))
@@ -94,7 +95,7 @@ class Table(Data):
             for places in (train, val, test)
         )
         if self.test_path:
-            self.test = self._read_test(self.test_path, spec)
+            self.test = self._read_test(self.test_path, spec, cells)
         if "classes" in spec:
             spec |= balance(self, self.train.labels, spec["num_classes"], self.balanced)
         elif self.balanced:
@@ -120,6 +121,7 @@ class Table(Data):
         """A table with the training's columns, in any order and beside any others."""
         names = [column["name"] for column in spec["columns"]]
         cells = _open(path, names, missing, decimal, Dialect(encoding, skip_rows, quoted))
+        _expect(cells, spec)
         raw = _read_columns(cells, spec["columns"], warn=True)
         return Rows(cells, np.arange(len(raw)), raw, np.zeros(len(raw)), spec)
 
@@ -143,18 +145,27 @@ class Table(Data):
             log.warning("Left out row %s of %s, with no %s.", list_some(rows), where, name)
         return targets, np.flatnonzero(~is_missing)
 
-    def _read_test(self, path: str, spec: Spec) -> Rows:
+    def _read_test(self, path: str, spec: Spec, training: Cells) -> Rows:
         cells = _open(path, [self.target], *self.reading)
+        _expect(cells, spec)
+        if self.group is not None and cells.file.has(str(self.group)):
+            own, others = (set(self._group_names(each).names) for each in (cells, training))
+            if shared := sorted(own & others - {""}):
+                found = printable(f"{self.group} {list_some(shared)}")
+                log.warning("Both files have %s, so the test's scores may be too good.", found)
         totals.refuse_by_name(cells)
         targets, labelled = self._read_target(cells, spec)
         raw = _read_columns(cells, spec["columns"], warn=True)
         _refuse_sums(cells, spec, raw, targets)
         return Rows(cells, labelled, raw, targets, spec)
 
+    def _group_names(self, cells: Cells) -> Texts:
+        return cells.texts(cells.file.column(str(self.group), "data.group"))
+
     def _groups(self, cells: Cells, labelled: np.ndarray) -> torch.Tensor | None:
         if self.group is None:
             return None
-        texts = cells.texts(cells.file.column(str(self.group), "data.group"))
+        texts = self._group_names(cells)
         is_empty = np.array([not name for name in texts.names])[texts.codes]
         if rows := [str(row) for row in cells.rows[labelled][is_empty[labelled]]]:
             raise UsageError(
@@ -221,6 +232,13 @@ def _open(
     path: str, names: list[str], missing: Sequence[Any], decimal: Decimal | None, dialect: Dialect
 ) -> Cells:
     return Cells(TableFile(path, dialect, names), decimal, [str(text) for text in missing])
+
+
+def _expect(cells: Cells, spec: Spec) -> None:
+    """Tells another file what the training's was like."""
+    names = [column["name"] for column in spec["columns"] if "categories" in column]
+    cells.holds_texts = [place for name in names for place in cells.file.find(name)]
+    cells.usual_mark = spec["decimal"]
 
 
 def _read_columns(cells: Cells, columns: list[Column], warn: bool = False) -> np.ndarray:

@@ -56,7 +56,9 @@ class Features(nn.Module):
         self.is_number = nn.Buffer(torch.tensor([kind == "number" for kind in kinds]))
         self.is_flag = nn.Buffer(torch.tensor([kind == "flag" for kind in kinds]))
         # In 64 bits, or a large mean would swallow the differences.
-        self.value, self.mean, self.std = map(nn.Buffer, torch.tensor(numbers, dtype=torch.float64))
+        self.value, self.mean, self.std = (
+            nn.Buffer(torch.tensor(each, dtype=torch.float64)) for each in numbers
+        )
 
     def forward(self, rows: Tensor) -> Tensor:
         cells = rows.double().index_select(1, self.sources)

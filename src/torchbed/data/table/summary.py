@@ -24,7 +24,7 @@ def log_columns(report: dict[str, Any]) -> None:
     if guessed := [name for name, x in report.items() if isinstance(x, LeftOut) and x.is_guess]:
         log.warning(
             "Left out %s. To use one, name it in data.numeric or data.categorical.",
-            printable(list_some(guessed, 6)),
+            printable(list_some(guessed, 30)),
         )
 
 

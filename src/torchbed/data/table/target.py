@@ -4,6 +4,7 @@ import numpy as np
 
 from torchbed.data.table.cells import NO_NUMBER, Cells, Texts
 from torchbed.data.table.features import UNKNOWN, codes_in
+from torchbed.data.table.kinds import FEW_CATEGORIES, warn_of_numbers
 from torchbed.data.table_file import warn_of_twins
 from torchbed.engine import UsageError
 from torchbed.utils.errors import warn_once
@@ -30,6 +31,11 @@ def find_classes(cells: Cells, column: int, are_stated: bool) -> list[str]:
             "classes. To predict a number, add model=regressor. If they are classes, name the "
             "column in data.categorical."
         )
+    if len(names) > FEW_CATEGORIES and not known and not are_stated:
+        warn_of_numbers(subject, texts)
+    if single := [x for x, n in zip(texts.names, texts.counts, strict=True) if x and n == 1]:
+        found = printable(list_some(single))
+        warn_once(f"Only one row has the class {found}. If it is a header or a slip, mend it.")
     warn_of_twins(names)
     for name in [name for name in names if name.lower() in NO_NUMBER]:
         warn_once(f"{name} counts as a class. If it means that there is none, see data.missing.")

@@ -1,4 +1,4 @@
-"""A spreadsheet's last rows often sum up the others, and are no samples."""
+"""A spreadsheet often has a row that sums up the others, and is no sample."""
 
 import re
 
@@ -22,13 +22,13 @@ def refuse_by_name(cells: Cells) -> None:
 
 
 def refuse_sums(cells: Cells, numbers: np.ndarray) -> None:
-    """In any language: a row in which most numbers are the sums of the columns above them."""
-    for row in range(max(len(numbers) - EXAMINED, FEWEST_TERMS), len(numbers)):
-        above, own = numbers[:row], numbers[row]
-        is_sum = np.isclose(own, np.nansum(above, axis=0), rtol=1e-4, atol=0)
-        terms = (np.abs(above[:, is_sum]) > 0).sum(axis=0)
-        if 2 * (terms >= FEWEST_TERMS).sum() > (np.abs(own) > 0).sum():
-            raise _refuse(cells, row, "holds the sums of the rows above it")
+    """In any language: a row in which most numbers are the sums of those above or below it."""
+    last = range(max(len(numbers) - EXAMINED, 0), len(numbers))
+    for row, others in [(0, numbers[1:]), *((row, numbers[:row]) for row in last)]:
+        is_sum = np.isclose(numbers[row], np.nansum(others, axis=0), rtol=1e-4, atol=0)
+        terms = (np.abs(others[:, is_sum]) > 0).sum(axis=0)
+        if 2 * (terms >= FEWEST_TERMS).sum() > (np.abs(numbers[row]) > 0).sum():
+            raise _refuse(cells, row, "holds the sums of the other rows")
 
 
 def _refuse(cells: Cells, row: int, reason: str) -> UsageError:

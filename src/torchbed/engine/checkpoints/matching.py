@@ -44,6 +44,7 @@ def load_matching_weights(task: Task, run: str | Path, prefix: str | None = None
         log.info("%s", printable("The file's {}* are taken as {}*.".format(*prefixes)))
     fresh = [name for name in own if name not in sources]
     log.info("Took the weights of %s. Re-initialised: %s", run, ", ".join(fresh) or "nothing")
+    _warn_of_other_shapes(task, weights, prefixes)
     used = set(sources.values())
     if unused := [name for name in weights if name not in used]:
         log.info("Not taken from the file: %s", printable(list_some(unused, 6)))
@@ -51,6 +52,24 @@ def load_matching_weights(task: Task, run: str | Path, prefix: str | None = None
     if differing := [key for key, x in task.spec.items() if repr(then.get(key, x)) != repr(x)]:
         log.info("They were trained with another spec. It differs in: %s.", ", ".join(differing))
     return list(sources)
+
+
+def _warn_of_other_shapes(task: Task, weights: Mapping[str, Any], pair: Prefixes) -> None:
+    """That is expected of the last layer. Elsewhere, what was learnt after it loses its input."""
+    (theirs, ours), own = pair, dict(task.named_parameters())
+    last = next(reversed(own), "").rpartition(".")[0]
+    unfit = [
+        name
+        for name, tensor in own.items()
+        if name.startswith(ours) and name.rpartition(".")[0] != last
+        if not fits(tensor, weights.get(theirs + name.removeprefix(ours), tensor))
+    ]
+    if unfit:
+        log.warning(
+            "The file has another shape for %s, which therefore start(s) untrained. If that is no "
+            "new head, use the input size and the network's settings that the file was made with.",
+            printable(list_some(unfit)),
+        )
 
 
 def _parse(prefix: str) -> Prefixes:
