@@ -70,7 +70,7 @@ class Table(Data):
         cells = _open(self.path, [self.target], *self.reading)
         totals.refuse_by_name(cells)
         cells.holds_texts = [*self._places(cells, "ignore"), *self._places(cells, "categorical")]
-        spec = dict(trained_on or {**self._describe_target(cells), "decimal": cells.mark})
+        spec: Spec = dict(trained_on or {**self._describe_target(cells), "decimal": cells.mark})
         targets, labelled = self._read_target(cells, spec)
         labels = torch.from_numpy(targets) if "classes" in spec else None
         train, val, test = self.splitter.split(labelled, labels, self._groups(cells, labelled))
