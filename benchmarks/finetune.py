@@ -47,12 +47,12 @@ def plain_loop(root: Path, size: int, seed: int, device: str) -> float:
         v2.ToDtype(torch.float32, True),
         v2.Normalize(config["mean"], config["std"]),
     ]
-    augment = [v2.RandomResizedCrop(size, scale=(0.35, 1)), v2.RandomHorizontalFlip()]
+    augment = [v2.RandomResizedCrop(size, scale=(0.6, 1)), v2.RandomHorizontalFlip()]
     train = DataLoader(ImageFolder(root / "train", v2.Compose(augment + ending)), 32, shuffle=True)
     groups = [
         {
             "params": [p],
-            "lr": 5e-3 if name.startswith("fc.") else 5e-4,
+            "lr": 1e-2 if name.startswith("fc.") else 2e-3,
             "weight_decay": 0.05 * (p.ndim > 1),
         }
         for name, p in net.named_parameters()

@@ -16,12 +16,12 @@ model:
     name: resnet18.a1_in1k
   label_smoothing: 0.1
   optimizer:
-    lr: 0.005 # of the new head
+    lr: 0.01 # of the new head
     weight_decay: 0.05
   decay_norms_and_biases: false
   lr_scale:
     net:
-      backbone: 0.1
+      backbone: 0.2
   scheduler:
     warmup: 0.1
 trainer:
