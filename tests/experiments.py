@@ -39,6 +39,12 @@ def put_images(root):
             Image.fromarray(pixels).save(root / name / f"{index}.png")
 
 
+def put_table(path):
+    numbers = np.random.default_rng(0).normal(size=(120, 2)).round(3)
+    rows = [f"{a},{b},{'north' if a > b else 'south'}" for a, b in numbers]
+    path.write_text("\n".join(["width,price,region", *rows]))
+
+
 COMMANDS = [shlex.split(in_one_module(text))[3:] for kind, text in BLOCKS if kind == "console"]
 RECIPES = dict(zip(["vae", "simclr", "byol", "wgan", "segmenter"], COMMANDS, strict=True))
 WITHOUT_FORWARD = ("vae", "wgan", "segmenter")  # so they neither predict nor export
@@ -55,6 +61,8 @@ CASES = {
     **{path.stem: [f"experiment={path.stem}"] for path in sorted(ROOT.glob("conf/experiment/*"))},
     **RECIPES,
 }
+if (ROOT / "conf/data/table.yaml").exists():  # a recipe, which a fork may have deleted
+    CASES["table"] = ["data=table", "data.path=rows.csv", "data.target=price", "model=regressor"]
 EXTRAS = [
     *("model.net.hidden_sizes=[16]", "model.net.batch_norm=true", "model.net.dropout=0.2"),
     *("callbacks=[default,ema,freeze,gradient_norm]", "callbacks.gradient_norm.per_parameter=true"),
@@ -69,7 +77,9 @@ SHORT = [
     *("trainer.limit_test_batches=2", "trainer.log_every_n_steps=1", "trainer.devices=1"),
 ]
 STOP = ["+callbacks.stop._target_=parts.SignalAt", "+callbacks.stop.steps=[3]"]
-TRUSTED = "trusted_targets=[torchbed,torch.optim,torchmetrics,cookbook,parts]"
+TRUSTED = (
+    "trusted_targets=[torchbed,torch.optim,torchmetrics,torchvision.transforms,cookbook,parts]"
+)
 
 
 def prepare(folder, name):
@@ -84,6 +94,13 @@ def prepare(folder, name):
         options += ["model.max_new_tokens=5", "trainer.val_check_interval=2"]
     elif name == "resnet18":
         put_images(folder / "images")
+    elif name == "finetune":
+        put_images(folder / "images")
+        options += ["data.root=images", "data.image_size=16", "data.mixup=0.2", "data.cutmix=1"]
+        options += ["model.net.name=test_resnet", "model.net.pretrained=false"]
+        options.append("model.class_weights=[1,2]")
+    elif name == "table":
+        put_table(folder / "rows.csv")
     elif name.startswith("fashion"):
         put_fashion_mnist(folder / "data")
         for path in list(folder.glob("data/**/*.gz")):  # or each command would unpack them
