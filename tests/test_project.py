@@ -1,6 +1,7 @@
 """The project as a template: its layers, its docs, and its copies."""
 
 import ast
+import os
 import re
 import runpy
 import shlex
@@ -9,6 +10,7 @@ import site
 import sys
 import venv
 from collections import defaultdict
+from functools import cache
 from graphlib import TopologicalSorter
 from itertools import chain
 
@@ -50,17 +52,20 @@ def test_imports_point_down():
         assert "torch.distributed" not in path.read_text("utf-8") or may_communicate
 
 
+@cache
 def own_imports(path):
     """The package's modules that a file imports, also inside functions."""
+    found = set()
     for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("torchbed."):
             for alias in node.names:
                 inner = f"{node.module}.{alias.name}"
-                yield inner if inner in MODULES else node.module
+                found.add(inner if inner in MODULES else node.module)
+    return found
 
 
 def test_there_is_no_import_circle_and_no_import_of_a_moved_module():
-    files = {name: set(own_imports(path)) for name, path in MODULES.items()}
+    files = {name: own_imports(path) for name, path in MODULES.items()}
     assert set().union(*files.values()) <= set(MODULES)
     folders = defaultdict(set)
     for name, imported in files.items():
@@ -164,7 +169,14 @@ def test_no_file_imports_another_recipe():
         own = [ROOT / name for name in names]
         modules = {m for m, path in MODULES.items() if any(map(path.is_relative_to, own))}
         for path in [*MODULES.values(), *ROOT.glob("tests/*.py")]:
-            assert any(map(path.is_relative_to, own)) or not modules & {*own_imports(path)}, path
+            assert any(map(path.is_relative_to, own)) or not modules & own_imports(path), path
+
+
+# What depends on the package's name or its files, and what the recipes build on.
+IN_THE_COPY = (
+    *("project", "released", "hydra_compat", "commands", "sharing", "loading"),
+    *("folds", "transforms", "outputs", "weights", "table_file"),
+)
 
 
 @pytest.mark.slow
@@ -179,6 +191,8 @@ def test_a_renamed_copy_without_the_recipes_passes_its_tests(shell):
             assert b"torchbed" not in path.read_bytes() + path.name.encode(), path
     (shell.folder / "src/torchbed.py").write_text("raise ImportError")  # hides the installed one
     tests = ("-m", "pytest", "-xq", "-n2", "-m", "not slow", f"--basetemp={shell.folder}/tmp")
+    if not os.environ.get("TORCHBED_WHOLE_COPY"):  # every test file is imported either way
+        tests += ("-k", " or ".join(f"test_{name}.py" for name in IN_THE_COPY))
     command = shell.python(*tests, PYTHONPATH=str(shell.folder / "src"), TORCHBED_EXAMPLES="10")
     command.wait(1800)
     command.succeeds()
