@@ -25,7 +25,8 @@ def predict(trainer: Trainer, task: Task, data: Data, plan: Plan, spec: Spec) ->
         data.num_workers = plan.config["data"].get("num_workers", 0)
         trainer.limit_test_batches = 1.0
     predicted = _as_columns(trainer.predict(task, data, plan.checkpoint))
-    takes_all = repr(trainer.limit_test_batches) == "1.0"  # 1 is one batch
+    limit = trainer.limit_test_batches
+    takes_all = isinstance(limit, float) and limit == 1  # an int counts batches
     columns = _with_sources(predicted, data.test, takes_all)
     path = plan.folder / "predictions.csv"
     if cluster.rank() == 0:

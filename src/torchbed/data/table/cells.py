@@ -48,12 +48,17 @@ class Texts(NamedTuple):
 class Cells:
     """Columns go by their place in the file. Rows that are wholly empty are left out."""
 
-    usual_mark: str | None = None  # the training file's, for a file that doesn't show its own
-    holds_texts: Sequence[int] = ()  # columns that say nothing about the mark, like 1,2 for a list
-
-    def __init__(self, file: TableFile, decimal: Decimal | None, missing: Sequence[str]) -> None:
+    def __init__(
+        self,
+        file: TableFile,
+        decimal: Decimal | None,
+        missing: Sequence[str | float],
+        holds_texts: Sequence[int],  # columns in which 1,2 says nothing about the decimal mark
+        usual_mark: str | None = None,  # the training file's, for a file that doesn't show its own
+    ) -> None:
         self.file, self.decimal = file, decimal
-        self.missing = [text.strip().lower() for text in missing]
+        self.holds_texts, self.usual_mark = holds_texts, usual_mark
+        self.missing = [str(text).strip().lower() for text in missing]
         filled = (f"nullif(trim(c{n}::TEXT), '')" for n in range(len(file.names)))
         is_filled = self._fetch(f"SELECT coalesce({', '.join(filled)}) IS NOT NULL FROM cells")
         self.kept = np.flatnonzero(is_filled)

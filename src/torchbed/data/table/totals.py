@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from torchbed.data.table.cells import Cells
-from torchbed.engine import UsageError
+from torchbed.engine import Spec, UsageError
 from torchbed.utils.text import printable
 
 EXAMINED = 3  # of the last rows
@@ -21,8 +21,11 @@ def refuse_by_name(cells: Cells) -> None:
         raise _refuse(cells, -1, f"is called {label}")
 
 
-def refuse_sums(cells: Cells, numbers: np.ndarray) -> None:
+def refuse_sums(cells: Cells, spec: Spec, raw: np.ndarray, targets: np.ndarray) -> None:
     """In any language: a row in which most numbers are the sums of those above or below it."""
+    numbers = raw[:, ["categories" not in column for column in spec["columns"]]]
+    if "classes" not in spec:
+        numbers = np.column_stack([numbers, targets])
     last = range(max(len(numbers) - EXAMINED, 0), len(numbers))
     for row, others in [(0, numbers[1:]), *((row, numbers[:row]) for row in last)]:
         is_sum = np.isclose(numbers[row], np.nansum(others, axis=0), rtol=1e-4, atol=0)
