@@ -91,7 +91,7 @@ def test_the_architecture_page_names_files_that_exist():
 
 def test_nothing_at_import_assumes_posix(shell):
     script = """
-import importlib, os, signal, sys, torchvision, torch.utils.tensorboard, torchbed
+import importlib, os, signal, sys, torchmetrics, torchvision, torch.utils.tensorboard, torchbed
 sys.modules["fcntl"] = sys.modules["resource"] = None
 del signal.SIGUSR1, signal.SIGUSR2, signal.SIGKILL, signal.pthread_sigmask, os.getuid, os.fork
 for name in sys.argv[1:]:
