@@ -105,7 +105,10 @@ def test_a_disowned_run_outlives_its_terminal(shell, options):
 @pytest.mark.parametrize(("prefix", "status"), [((), "interrupted"), (("nohup",), "finished")])
 @pytest.mark.slow
 def test_a_hang_up_saves_unless_it_is_ignored(shell, prefix, status):
+    # A suite under nohup would pass its ignored signal on. A handler isn't inherited.
+    own = signal.signal(signal.SIGHUP, lambda *_: None)
     command = shell.start(*prefix, sys.executable, ROOT / "train.py", *RUN, TRIP="train:3:0:wait")
+    signal.signal(signal.SIGHUP, own)
     os.killpg(command.await_file(shell.folder / "tripped").pid, signal.SIGHUP)
     (shell.folder / "go").touch()
     command.exits(0 if prefix else 128 + signal.SIGHUP)
