@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -33,6 +33,11 @@ log = logging.getLogger(__name__)
 
 SAY_EVERY = 30  # seconds; a long evaluation would look like a hang
 READ_EVERY = 64  # batches between two waits for the device; more would only cost memory
+
+
+class Prediction(NamedTuple):
+    output: Any  # of `predict_step`
+    size: int | None  # the samples in its batch; None if that is in doubt
 
 
 class Evaluator:
@@ -97,11 +102,17 @@ class Evaluator:
 
     def predict(self) -> list[Any]:
         """What `predict_step` returns for the test split's batches, in order, on every rank."""
+        return [each.output for each in self.predict_with_sizes()]
+
+    def predict_with_sizes(self) -> list[Prediction]:
         outputs = []
         with self.evaluating({}):
             for feed in self.feeds("test").values():
-                batches = self._outputs(self.task.predict_step, feed)
-                outputs += self._in_order([(each.position, on_host(x)) for each, x in batches])
+                own = [
+                    (each.position, Prediction(on_host(x), None if each.is_guessed else each.size))
+                    for each, x in self._outputs(self.task.predict_step, feed)
+                ]
+                outputs += self._in_order(own)
         return outputs
 
     @contextmanager

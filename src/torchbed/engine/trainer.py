@@ -11,7 +11,7 @@ import torch
 from torchbed.engine import checkpoints, timing
 from torchbed.engine.checkpoints import BackgroundWriter, Checkpoint, Checkpointer
 from torchbed.engine.contracts import Context, Data, Logger, Task
-from torchbed.engine.evaluate import Evaluator
+from torchbed.engine.evaluate import Evaluator, Prediction
 from torchbed.engine.feeds import (
     Cursor,
     TimeChunkCursor,
@@ -127,6 +127,13 @@ class Trainer(Settings):
         """What `predict_step` returns for each batch of the test split, in order."""
         with self._evaluator(task, data, ckpt_path, "test", (), None) as evaluator:
             return evaluator.predict()
+
+    def predict_with_sizes(
+        self, task: Task, data: Data, ckpt_path: Location = None
+    ) -> list[Prediction]:
+        """The same, each with the number of samples that it is for."""
+        with self._evaluator(task, data, ckpt_path, "test", (), None) as evaluator:
+            return evaluator.predict_with_sizes()
 
     @contextmanager
     def _evaluator(
