@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.data import get_worker_info
 
 from torchbed.engine import Spec
 
@@ -23,6 +24,8 @@ class Preprocessing:
             images = torch.where((seeds % 2 == 1).view(-1, 1, 1, 1), images.flip(3), images)
         if self.padding:
             images = self._crop(images, seeds)
+        if get_worker_info():  # straight into shared memory, which saves copying the batch there
+            images = torch.empty_like(images, dtype=torch.float32).share_memory_().copy_(images)
         return images.float().mul_(self.scale).add_(self.shift)
 
     def _crop(self, images: Tensor, seeds: Tensor) -> Tensor:
