@@ -23,9 +23,9 @@ def interleave(sides: Mapping[str, Callable[[], float]], rounds: int) -> dict[st
     return {name: values[1:] for name, values in seconds.items()}
 
 
-def spread(values: Sequence[float]) -> str:
+def spread(values: Sequence[float], digits: int = 2) -> str:
     low, middle, high = statistics.quantiles([*values] * 2, n=4, method="inclusive")
-    return f"{middle:.2f} ({low:.2f} to {high:.2f})"
+    return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
 
 
 def compare(sides: Mapping[str, Callable[[], float]], rounds: int, unit: str = "s") -> None:

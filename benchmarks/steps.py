@@ -20,7 +20,7 @@ from torchbed.callbacks.model_checkpoint import ModelCheckpoint
 from torchbed.callbacks.model_summary import ModelSummary
 from torchbed.callbacks.progress_bar import ProgressBar
 from torchbed.callbacks.provenance import Provenance
-from torchbed.engine import Data, Trainer
+from torchbed.engine import Callback, Data, Trainer
 from torchbed.loggers.csv import CSVLogger
 from torchbed.loggers.tensorboard import TensorBoardLogger
 from torchbed.nets.resnet import resnet18
@@ -59,19 +59,22 @@ class Labelled(Data):
         return {"all_labelled": True}
 
 
-def ours(net: nn.Module, batches: Batches, precision: Any = 32, data: type = Labelled) -> float:
+def fit(net: nn.Module, data: Data, clock: Callback, **options: Any) -> None:
     """With the default callbacks and loggers."""
-    clock = Clock()
     callbacks = [ModelCheckpoint(), EarlyStopping(), ModelSummary(), ProgressBar(), LearningRate()]
-    accelerator: Any = "gpu" if batches[0][0].is_cuda else "cpu"
+    accelerator: Any = "gpu" if data.train[0][0].is_cuda else "cpu"
     with tempfile.TemporaryDirectory() as folder:
-        Trainer(max_epochs=1, accelerator=accelerator, precision=precision).fit(
+        Trainer(accelerator=accelerator, **options).fit(
             Classifier(net, optimizer=adam),
-            data(batches),
+            data,
             callbacks=[*callbacks, Provenance(), clock],
             loggers=[CSVLogger(), TensorBoardLogger()],
             folder=folder,
         )
+
+
+def ours(net: nn.Module, batches: Batches, precision: Any = 32) -> float:
+    fit(net, Labelled(batches), clock := Clock(), max_epochs=1, precision=precision)
     return clock.seconds
 
 
@@ -135,26 +138,28 @@ def _per_step(side: Callable[..., float], net: Callable[[], nn.Module], batches:
     return lambda: side(net().to(batches[0][0].device), batches) / len(batches)
 
 
-def small_mlp(options: Namespace) -> None:
-    """MLP 64-64-10, batch 32, fused Adam."""
+def small_net() -> nn.Module:
+    return nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
 
-    def net() -> nn.Module:
-        return nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
 
-    inputs, labels = torch.randn(2000, 32, 64), torch.randint(10, (2000, 32))
-    batches = list(zip(inputs.to(options.device), labels.to(options.device), strict=True))
+def small_batches(count: int, device: str) -> Batches:
+    inputs, labels = torch.randn(count, 32, 64), torch.randint(10, (count, 32))
+    return list(zip(inputs.to(device), labels.to(device), strict=True))
+
+
+def peers(options: Namespace) -> None:
+    """MLP 64-64-10, batch 32, fused Adam, in other trainers."""
+    batches = small_batches(2000, options.device)
     sides = {
         "bare loop": bare,
         "torchbed, loss logged": ours,
-        "torchbed, also counting targets": partial(ours, data=Data),
         "Ignite": ignite,
         "Accelerate": accelerate,
         "Lightning, bare-bones": partial(lightning, logs=False),
         "Lightning, loss logged": partial(lightning, logs=True),
     }
-    compare(
-        {n: _per_step(side, net, batches) for n, side in sides.items()}, 3 * options.rounds, "us"
-    )
+    timed = {name: _per_step(side, small_net, batches) for name, side in sides.items()}
+    compare(timed, 3 * options.rounds, "us")
 
 
 def resnet(options: Namespace) -> None:

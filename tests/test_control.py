@@ -197,7 +197,9 @@ def test_a_misspelt_hook_is_refused():
         run([Foreign()])
 
 
-def test_the_host_reads_the_device_only_at_logging_steps(tmp_path):
+def test_the_host_reads_the_device_only_at_logging_steps(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)  # else values are read at once
+
     class Reads(TorchDispatchMode, Callback):
         step, steps = 0, ()
 

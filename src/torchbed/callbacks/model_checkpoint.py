@@ -52,7 +52,8 @@ class ModelCheckpoint(Callback):
 
     def on_step_end(self, context: Context) -> None:
         by_steps = self.every_n_steps and context.progress.step % self.every_n_steps == 0
-        if by_steps or self._keeps_for_good(context) or time.monotonic() >= self._due:
+        for_good = self.keep_every_n_steps and self._keeps_for_good(context)
+        if by_steps or for_good or time.monotonic() >= self._due:
             self._due = math.inf  # until `on_save`, which a background save delays
             context.request_save()
 

@@ -22,8 +22,6 @@ def weigh_loss(
     its last forward pass. Earlier batches use an estimate, and the last one corrects the gradients
     that they left in `parameters`.
     """
-    if window_size == 1 == world_size and type(weight) is int and weight > 0:
-        return loss  # the plain case: this batch is all there is
     weights = [each.weight for each in pooled if not each.is_skipped]
     if not weights:
         return loss  # a zero, which DDP still needs a backward pass for

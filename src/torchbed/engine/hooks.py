@@ -44,7 +44,8 @@ class Hooks:
         context, task = self.context, self.context.task
         for context.caller, method in self._listeners[hook].items():
             method(context)
-            self.runtime.meet()  # it may have run the network on one rank only
+            if context.world_size > 1:
+                self.runtime.meet()  # it may have run the network on one rank only
             if not task.training:  # it has sampled, and left eval mode on
                 task.train()
 

@@ -28,7 +28,7 @@ class MetricBuffer:
         self.context, self.runtime, self.folder_watch = context, runtime, folder_watch
         self.loggers = dict(loggers) if runtime.is_main else {}
         self.epoch_means = Means()
-        # For each update: its number, this rank's samples, and its results, still on the device.
+        # For each update: its number, this rank's samples, and its results.
         self._pending: list[tuple[int, int, list[StepResult]]] = []
         self._outboxes: list[Outbox] = []  # of the loggers that have been started
 
@@ -41,27 +41,29 @@ class MetricBuffer:
             self._outboxes.append(outbox)
 
     def add(self, results: list[StepResult], samples: int) -> None:
-        """Takes one update's results, without reading them."""
+        """Takes one update's results, without waiting for the device."""
         self._pending.append((self.context.progress.step, samples, results))
 
     def flush(self) -> list[StepResult]:
         """Adds all ranks' pending results to the epoch's means, and returns the latest update's."""
         if not self._pending:
             return []
-        own = [(step, n, [x.on_host() for x in results]) for step, n, results in self._pending]
-        self._pending, progress = [], self.context.progress
-        results: list[StepResult] = []
+        own, self._pending, progress = self._pending, [], self.context.progress
+        for _, _, results in own:
+            results[:] = map(StepResult.on_host, results)
         # Step by step, so that the sums don't depend on when the buffer is flushed.
         for entries in zip(*self.runtime.all_gather_object(own), strict=True):
-            step = entries[0][0]
-            results = [result for _, _, of_rank in entries for result in of_rank]
-            losses = [result.loss for result in results if result.weight != 0]
-            for loss in losses:
-                if not math.isfinite(loss):
-                    raise Diverged(f"The loss is {loss} at step {step}.")
-            progress.empty_steps += not losses
-            progress.samples += sum(samples for _, samples, _ in entries)
-            progress.loss_weight += sum(result.weight or 0 for result in results)
+            step, results, is_empty, weight = entries[0][0], [], True, 0.0
+            for _, samples, of_rank in entries:
+                progress.samples += samples
+                results += of_rank
+            for result in results:
+                if result.weight != 0:
+                    if not math.isfinite(result.loss):
+                        raise Diverged(f"The loss is {result.loss} at step {step}.")
+                    is_empty, weight = False, weight + (result.weight or 0)
+            progress.empty_steps += is_empty
+            progress.loss_weight += weight
             self.epoch_means.add(results)
         return results
 

@@ -14,6 +14,8 @@ from torchbed.engine.feeds import MicroBatch
 from torchbed.utils.errors import UsageError, warn_once
 
 RESERVED = {"weight", "preds", "target", "outputs", "hidden"}
+# For `isinstance` at every step: a union would be built each time, and `Mapping` alone is slow.
+_MAPPINGS, _WRAPPERS = (dict, Mapping), (Mean, Sum)
 
 
 class PerDevice(list[Any]):
@@ -22,7 +24,7 @@ class PerDevice(list[Any]):
 
 @dataclass(slots=True)
 class StepResult:
-    """One batch's values, detached. They stay on the device until `on_host`."""
+    """One batch's values, detached. Those on a device stay there until `on_host`."""
 
     values: dict[str, tuple[Any, Any]]  # each with its weight, which is None for a `Sum`
     loss: Any = 0.0
@@ -30,8 +32,11 @@ class StepResult:
     outputs: Any = None
     hidden: Any = None
     is_skipped: bool = False
+    is_plain: bool = False  # whether it holds nothing but Python's numbers
 
     def on_host(self) -> "StepResult":
+        if self.is_plain:
+            return self
         loss, values = float(self.loss), {}
         for name, (value, weight) in self.values.items():
             number = loss if value is self.loss else float(value)
@@ -45,8 +50,8 @@ def loss_of(output: StepOutput) -> Tensor:
     """The loss to call `backward` on."""
     loss: Any = output
     if not isinstance(loss, Tensor):
-        loss = loss.get("loss") if isinstance(loss, Mapping) else loss
-        loss = loss.value if isinstance(loss, Mean | Sum) else loss
+        loss = loss.get("loss") if isinstance(loss, _MAPPINGS) else loss
+        loss = loss.value if isinstance(loss, _WRAPPERS) else loss
     if not isinstance(loss, Tensor) or not loss.requires_grad:
         raise UsageError(
             "training_step must return a loss with a gradient, or a dict with one as `loss`. "
@@ -60,31 +65,33 @@ def read_output(
 ) -> StepResult:
     loss_name = "loss" if objective is None else f"{objective}_loss"
     if isinstance(output, Tensor):
-        loss, size = _scalar("loss", output), _size_of(micro_batch)
-        return StepResult({loss_name: (loss, size)}, loss, size)
+        loss, size = _value("loss", output), _size_of(micro_batch)
+        return StepResult({loss_name: (loss, size)}, loss, size, is_plain=type(loss) is float)
     if output is None:
         return StepResult({}, is_skipped=True)
-    if isinstance(output, Mean | Sum):
+    if isinstance(output, _WRAPPERS):
         output = {"loss": output}
-    if not isinstance(output, Mapping):
+    if not isinstance(output, _MAPPINGS):
         raise UsageError(f"A step must return a loss or a dict, not {type(output).__name__}.")
-    weight = _weight("weight", output["weight"]) if "weight" in output else None
-    values = {}
+    shared = _weight("weight", output["weight"]) if "weight" in output else None
+    values, is_plain = {}, True
     for name, value in output.items():
         if name in RESERVED:
             continue
         if isinstance(value, Mean):
-            entry = _scalar(name, value.value), _weight(f"{name}'s weight", value.weight)
+            value, weight = _value(name, value.value), _weight(f"{name}'s weight", value.weight)
         elif isinstance(value, Sum):
-            entry = _scalar(name, value.value), None
+            value, weight = _value(name, value.value), None
         else:
-            entry = _scalar(name, value), _size_of(micro_batch) if weight is None else weight
-        values[loss_name if name == "loss" else name] = entry
-    result = StepResult(values, *values.get(loss_name, ()))
+            value, weight = _value(name, value), _size_of(micro_batch) if shared is None else shared
+        values[loss_name if name == "loss" else name] = value, weight
+        is_plain = is_plain and type(value) is float and type(weight) is int
+    loss, weight = values.get(loss_name, (0.0, 0))
+    result = StepResult(values, loss, weight, is_plain=is_plain)
     if "outputs" in output:
-        result.outputs = detached(output["outputs"])
+        result.outputs, result.is_plain = detached(output["outputs"]), False
     if "hidden" in micro_batch.kwargs:
-        result.hidden = detached(output.get("hidden"))
+        result.hidden, result.is_plain = detached(output.get("hidden")), False
     return result
 
 
@@ -98,7 +105,7 @@ def _size_of(micro_batch: MicroBatch) -> int:
 
 
 def _weight(name: str, value: Any) -> Any:
-    weight = _scalar(name, value)
+    weight = value if type(value) is int else _scalar(name, value)
     if isinstance(weight, Tensor):
         return weight.to(torch.float64 if devices.has_float64(weight.device) else torch.float32)
     if weight < 0:
@@ -106,12 +113,18 @@ def _weight(name: str, value: Any) -> Any:
     return weight
 
 
+def _value(name: str, value: Any) -> Any:
+    """On the CPU it is read at once, which waits for nothing and costs less than keeping it."""
+    if type(value) is Tensor and value.is_cpu and value.numel() == 1:
+        return value.item()
+    return _scalar(name, value)
+
+
 def _scalar(name: str, value: Any) -> Any:
     if isinstance(value, Tensor) and value.numel() == 1:
         # The value is read later. By then a CUDA graph has reused its outputs' memory, and a
-        # view of a parameter has changed. No public attribute tells a view.
-        keeps_value = value.is_cpu and value.grad_fn is not None and value._base is None
-        return value.detach() if keeps_value else value.detach().clone()
+        # view of a parameter has changed.
+        return value.detach().clone()
     if not isinstance(value, Tensor | str) and hasattr(value, "__float__"):
         return value
     raise UsageError(

@@ -13,6 +13,7 @@ from torchbed.engine.feeds import MicroBatch
 from torchbed.engine.gradients import clip_by_norm, make_dense, needing_dense
 from torchbed.engine.hooks import Hooks
 from torchbed.engine.optim.optimizers import parameters_of
+from torchbed.engine.optim.stepping import step_optimizer
 from torchbed.engine.parallel import Strategy
 from torchbed.engine.step_output import StepResult, loss_of, read_output
 
@@ -46,7 +47,9 @@ class Updater:
         # torch refuses to unscale float16 weights' gradients, but a fused optimizer trains them.
         is_half = any(p.dtype == torch.float16 for p in self.optimized_parameters)
         reads_gradients = self.settings.gradient_clip_val or self._has_listeners
-        self._unscales = self.scaler.is_enabled() and (reads_gradients or not is_half)
+        self._scales = self.scaler.is_enabled()
+        self._unscales = self._scales and (reads_gradients or not is_half)
+        self._is_plain = self.runtime.world_size == self.settings.accumulate_grad_batches == 1
 
     def update(self, window: Window) -> list[StepResult]:
         results, has_loss = self.forward_backward(window)
@@ -63,6 +66,19 @@ class Updater:
         """Leaves the gradient of the mean loss over the whole window, the same on all ranks."""
         self.zero_grad()  # a validation or a callback may have called `backward`
         self.strategy.start_update(self.objective)
+        if self._is_plain:  # one batch, in one process
+            loss, result, _ = self.forward(window[0])
+            if type(result.weight) is not int or result.weight == 0:  # it may count for nothing
+                loss = weigh_loss(loss, result.weight, [result], 1, self.task_parameters, 1)
+            self.backward(loss)
+            results, has_loss = [result], not result.is_skipped
+        else:
+            results, has_loss = self._accumulate(window)
+        if self._needs_dense:
+            make_dense(self._needs_dense)
+        return results, has_loss
+
+    def _accumulate(self, window: Window) -> tuple[list[StepResult], bool]:
         results, pooled, has_loss = [], [], False
         size, parameters, ranks = len(window), self.task_parameters, self.runtime.world_size
         for number, micro_batch in enumerate(window, 1):
@@ -72,8 +88,6 @@ class Updater:
                 pooled.append(of_all_ranks)
                 has_loss = has_loss or not of_all_ranks.is_skipped
                 self.backward(weigh_loss(loss, result.weight, pooled, size, parameters, ranks))
-        if self._needs_dense:
-            make_dense(self._needs_dense)
         return results, has_loss
 
     def forward(self, micro_batch: MicroBatch) -> tuple[Tensor, StepResult, StepResult]:
@@ -85,7 +99,7 @@ class Updater:
         return loss, result, of_all_ranks
 
     def backward(self, loss: Tensor) -> None:
-        self.scaler.scale(loss).backward()
+        (self.scaler.scale(loss) if self._scales else loss).backward()
 
     def unscale_gradients(self) -> None:
         if self._unscales:
@@ -103,7 +117,10 @@ class Updater:
 
     def step(self) -> None:
         for optimizer in self.optimizers:
-            self.scaler.step(optimizer)
+            if self._scales:
+                self.scaler.step(optimizer)
+            else:
+                step_optimizer(optimizer)
 
     def zero_grad(self) -> None:
         for parameter in self.task_parameters:  # Optimizer.zero_grad() costs ten times as much

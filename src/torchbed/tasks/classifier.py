@@ -64,9 +64,9 @@ class Classifier(ConfiguredTask):
         logits = self._logits(inputs)
         # On the host a plain number costs no wait, and is faster than tensor arithmetic.
         is_readable = labels.is_cpu and labels.ndim == 1 and not torch.compiler.is_compiling()
-        if is_readable and _has_classes(logits) and UNLABELLED not in labels.tolist():
+        if is_readable and _has_classes(logits) and UNLABELLED not in (listed := labels.tolist()):
             loss = cross_entropy(logits, labels, label_smoothing=self.label_smoothing)
-            return {"loss": loss, "weight": len(labels)}
+            return {"loss": loss, "weight": len(listed)}
         return _weighted_loss(logits, labels, self.label_smoothing)
 
     def validation_step(self, batch: Any) -> dict[str, Tensor]:

@@ -14,6 +14,8 @@ from torchbed.engine.feeds.kinds import Feed, make_feed
 from torchbed.engine.runtime import Runtime
 from torchbed.utils.errors import UsageError
 
+_SIZE = attrgetter("size")
+
 
 class Cursor(Stateful):
     """Yields windows of `accumulate_grad_batches` batches.
@@ -52,7 +54,7 @@ class Cursor(Stateful):
         """The rest of the epoch."""
         for window, is_last in self._read_windows():
             self.position, self.exhausted = window[-1].position, is_last
-            self.samples = sum([each.size for each in window])
+            self.samples = sum(map(_SIZE, window))
             yield window
         self._end_epoch()
 
@@ -75,7 +77,7 @@ class Cursor(Stateful):
         batches = self.feed.batches(self._data_epoch, self.position)
         while True:
             window = self._next_window(batches)
-            has_samples: int = not self._is_stream or any(map(attrgetter("size"), window))
+            has_samples: int = not self._is_stream or any(map(_SIZE, window))
             if self._is_stream and self.runtime.world_size > 1:
                 # A rank whose stream has run out gets empty batches until all have.
                 longest, has_samples = self.runtime.all_reduce_max(len(window), has_samples)

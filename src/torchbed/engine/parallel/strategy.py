@@ -88,8 +88,11 @@ class Strategy:
         kwargs = micro_batch.kwargs
         if objective is not None:
             kwargs = {"objective": objective, **kwargs}
-        with self.runtime.autocast():
-            return self._forward(self.runtime.move(micro_batch.batch), **kwargs)
+        batch, autocast = self.runtime.move(micro_batch.batch), self.runtime.autocast()
+        if autocast is NO_CONTEXT and not kwargs:  # the plain case, at less cost
+            return self._forward(batch)
+        with autocast:
+            return self._forward(batch, **kwargs)
 
     def end_forward(
         self, loss: Tensor | None, result: StepResult, micro_batch: MicroBatch
