@@ -5,13 +5,26 @@ from importlib.util import find_spec
 # One thread on every side, so that the figures compare overheads and not thread pools.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-from benchmarks import images, large, memory, processes, saving, scaling, sharding, steps
+from benchmarks import (
+    images,
+    large,
+    memory,
+    overhead,
+    processes,
+    saving,
+    scaling,
+    search,
+    sharding,
+    steps,
+)
 
 BENCHMARKS = {
-    "step": steps.small_mlp,
+    "step": overhead.overhead,
+    "peers": steps.peers,
     "process": processes.whole_process,
     "ddp": processes.two_ranks,
     "sweep": processes.sweep,
+    "pruning": search.pruning,
     "images": images.image_folder,
     "transforms": images.image_transforms,
     "scaling": scaling.scaling,

@@ -97,7 +97,8 @@ del signal.SIGUSR1, signal.SIGUSR2, signal.SIGKILL, signal.pthread_sigmask, os.g
 for name in sys.argv[1:]:
     print(importlib.import_module(name).__name__)
 """
-    of_extras = r"\.(mlflow|wandb|search|dimension|sampling|huggingface|timm_net|export_onnx)\b"
+    of_extras = r"\.(mlflow|wandb|search|study|picture|dimension|sampling|huggingface|timm_net|"
+    of_extras += r"export_onnx)\b"
     names = [name for name in MODULES if not re.search(of_extras, name)]
     assert "torchbed.app.launch" in shell.python("-c", script, *names).succeeds()
 

@@ -2,7 +2,7 @@
 defaults:
   - override /hydra/sweeper: search
 
-optimized_metric: val/acc
+optimized_metric: auto
 
 hydra:
   mode: MULTIRUN

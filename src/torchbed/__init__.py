@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from torchbed.utils import moved
+from torchbed.utils import imports, moved
 
 if TYPE_CHECKING:
     from torchbed.app.loading import load
@@ -13,6 +13,7 @@ __all__ = ["Run", "load"]
 
 _MODULES = {"Run": "torchbed.utils.runs", "load": "torchbed.app.loading"}
 
+imports.install()
 moved.install()
 
 

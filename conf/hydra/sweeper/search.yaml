@@ -5,5 +5,6 @@ direction: null # minimize or maximize; null follows optimized_metric
 sampler: # any of Optuna's samplers
   _target_: optuna.samplers.TPESampler
   seed: 0 # a trial draws from this and its number
+pruner: null # any of Optuna's pruners, such as {_target_: optuna.pruners.MedianPruner}
 params: {} # the search space
 _recursive_: false

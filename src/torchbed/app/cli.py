@@ -21,6 +21,7 @@ from torchbed.app.run.job import run_alone
 from torchbed.app.sweep.job import run_in_sweep
 from torchbed.utils import signals
 from torchbed.utils.errors import UsageError
+from torchbed.utils.sources import CHECKOUT
 from torchbed.utils.streams import ignore_output_errors
 
 
@@ -34,6 +35,7 @@ def evaluate() -> NoReturn:
 
 def _main(config_name: str) -> NoReturn:
     sys.path.append(os.getcwd())  # for the user's own targets, also from an installed command
+    _hand_on_source()
     ignore_output_errors()
     yaml_source.install()
     args = get_args_parser().parse_intermixed_args()
@@ -54,6 +56,14 @@ def _main(config_name: str) -> NoReturn:
         logs.flush()
         os._exit(1)  # a normal exit would wait for the other ranks
     sys.exit(outcome.exit_code)
+
+
+def _hand_on_source() -> None:
+    """The fork server and Slurm's jobs start anew, and might import another installed copy."""
+    if CHECKOUT:
+        entries = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+        source_first = dict.fromkeys(filter(None, [str(CHECKOUT / "src"), *entries]))
+        os.environ["PYTHONPATH"] = os.pathsep.join(source_first)
 
 
 def _run(args: Namespace, config_name: str) -> Outcome:

@@ -45,14 +45,16 @@ class Experiment:
 
     def run(self, plan: Plan) -> dict[str, Any]:
         """Returns the entries for `result.json`."""
+        from torchbed.app.run.pruning import Pruning
         from torchbed.app.run.record import Record
 
         callbacks = enabled(self.callbacks)
         record = Record(plan, self.trainer, self.optimized_metric, callbacks.values())
+        pruning = plan.trial_file and Pruning(plan.trial_file, record.monitor, self.trainer)
         result = self.trainer.fit(
             self.model,
             self.data,
-            callbacks={"record": record, **callbacks},
+            callbacks=enabled({"record": record, **callbacks, "(pruning)": pruning}),
             loggers=enabled(self.logger),
             folder=plan.folder,
             seed=self.seed,
@@ -62,7 +64,7 @@ class Experiment:
             test=self.test,
             config=stored_form(plan.config),
         )
-        return {**asdict(result), **record.goal()}
+        return {**asdict(result), **record.goal(), **(pruning.entries() if pruning else {})}
 
 
 def enabled(parts: dict[str, Any] | None) -> dict[str, Any]:

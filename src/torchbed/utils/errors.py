@@ -4,6 +4,7 @@ import difflib
 import logging
 from collections.abc import Iterable
 from functools import cache
+from typing import Any
 
 
 class UsageError(Exception):
@@ -28,6 +29,14 @@ class Interrupted(Exception):
     def __init__(self, signum: int) -> None:
         super().__init__(signum)
         self.signum = signum
+
+
+class Pruned(Interrupted):
+    """A search's pruner stopped the run, after its state was saved."""
+
+    def __init__(self, entries: dict[str, Any]) -> None:
+        super().__init__(0)
+        self.entries = entries  # for `result.json`
 
 
 def nearest(wrong: object, options: Iterable[object]) -> str | None:

@@ -62,6 +62,8 @@ def write_json(path: Path, value: Any) -> None:
     def strict(item: Any) -> Any:
         if isinstance(item, dict):
             return {key: strict(inner) for key, inner in item.items()}
+        if isinstance(item, list):
+            return list(map(strict, item))
         return None if isinstance(item, float) and not math.isfinite(item) else item
 
     write_text(path, json.dumps(strict(value), indent=2, allow_nan=False) + "\n")

@@ -18,6 +18,8 @@ from torchbed.utils.limits import SAFE_LOADER, read_bounded_yaml
 from torchbed.utils.nested import nodes
 from torchbed.utils.text import decode, printable
 
+REPRODUCTION = "reproduction"  # the name of the callback that marks a run of torchbed-reproduce
+
 _RUN_FILES = ("result.json", "config.yaml", "metrics.csv", "checkpoints")
 _RESULT_TYPES: dict[str, Any] = {
     "status": str,
@@ -66,19 +68,31 @@ class Run:
     @property
     def composed_config(self) -> dict[str, Any]:
         """The first start's config, with its interpolations as text."""
-        return _read(self.folder / ".hydra/config.yaml", _parse_yaml) or {}
+        return read_mapping(self.folder / ".hydra/config.yaml") or {}
 
     @property
     def roles_and_defaults(self) -> dict[str, Any]:
         """`keys.yaml`: the roles and defaults of the config's keys. Empty for an older run."""
-        return _read(self.folder / "keys.yaml", _parse_yaml) or {}
+        return read_mapping(self.folder / "keys.yaml") or {}
+
+    @property
+    def hydra_config(self) -> dict[str, Any]:
+        """The first start's `hydra` settings, with its overrides and its working directory."""
+        return (read_mapping(self.folder / ".hydra/hydra.yaml") or {}).get("hydra") or {}
+
+    @property
+    def starts(self) -> list[dict[str, Any]]:
+        """What `provenance.json` has recorded of each start."""
+        first = _read(self.folder / "provenance.json", _parse_json)
+        later = first.pop("continued", []) if first else []
+        starts = [first, *later] if isinstance(later, list) else [first]
+        return [start for start in starts if isinstance(start, dict)]
 
     @property
     def source_hashes(self) -> set[str]:
         """The hash of the code at each start. Empty where that was not recorded."""
         with suppress(UsageError, KeyError, TypeError):
-            first = _read(self.folder / "provenance.json", _parse_json) or {}
-            return {start["source_hash"] for start in [first, *first.get("continued", ())]}
+            return {start["source_hash"] for start in self.starts}
         return set()
 
     def iter_metrics(self) -> Iterator[dict[str, float]]:
@@ -149,9 +163,14 @@ def is_newest(checkpoint: Path, folder: Path) -> bool:
     return last.is_file() and (last.samefile(checkpoint) or filecmp.cmp(last, checkpoint, False))
 
 
+def read_mapping(path: Path) -> dict[str, Any] | None:
+    """One of a run's YAML files, as it stands."""
+    return _read(path, _parse_yaml)
+
+
 def read_config(folder: Path) -> dict[str, Any] | None:
     """No interpolation in it is evaluated."""
-    config = _read(folder / "config.yaml", _parse_yaml)
+    config = read_mapping(folder / "config.yaml")
     return config and follow_renaming(config)
 
 

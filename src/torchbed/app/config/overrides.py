@@ -42,15 +42,16 @@ def prepare(typed: Sequence[str], loader: ConfigLoader) -> list[str]:
     is_stored = any(key_of(each) == "ckpt_path" and not each.endswith("=null") for each in typed)
     own_nodes = _nodes_with_typed_target(typed)
     prepared = []
-    for override in map(_quote_path, typed):
+    for override in map(quote_path, typed):
         key = key_of(override)
         if override.startswith(key) and "none" in group_options(loader, key):
             # Hydra takes no null for a group on the command line.
             override = re.sub(r"(?<=[=,])null(?=,|\Z)", "none", override)
         is_value = not key.startswith("hydra") and not group_options(loader, key)
+        is_open = is_value and (is_stored or key.startswith(own_nodes))
         if is_value and override.startswith("~"):
             override = f"++{key}=null" if is_stored else override
-        elif is_value and "=" in override and (is_stored or key.startswith(own_nodes)):
+        elif "=" in override and (is_open or key.startswith("hydra.sweeper.pruner.")):
             override = "++" + override.lstrip("+")
         prepared.append(override)
     return prepared
@@ -79,7 +80,7 @@ def _nodes_with_typed_target(typed: Sequence[str]) -> tuple[str, ...]:
     return tuple(key[: -len("_target_")] for key in map(key_of, typed) if key.endswith("._target_"))
 
 
-def _quote_path(override: str) -> str:
+def quote_path(override: str) -> str:
     key, _, value = override.partition("=")
     is_path = re.split(r"[._]", key)[-1] in _QUOTED_WORDS
     if not is_path or value in ("", "null") or value[0] in "'\"" or "${" in value:

@@ -29,6 +29,7 @@ ADDED_KEYS = {
     ],
     "callbacks.model_checkpoint": ["keep_every_n_steps"],
     "callbacks.progress_bar": ["log_seconds"],
+    "callbacks.provenance": ["include", "max_megabytes"],
 }
 # The same for keys of `data` that a user's own YAML may well have, and whose null then counts.
 # They are taken for an option's only where they stand together.

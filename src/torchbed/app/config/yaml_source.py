@@ -15,6 +15,7 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 
 from torchbed.app import hydra_compat
+from torchbed.utils import imports
 from torchbed.utils.errors import UsageError
 from torchbed.utils.limits import read_bounded_yaml
 from torchbed.utils.sources import CHECKOUT, PACKAGE
@@ -63,6 +64,7 @@ def read_yaml(path: Path) -> tuple[str, Any]:
 
 @cache
 def _read_yaml(path: Path) -> tuple[str, Any]:
+    imports.remember(path)
     try:
         text, loader = read_bounded_yaml(path), hydra_compat.get_yaml_loader()
         loader.add_constructor("tag:yaml.org,2002:int", _construct_whole_number)

@@ -9,7 +9,7 @@ from bdb import BdbQuit
 from dataclasses import dataclass, field
 from typing import Any
 
-from torchbed.utils.errors import Diverged, FolderGone, Interrupted, SystemFault, UsageError
+from torchbed.utils.errors import Diverged, FolderGone, Interrupted, Pruned, SystemFault, UsageError
 from torchbed.utils.text import printable
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EIO
 
 @dataclass
 class Outcome:
-    status: str  # finished, interrupted or failed
+    status: str  # finished, pruned, interrupted or failed
     result: dict[str, Any] = field(default_factory=dict)  # entries for result.json
     signum: int = 0
     error: str = ""
@@ -63,6 +63,8 @@ class JobFailed(Exception):
 
 
 def outcome_of(error: BaseException) -> Outcome:
+    if isinstance(error, Pruned):
+        return Outcome("pruned", error.entries)
     if isinstance(error, Interrupted):
         return Outcome("interrupted", signum=error.signum)
     full = "".join(traceback.format_exception(error))

@@ -1,6 +1,5 @@
 """`curves.png`: each configuration's mean, with a band of one standard deviation over seeds."""
 
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -8,34 +7,24 @@ import numpy as np
 
 from torchbed.app.report.formats import brief
 from torchbed.app.report.table import Row, Table
-from torchbed.utils.files import replacing
+from torchbed.utils.figures import COLOURS, GREY, drawing, tidy
 from torchbed.utils.text import printable
-
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#7F3C8D")
-GREY = "#B8B8B8"
 
 
 def draw_curves(table: Table, path: Path) -> None:
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
-
     metrics = list(dict.fromkeys([table.metric or "train/loss", "train/loss"]))
-    style: Any = {"font.size": 15, "text.parse_math": False, "axes.formatter.use_mathtext": False}
-    with rc_context(style), warnings.catch_warnings(action="ignore"):  # of glyphs that a font lacks
-        figure = Figure(figsize=(12.8, 7.2), dpi=125, layout="constrained")
+    with drawing(path, (12.8, 7.2)) as figure:
         legend: dict[str, Any] = {}
         for axes, metric in zip(
             figure.subplots(1, len(metrics), squeeze=False)[0], metrics, strict=True
         ):
             legend |= _draw_panel(axes, table, metric)
         if legend and table.keys:
-            labels = sorted(legend, key=lambda label: not label[0].isdigit())
+            labels = sorted(legend, key=lambda label: label.startswith("the other"))
             columns = 1 if len(labels) < 3 else max(1, min(3, 110 // max(map(len, labels))))
             handles = [legend[label] for label in labels]
             place: Any = "outside lower center"
             figure.legend(handles, labels, loc=place, ncols=columns, frameon=False, fontsize=13)
-        with replacing(path) as temporary:
-            figure.savefig(temporary, format="png")
 
 
 def _draw_panel(axes: Any, table: Table, metric: str) -> dict[str, Any]:
@@ -62,7 +51,7 @@ def _draw_panel(axes: Any, table: Table, metric: str) -> dict[str, Any]:
                 steps, mean - spread, mean + spread, color=colour, alpha=opacity, lw=0
             )
         others = f"the other {len(table.rows) - len(COLOURS)}"
-        lines[_label(table, rank, row) if is_named else others] = line
+        lines[_label(table, row) if is_named else others] = line
         if is_named:
             leading += [*(mean - spread), *(mean + spread)]
     finite = [value for value in leading if np.isfinite(value)]
@@ -71,8 +60,7 @@ def _draw_panel(axes: Any, table: Table, metric: str) -> dict[str, Any]:
     if not lines:
         axes.text(0.5, 0.5, "not in metrics.csv", ha="center", transform=axes.transAxes)
     axes.set(xlabel="step", title=printable(metric))
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(alpha=0.25)
+    tidy(axes)
     return lines
 
 
@@ -86,7 +74,7 @@ def _pooled(row: Row, metric: str) -> tuple[Any, Any, Any] | None:
     return steps, values.mean(0), values.std(0, ddof=1) if curves[1:] else np.zeros(len(steps))
 
 
-def _label(table: Table, rank: int, row: Row) -> str:
+def _label(table: Table, row: Row) -> str:
     last_parts = [column.rpartition(".")[2] for column in table.columns]
     names = last_parts if len(set(last_parts)) == len(last_parts) else table.columns
     pairs = zip(names, table.values(row), strict=True)
@@ -96,7 +84,9 @@ def _label(table: Table, rank: int, row: Row) -> str:
         parts.pop()
     text = ", ".join(filter(None, parts))
     text = printable(f"{text[:90]}..." if text[90:] else text)
-    return f"{rank + 1}. {text}" + ("" if row.finished else " (unfinished)")
+    if row.rank:
+        return f"{row.rank}. {text}"
+    return text if row.finished else f"{text} ({'pruned' if row.pruned else 'unfinished'})"
 
 
 def _tell_apart(table: Table, columns: int) -> bool:

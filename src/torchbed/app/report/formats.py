@@ -4,10 +4,13 @@ import re
 from collections import defaultdict
 from typing import Any
 
+from torchbed.app.report.comparison import doubt_about_the_best
 from torchbed.app.report.table import Row, Table
-from torchbed.utils.monitor import without_matrices
 from torchbed.utils.text import format_csv, list_some, printable, show
 
+Cells = list[list[str]]  # the header, then the rows
+
+_COUNTS = ("failed", "unfinished", "pruned")
 _LATEX = {
     **{char: f"\\{char}" for char in "&%$#_{}"},
     **{char: f"{{{char}}}" for char in "[]*"},  # after \\, these would start its arguments
@@ -26,56 +29,70 @@ def brief(value: Any) -> str:
     return f"{value:.4g}" if isinstance(value, float) and len(repr(value)) > 12 else show(value)
 
 
+def number_style(number: float) -> str:
+    return ".4f" if not number or 1e-3 <= abs(number) < 1e5 else ".3e"
+
+
 def as_markdown(table: Table) -> str:
-    header, *rows = [[_markdown(cell) for cell in row] for row in cells(table)]
-    lines = [f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows]]
-    return "\n".join([*lines, "", *(f"- {_markdown(note)}" for note in notes(table)), ""])
+    return markdown(side_by_side(settings(table), results(table)), notes(table))
 
 
 def as_latex(table: Table) -> str:
+    return latex(side_by_side(settings(table), results(table)), len(table.keys))
+
+
+def markdown(cells: Cells, notes: list[str]) -> str:
+    header, *rows = [[_markdown(cell) for cell in row] for row in cells]
+    lines = [f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows]]
+    return "\n".join([*lines, "", *(f"- {_markdown(note)}" for note in notes), ""])
+
+
+def latex(cells: Cells, text_columns: int) -> str:
     header, *rows = [
         " & ".join("".join(_LATEX.get(c, c) for c in printable(cell)) for cell in row) + r" \\"
-        for row in cells(table)
+        for row in cells
     ]
-    columns = "l" * len(table.keys) + "r" * (len(cells(table)[0]) - len(table.keys))
+    columns = "l" * text_columns + "r" * (len(cells[0]) - text_columns)
     lines = [rf"\begin{{tabular}}{{{columns}}}", r"\hline", header, r"\hline", *rows, r"\hline"]
     return "\n".join([*lines, r"\end{tabular}"])
 
 
 def as_csv(table: Table) -> str:
     scores = [f"{name}_{part}" for name in table.metrics for part in ("mean", "std")]
-    rows: list[list[Any]] = [[*table.columns, *scores, "n", "failed", "unfinished"]]
+    rows: list[list[Any]] = [[*table.columns, *scores, "n", *_COUNTS]]
     for row in table.rows:
         numbers = [x for name in table.metrics for x in row.score(name) or (None, None)]
-        counts = [len(row.finished), row.failed, row.unfinished]
+        counts = [len(row.finished), *(getattr(row, name) for name in _COUNTS)]
         rows.append([*map(show, table.values(row)), *numbers, *counts])
     return format_csv(rows)
 
 
-def cells(table: Table) -> list[list[str]]:
+def settings(table: Table, rows: list[Row] | None = None) -> Cells:
     """The header and the rows, as people read them."""
-    counts = [
-        name for name in ("failed", "unfinished") if any(getattr(r, name) for r in table.rows)
+    return [table.columns, *(list(map(brief, table.values(row))) for row in rows or table.rows)]
+
+
+def results(table: Table) -> Cells:
+    counts = [name for name in _COUNTS if any(getattr(row, name) for row in table.rows)]
+    body = [
+        [
+            *(_score(row, name) for name in table.shown_metrics),
+            str(len(row.finished)),
+            *(str(getattr(row, name) or "") for name in counts),
+        ]
+        for row in table.rows
     ]
-    metrics = without_matrices(table.metrics)
-    return [
-        [*table.columns, *metrics, "n", *counts],
-        *(
-            [
-                *map(brief, table.values(row)),
-                *(_score(row, name) for name in metrics),
-                str(len(row.finished)),
-                *(str(getattr(row, name) or "") for name in counts),
-            ]
-            for row in table.rows
-        ),
-    ]
+    return [[*table.shown_metrics, "n", *counts], *body]
+
+
+def side_by_side(left: Cells, right: Cells) -> Cells:
+    return [[*first, *second] for first, second in zip(left, right, strict=True)]
 
 
 def _score(row: Row, metric: str) -> str:
     if (score := row.score(metric)) is None:
         return "-"
-    style = ".4f" if not score[0] or 1e-3 <= abs(score[0]) < 1e5 else ".3e"
+    style = number_style(score[0])
     return " ± ".join(format(number, style) for number in score if number is not None)
 
 
@@ -83,7 +100,8 @@ def notes(table: Table) -> list[str]:
     reasons = defaultdict(list)
     for run in table.problems:
         error = str(run.result.get("error") or "").partition("\n")[0]
-        reasons[f"{run.status}: {error}" if error else run.status].append(run.folder.name)
+        if run.status != "pruned":  # the table shows that, and there is no more to say
+            reasons[f"{run.status}: {error}" if error else run.status].append(run.folder.name)
     lines = [f"{list_some(names)} {reason}" for reason, names in reasons.items()]
     if table.metric:
         pooled = " and ".join(f"{key.rpartition('.')[2]}s" for key in table.pooled_over)
@@ -91,6 +109,8 @@ def notes(table: Table) -> list[str]:
         lines.insert(0, f"Ranked by {table.metric}; {spread}.")
     if table.mixes_folds:
         lines.append("The rows differ in their folds, so their means don't compare.")
+    if doubt := doubt_about_the_best(table):
+        lines.append(doubt)
     return lines
 
 

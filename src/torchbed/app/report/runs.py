@@ -4,7 +4,10 @@ import logging
 import math
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +15,13 @@ from torchbed.app.config.values import is_evaluation
 from torchbed.utils.errors import UsageError
 from torchbed.utils.nested import flatten, lookup
 from torchbed.utils.roles import Role
-from torchbed.utils.runs import Run
+from torchbed.utils.runs import REPRODUCTION, Run
 from torchbed.utils.text import printable, show
 
 log = logging.getLogger(__name__)
 
 
-@dataclass
+@dataclass(eq=False)
 class RunSummary:
     run: Run
     settings: dict[str, Any]  # the flat config; empty if the job failed before it had one
@@ -32,6 +35,27 @@ class RunSummary:
     @property
     def folder(self) -> Path:
         return self.run.folder
+
+    @property
+    def tags(self) -> list[str]:
+        tags = self.settings.get("tags")
+        return list(map(show, tags)) if isinstance(tags, list) else []
+
+    @cached_property
+    def started(self) -> datetime:
+        """Without a record, when the earliest of its files was written."""
+        with suppress(UsageError, LookupError, TypeError, ValueError, OverflowError):
+            return datetime.fromisoformat(self.run.starts[0]["started"]).astimezone(UTC)
+        paths = [self.folder / name for name in (".hydra/hydra.yaml", "config.yaml", "result.json")]
+        return datetime.fromtimestamp(min(x.stat().st_mtime for x in paths if x.exists()), UTC)
+
+    @property
+    def overrides(self) -> list[str]:
+        """Those of its first command."""
+        with suppress(UsageError):
+            if isinstance(typed := lookup(self.run.hydra_config, "overrides.task"), list):
+                return [str(each).removeprefix("++") for each in typed]
+        return []
 
     def typed(self, key: str) -> Any:
         """The value in the run's first command. None if it may have come from elsewhere since."""
@@ -65,7 +89,8 @@ def find_runs(folders: Sequence[Path]) -> list[RunSummary]:
         except UsageError as error:
             log.warning("Skipped a damaged run: %s", printable(error))
             continue
-        if not is_evaluation(run.settings):  # an evaluation repeats the scores of its run
+        is_reproduction = f"callbacks.{REPRODUCTION}.stop_at" in run.settings
+        if not (is_evaluation(run.settings) or is_reproduction):  # these repeat a run's scores
             runs.append(run)
     if not runs:
         raise UsageError(f"There are no runs in {printable(', '.join(map(str, folders)))}.")

@@ -61,9 +61,22 @@ class RunKeys:
         """Those that are set. A run with no fold is not one more of the folds."""
         return sorted(k for k, x in config.items() if x is not None and self.has(k, Role.REPLICATE))
 
-    def replicate(self, config: Flat) -> str:
-        """What tells pooled runs apart: the seed, and any other key with that role."""
-        return repr(sorted((k, repr(x)) for k, x in config.items() if self.has(k, Role.REPLICATE)))
+    def replicate(self, config: Flat) -> tuple[str, str]:
+        """What tells pooled runs apart: the fold and the seed, each with the keys like it."""
+        pairs = [(key, repr(config[key])) for key in self.replicate_keys(config)]
+        of_fold = [pair for pair in pairs if self.has(pair[0], Role.SPLIT)]
+        return repr(of_fold), repr([pair for pair in pairs if pair not in of_fold])
+
+    def folds(self, config: Flat) -> int | None:
+        """For a run on one fold, their number: `data.folds` beside `data.fold`."""
+        of_fold = [key for key in self.replicate_keys(config) if self.has(key, Role.SPLIT)]
+        counts = (config.get(f"{key}s") for key in of_fold)
+        return next((count for count in counts if isinstance(count, int) and count > 1), None)
+
+    def split(self, config: Flat) -> str:
+        """The same text for runs whose data was cut alike."""
+        keys = [key for key in config if self.has(key, Role.SPLIT) and self.is_setting(key)]
+        return repr(sorted((key, self._text(config, key)) for key in keys))
 
     def columns(self, configs: list[Flat]) -> list[str]:
         """The keys that differ. A group's option stands for those that come and go with it."""

@@ -4,11 +4,12 @@ import logging
 import math
 import statistics
 from collections import Counter, defaultdict
+from collections.abc import Hashable
 from typing import Any
 
 from torchbed.app.report.runs import RunSummary
 from torchbed.app.report.settings import RunKeys
-from torchbed.utils.monitor import infer_mode
+from torchbed.utils.monitor import infer_mode, without_matrices
 from torchbed.utils.roles import Role
 from torchbed.utils.text import printable, show
 
@@ -20,20 +21,26 @@ class Row:
 
     def __init__(self, runs: list[RunSummary], keys: RunKeys) -> None:
         self.runs, self.settings = runs, keys.with_defaults(runs[0].settings)
-        by_seed: dict[str, RunSummary] = {}
+        by_seed: dict[tuple[str, str], RunSummary] = {}
         for run in [run for run in runs if run.status == "finished"]:
             first = by_seed.setdefault(keys.replicate(keys.with_defaults(run.settings)), run)
             if first is not run:  # it would narrow the spread
                 where = printable(run.folder)
                 log.warning("%s repeats the seed of another run: counted once.", where)
-        self.finished = list(by_seed.values())
+        self._by_seed, self.finished = by_seed, list(by_seed.values())
+        self.folds, self.split = keys.folds(self.settings), keys.split(self.settings)
+        self.rank: int | None = None  # from 1, and alike for ties; None without a score
         # For the seed, the fold and their like, the values that the finished runs had.
         self.replicates = {
             key: sorted({show(run.settings.get(key)) for run in self.finished})
             for key in keys.replicate_keys(self.settings)
         }
         self.failed = sum(run.status == "failed" for run in self.runs)
-        self.unfinished = sum(run.status not in ("finished", "failed") for run in self.runs)
+        self.pruned = sum(run.status == "pruned" for run in self.runs)
+        self.unfinished = sum(run.status not in ("finished", "failed", "pruned") for run in runs)
+
+    def by_replicate(self, metric: str) -> dict[tuple[Hashable, Hashable], float]:
+        return {key: x.metrics[metric] for key, x in self._by_seed.items() if metric in x.metrics}
 
     def mixes_code(self) -> bool:
         if len(self.finished) < 2:
@@ -68,7 +75,8 @@ class Table:
         self.metrics = sorted(
             shown, key=lambda name: (name != self.metric, name[:3] != "val", name)
         )
-        self.rows.sort(key=self._rank)
+        self.shown_metrics = without_matrices(self.metrics)
+        self._rank_rows()
         splits = [
             [(key, values) for key, values in row.replicates.items() if keys.has(key, Role.SPLIT)]
             for row in self.rows
@@ -90,11 +98,22 @@ class Table:
         """A setting that a configuration doesn't have is empty."""
         return [row.replicates.get(key, row.settings.get(key, "")) for key in self.keys]
 
-    def _rank(self, row: Row) -> tuple[bool, float]:
-        score = row.score(self.metric) if self.metric else None
-        if score is None or math.isnan(score[0]):
-            return True, 0
-        return False, -score[0] if self.mode == "max" else score[0]
+    def _rank_rows(self) -> None:
+        """Of rows that tie, a search's earlier trial comes first, as in its study."""
+        scores = {row: row.score(self.metric) if self.metric else None for row in self.rows}
+        sign = -1 if self.mode == "max" else 1
+        costs = {row: sign * x[0] for row, x in scores.items() if x and not math.isnan(x[0])}
+        leader = None
+        for rank, row in enumerate(sorted(costs, key=costs.__getitem__), 1):
+            if not (leader and math.isclose(costs[row], costs[leader], rel_tol=1e-12)):
+                leader, row.rank = row, rank
+            row.rank = leader.rank
+        self.rows.sort(key=lambda row: (row.rank or math.inf, min(map(_trial_number, row.runs))))
+
+
+def _trial_number(run: RunSummary) -> float:
+    number = run.result.get("trial")
+    return number if isinstance(number, int) else -1  # the first release wrote none
 
 
 def _goal(runs: list[RunSummary], names: list[str]) -> tuple[str | None, str | None]:

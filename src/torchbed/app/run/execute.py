@@ -15,7 +15,7 @@ from torchbed.app.launch import cluster, forkserver, supervisor
 from torchbed.app.launch.deadline import StopDeadline, enforcing
 from torchbed.app.launch.outcome import Outcome, outcome_of
 from torchbed.app.run.plan import Plan
-from torchbed.utils import signals
+from torchbed.utils import imports, signals
 from torchbed.utils.nested import is_below, nodes
 from torchbed.utils.settings import time_limits
 from torchbed.utils.text import redact
@@ -74,6 +74,7 @@ def _deadline(plan: Plan) -> StopDeadline:
 def _work(plan: Plan, init_method: str) -> Outcome:
     from torchbed.app.launch.rank import run_as_rank  # loads torch, which a supervisor doesn't need
 
+    imports.as_read.update(plan.files_read | imports.as_read)  # for the snapshot
     logs.hide(masks := masks_of(plan.config))
     sys.argv[:] = [redact(argument, masks) for argument in sys.argv]  # trackers record the command
     job = partial(_build_and_run, plan)

@@ -15,6 +15,7 @@ from torchbed.app.config.graph import graph_of
 from torchbed.app.config.roles import Roles
 from torchbed.app.config.values import Config, typed_overrides, variables
 from torchbed.app.launch.outcome import Outcome
+from torchbed.utils import imports
 from torchbed.utils.files import write_json, write_text
 from torchbed.utils.links import own_folder
 from torchbed.utils.runs import Run
@@ -34,6 +35,8 @@ class Plan(ABC):
     chdir: bool = False  # whether the job's working directory is its folder
     hydra_files: dict[str, str] = field(default_factory=dict)
     start_id: str = field(default_factory=lambda: secrets.token_hex(4))
+    files_read: dict[str, bytes] = field(default_factory=dict)  # by the process that planned
+    trial_file: Path | None = None  # in a search; see `pruning.py`
 
     slow_imports: ClassVar[tuple[str, ...]] = ()  # beyond those that the config names
 
@@ -83,6 +86,7 @@ class Plan(ABC):
             "overrides.yaml": typed_overrides(hydra),
         }
         self.hydra_files = {name: _as_yaml(content) for name, content in contents.items()}
+        self.files_read = dict(imports.as_read)
 
     def write_config(self) -> None:
         config, masks = masking.stored_form(self.config), masking.masks_of(self.config)

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 def log_summary(plan: Plan, outcome: Outcome) -> None:
-    if outcome.status == "failed":
+    if outcome.status in ("failed", "pruned"):
         return
     if metrics := outcome.result.get("metrics"):
         shown = {name: metrics[name] for name in without_matrices(metrics)}

@@ -111,10 +111,12 @@ class Sweep(Sweeper):
                 watcher.join()
                 shutil.rmtree(control, ignore_errors=True)
 
-    def launch(self, jobs: Sequence[Sequence[str]]) -> list[Run]:
+    def launch(self, jobs: Sequence[Sequence[str]], unnamed: Sequence[str] = ()) -> list[Run]:
+        """Every job also gets the `unnamed` overrides, which don't count for its folder's name."""
         names = [folder_name(each) for each in jobs]
         named = [
-            [*each, f"hydra.sweep.subdir='{name}'"] for each, name in zip(jobs, names, strict=True)
+            [*each, *unnamed, f"hydra.sweep.subdir='{name}'"]
+            for each, name in zip(jobs, names, strict=True)
         ]
         for name in names:
             own_folder(self.folder / name)

@@ -81,7 +81,7 @@ class Sampling:
 
     def _draw_points(self, study: Any, seed: int) -> Iterator[Point]:
         scratch = optuna.create_study(direction=study.direction, sampler=study.sampler)
-        scratch.add_trials(study.get_trials(states=[TrialState.COMPLETE]))
+        scratch.add_trials(study.get_trials(states=[TrialState.COMPLETE, TrialState.PRUNED]))
         for attempt in range(MAX_DRAWS_FOR_NEW_POINT):
             yield scratch.ask(self.distributions).params
             if attempt == 10:

@@ -1,30 +1,25 @@
 """A Hydra sweeper on Optuna's ask and tell."""
 
 import logging
-import math
 import shlex
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, Literal
-
-from omegaconf import OmegaConf
 
 from torchbed.app.config.overrides import key_of
 from torchbed.app.config.roles import KEEP_THE_RUN, Roles
-from torchbed.app.config.signatures import locate
 from torchbed.app.launch.outcome import Outcome
 from torchbed.app.run.commands import program, short_path
+from torchbed.app.sweep import goal
 from torchbed.app.sweep.base import Sweep
 from torchbed.app.sweep.best import as_experiment
-from torchbed.app.sweep.folders import folder_name, share_a_mistake
+from torchbed.app.sweep.folders import folder_name, share_a_mistake, trial_file
 from torchbed.utils import signals
 from torchbed.utils.errors import SystemFault, UsageError, missing_extra
 from torchbed.utils.files import write_text
 from torchbed.utils.hints import Positive, check_value
 from torchbed.utils.links import own_file
-from torchbed.utils.monitor import direction_of
 from torchbed.utils.runs import Run
-from torchbed.utils.text import printable, show
+from torchbed.utils.text import list_some, printable, show
 
 try:
     import optuna
@@ -33,7 +28,9 @@ try:
     from sqlalchemy.exc import DatabaseError
 
     from torchbed.app.sweep.dimension import Dimension
+    from torchbed.app.sweep.picture import draw_search
     from torchbed.app.sweep.sampling import Sampling
+    from torchbed.app.sweep.study import SCORED, Study, make_pruner, stored_terms
 except ImportError:
     raise missing_extra("optuna") from None
 
@@ -44,14 +41,22 @@ TO_RETRY = "Mend the cause, and repeat the command with this hydra.sweep.dir."
 
 
 class Search(Sweep):
+    study: Study
+
     def __init__(
-        self, n_trials: int, n_jobs: int, direction: str | None, sampler: Any, params: Any
+        self,
+        n_trials: int,
+        n_jobs: int,
+        direction: str | None,
+        sampler: Any,
+        params: Any,
+        pruner: Any = None,
     ) -> None:
         check_value("hydra.sweeper.n_trials", n_trials, Positive)
         check_value("hydra.sweeper.n_jobs", n_jobs, Positive)
         check_value("hydra.sweeper.direction", direction, Literal["minimize", "maximize"] | None)
         self.n_trials, self.n_jobs, self.direction = n_trials, n_jobs, direction
-        self.sampler, self.params = sampler, params or {}
+        self.sampler, self.params, self.pruner = sampler, params or {}, make_pruner(pruner)
 
     def sweep(self, arguments: list[str]) -> Outcome:
         optuna.logging.set_verbosity(optuna.logging.WARNING)
@@ -60,38 +65,48 @@ class Search(Sweep):
         self.check([[*self.fixed, *(each.example() for each in self.space.values())]])
         own_file(database := self.folder / "study.db", signature=b"SQLite format")
         try:
-            direction = self._direction()
+            direction = self._read_goal(stored_terms(database).get("goal", []))
             with self.running():
-                study = self._open_study(direction)
-                return self._conclude_search(study, self._run_trials(study))
+                self.study = Study(database, direction, self.pruner)
+                self._check_terms(direction)
+                return self._conclude_search(self._run_trials())
         except (DatabaseError, StorageInternalError) as error:
             reason = getattr(error.__cause__ or error, "orig", error.__cause__ or error)
             raise SystemFault(f"Could not use {database}: {reason}. {TO_RETRY}") from error
 
-    def _run_trials(self, study: Any) -> set[int]:
+    def _run_trials(self) -> set[int]:
         """Returns the numbers of the trials that stay open, since the machine failed them."""
-        earlier, postponed = len(study.trials), set[int]()
+        earlier, postponed = len(self.study.inner.trials), set[int]()
         in_a_row = 0  # of new trials: one that fails at every start must not block the search
-        while not signals.received and (trials := self._next_trials(study, postponed)):
-            jobs = self.launch([trial.user_attrs["overrides"] for trial in trials])
-            for trial, job in zip(trials, jobs, strict=True):
-                if self._tell(study, trial.number, job.result):
+        while not signals.received and (trials := self._next_trials(postponed)):
+            for trial, job in zip(trials, self._launch_trials(trials), strict=True):
+                if self._tell(trial.number, job.result):
                     in_a_row = 0
                 else:
                     postponed.add(trial.number)
                     in_a_row += trial.number >= earlier
-            tried = self._jobs(study)
+            tried = self._jobs()
             is_wrong = len(tried) >= MAX_FAILURES_ALIKE and share_a_mistake(tried)
             if is_wrong or in_a_row >= MAX_FAILURES_ALIKE:
                 break
         return postponed
 
-    def _conclude_search(self, study: Any, postponed: set[int]) -> Outcome:
-        outcome = self.conclude(self._jobs(study), needs_all=False)
+    def _launch_trials(self, trials: list[Any]) -> list[Run]:
+        jobs = [trial.user_attrs["overrides"] for trial in trials]
+        is_known = bool(self.direction or self._scored_by())
+        for trial, job in zip(trials, jobs, strict=True):
+            self.study.hand_over(trial.number, trial_file(self.folder, folder_name(job)), is_known)
+        is_kept = self.metric != str(self.config.optimized_metric)
+        return self.launch(jobs, [f"optimized_metric={self.metric}"] if is_kept else [])
+
+    def _conclude_search(self, postponed: set[int]) -> Outcome:
+        outcome = self.conclude(self._jobs(), needs_all=False)
         if outcome.is_mistake:  # so that the mended command has its whole budget
             (self.folder / "study.db").unlink()
-        elif study.get_trials(states=[TrialState.COMPLETE]):
-            self._write_best(study.best_trial)
+        elif self.study.in_state(TrialState.COMPLETE):
+            self._write_best()
+        elif self.study.in_state(TrialState.PRUNED) and not outcome.signum:
+            log.error("No trial has finished. Make hydra.sweeper.pruner more patient.")
         if postponed and not outcome.signum:
             place = printable(short_path(self.folder))
             raise SystemFault(
@@ -100,8 +115,8 @@ class Search(Sweep):
             )
         return outcome
 
-    def _jobs(self, study: Any) -> list[Run]:
-        return [self._job(trial) for trial in _tried(study)]
+    def _jobs(self) -> list[Run]:
+        return [self._job(trial) for trial in self.study.tried()]
 
     def _job(self, trial: Any) -> Run:
         # Not by the study's "folder", which could lead anywhere.
@@ -122,62 +137,49 @@ class Search(Sweep):
         if not self.space:
             raise UsageError("There is nothing to search. Give hydra.sweeper.params a range.")
 
-    def _direction(self) -> str:
-        metric = str(self.config.optimized_metric)
-        mode = OmegaConf.select(self.config, "callbacks.model_checkpoint.mode")
-        watched = OmegaConf.select(self.config, "callbacks.model_checkpoint.monitor")
-        mode = mode if watched == metric and mode != "auto" else self._known_mode(metric)
-        if not (self.direction or mode):
-            raise UsageError(f"Set hydra.sweeper.direction for optimized_metric={metric}.")
-        if self.direction and mode and not self.direction.startswith(mode):
-            log.warning("The search will %s %s, as asked.", self.direction, metric)
-        return self.direction or f"{mode}imize"
+    def _read_goal(self, stored: list[str]) -> str:
+        """Sets the metric, and returns the direction. `stored` has the study's two."""
+        self.metric = str(self.config.optimized_metric)
+        if self.metric == goal.AUTO and stored[1:] == ["val/acc"]:
+            self.metric = "val/acc"  # the first release's default
+        return goal.direction_for(self.config, self.metric, self.direction, stored)
 
-    def _known_mode(self, metric: str) -> str | None:
-        """As the trainer will find it, unless the study exists and so has its direction."""
-        if (path := self.folder / "study.db").exists():
-            for study in optuna.get_all_study_summaries(_storage(path), include_best_trial=False):
-                goal = study.user_attrs.get("terms", {}).get("goal", [])  # direction, metric
-                if study.n_trials and goal[1:] == [metric]:
-                    return study.direction.name.lower()[:3]
-        key = f"model.metrics.{metric.rpartition('/')[2]}._target_"
-        target = OmegaConf.select(self.config, key)
-        is_higher = getattr(locate(key, target), "higher_is_better", None) if target else None
-        return direction_of(metric, {} if is_higher is None else {metric: is_higher})[0]
+    def _scored_by(self) -> str | None:
+        """None until a trial has shown what "auto" stands for."""
+        is_named = self.metric != goal.AUTO
+        return self.metric if is_named else self.study.inner.user_attrs.get("metric")
 
-    def _open_study(self, direction: str) -> Any:
-        study = optuna.create_study(
-            storage=_storage(self.folder / "study.db"),
-            study_name="search",
-            direction=direction,
-            load_if_exists=True,
-        )
+    def _terms(self, direction: str) -> dict[str, Any]:
         choices = {key: list(each.texts.values()) for key, each in self.space.items()}
-        terms = {
-            "fixed": _defining(self.fixed),
-            "keys": choices,
-            "goal": [direction, self.config.optimized_metric],
-        }
-        earlier = study.user_attrs.get("terms", terms)
+        metric = None if self.config.optimized_metric is None else self.metric
+        return {"fixed": _defining(self.fixed), "keys": choices, "goal": [direction, metric]}
+
+    def _check_terms(self, direction: str) -> None:
+        terms = self._terms(direction)
+        earlier = self.study.inner.user_attrs.get("terms", terms)
         earlier = {**earlier, "fixed": _defining(earlier["fixed"])}
-        if earlier != terms and study.get_trials(states=[TrialState.COMPLETE]):
+        if not self.study.in_state(*SCORED):
+            self.study.inner.set_user_attr("metric", None)
+            self.study.turn(direction)
+        elif earlier != terms:
             was = [f"{name} {show(x)}" for name, x in earlier.items() if x != terms[name]]
             raise UsageError(
                 f"{self.folder} holds another search, with {'; '.join(was)}. "
                 "Repeat its command, or choose a new folder."
             )
-        study.set_user_attr("terms", terms)
-        return study
+        self.study.inner.set_user_attr("terms", terms)
 
-    def _next_trials(self, study: Any, postponed: set[int]) -> list[Any]:
+    def _next_trials(self, postponed: set[int]) -> list[Any]:
         """First those that an earlier start left open, which continue in their folders."""
-        for trial in study.get_trials(states=[TrialState.RUNNING]):
+        study = self.study
+        for trial in study.in_state(TrialState.RUNNING):
             if "overrides" not in trial.user_attrs:  # killed while it was being drawn
-                study.tell(trial.number, state=TrialState.FAIL)
-        running = study.get_trials(states=[TrialState.RUNNING])
-        trials = [trial for trial in running if trial.number not in postponed]
-        while len(trials) < self.n_jobs and len(tried := _tried(study)) < self.n_trials:
-            if (trial := self.sampling.ask(study, [each.params for each in tried])) is None:
+                study.inner.tell(trial.number, state=TrialState.FAIL)
+        trials = [
+            each for each in study.in_state(TrialState.RUNNING) if each.number not in postponed
+        ]
+        while len(trials) < self.n_jobs and len(tried := study.tried()) < self.n_trials:
+            if (trial := self.sampling.ask(study.inner, [each.params for each in tried])) is None:
                 break
             drawn = [self.space[key].override(value) for key, value in trial.params.items()]
             trial.set_user_attr("folder", folder_name([*self.fixed, *drawn]))
@@ -185,30 +187,45 @@ class Search(Sweep):
             trials.append(trial)
         return trials
 
-    def _tell(self, study: Any, number: int, result: dict[str, Any]) -> bool:
+    def _tell(self, number: int, result: dict[str, Any]) -> bool:
         """False for a trial that stays open. On a full disk, not even its failure is recorded."""
-        if result.get("status") not in ("finished", "failed") or result.get("is_system_fault"):
+        status = result.get("status")
+        if status not in ("finished", "pruned", "failed") or result.get("is_system_fault"):
             return False
-        score = result.get("metrics", {}).get(result.get("optimized_metric"))
-        if result["status"] == "finished" and score is not None and math.isfinite(score):
-            study.tell(number, score)
-        else:
-            study.tell(number, state=TrialState.FAIL)
+        if self.metric == goal.AUTO and status != "failed":
+            self._follow_auto(number, result)
+        self.study.tell(number, result)
         return True
 
-    def _write_best(self, best: Any) -> None:
-        config = self._job(best).config
-        text = as_experiment(config, self.loader, self.config.hydra.job.config_name)
+    def _follow_auto(self, number: int, result: dict[str, Any]) -> None:
+        try:
+            goal.check_auto(result, self._scored_by())
+        except UsageError:
+            self.study.inner.tell(number, state=TrialState.FAIL)
+            raise
+        if not self._scored_by():
+            metric, mode = result["optimized_metric"], result["optimized_mode"]
+            goal.warn_if_against(self.direction, mode, metric)
+            self.study.turn(self.direction or f"{mode}imize")
+            self.study.inner.set_user_attr("terms", self._terms(self.study.direction))
+            self.study.inner.set_user_attr("metric", metric)
+
+    def _write_best(self) -> None:
+        finished = self.study.in_state(TrialState.COMPLETE)
+        score, metric = self.study.inner.best_value, str(self._scored_by())
+        best, *tied = [trial for trial in finished if trial.value == score]
+        text = as_experiment(self._job(best).config, self.loader, self.config.hydra.job.config_name)
         write_text(self.folder / "experiment/best.yaml", text)
+        draw_search(self.study.tried(), best, self.space, metric, self.folder / "search.png")
+        log.info("Wrote search.png and experiment/best.yaml there too.")
+        if pruned := len(self.study.in_state(TrialState.PRUNED)):
+            log.info("%d of %d trials were pruned.", pruned, len(self.study.tried()))
+        ties = f", tied with {list_some([f'#{trial.number}' for trial in tied])}" if tied else ""
+        log.info("\nBest trial: #%d, %s %.4f%s", best.number, printable(metric), score, ties)
         point = " ".join(self.space[key].override(value) for key, value in best.params.items())
-        log.info("\nBest trial: #%d, %s %.4f", best.number, config["optimized_metric"], best.value)
         log.info("  %s", printable(point))
         place = printable(shlex.quote(short_path(self.folder)))
         log.info("To run it again:\n  %s --config-dir %s experiment=best", program("train"), place)
-
-
-def _tried(study: Any) -> Sequence[Any]:
-    return [trial for trial in study.get_trials(deepcopy=False) if "overrides" in trial.user_attrs]
 
 
 def _defining(overrides: Sequence[str]) -> list[str]:
@@ -218,7 +235,3 @@ def _defining(overrides: Sequence[str]) -> list[str]:
     return sorted(
         x for x, key in keys.items() if key != "trainer" and not roles.has(key, *KEEP_THE_RUN)
     )
-
-
-def _storage(path: Path) -> str:
-    return "sqlite:///" + str(path).replace("%", "%25").replace("?", "%3F")
