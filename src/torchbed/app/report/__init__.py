@@ -3,6 +3,7 @@
 import argparse
 import logging
 import sys
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -56,7 +57,9 @@ def compare(comparison: Comparison, output: Path, latex: bool = False) -> None:
 def _log(settings: Cells, results: Cells, droppable: range, notes: list[str]) -> None:
     cells, on_layout = layout.fit(settings, results, droppable)
     log_table(log, cells)
-    log.info("%s\n", "\n".join(map(printable, [*on_layout, *notes])))
+    wrapper = textwrap.TextWrapper(layout.terminal_width(), break_on_hyphens=False)
+    wrapper.subsequent_indent = "  "
+    log.info("%s\n", "\n".join(wrapper.fill(printable(note)) for note in [*on_layout, *notes]))
 
 
 def main() -> None:

@@ -18,7 +18,8 @@ MOST_SETTINGS = 12  # of a row
 
 
 def terminal_width() -> int:
-    return shutil.get_terminal_size((PIPE_WIDTH, 0)).columns - 2  # rich leaves two columns free
+    columns = shutil.get_terminal_size((PIPE_WIDTH, 0)).columns
+    return max(columns - 2, 20)  # rich leaves two columns free
 
 
 def fit(settings: Cells, results: Cells, droppable: range) -> tuple[Cells, list[str]]:
@@ -68,13 +69,19 @@ def _folded(settings: Cells) -> tuple[Cells, list[str]]:
     last_parts = Counter(key.rpartition(".")[2] for key in keys)
     names = {key: last if last_parts[last := key.rpartition(".")[2]] == 1 else key for key in keys}
 
-    def spelt(pairs: dict[str, str]) -> list[str]:
-        words = [f"{names[key]}={value}" for key, value in pairs.items() if value]
-        rest = [f"and {len(words) - MOST_SETTINGS} more"] if words[MOST_SETTINGS:] else []
-        return words[:MOST_SETTINGS] + rest
+    counts = Counter(pair for row in rows for pair in zip(keys, row, strict=True))
 
-    own = [{k: x for k, x in zip(keys, row, strict=True) if x != usual.get(k)} for row in rows]
-    return [["settings"], *([" ".join(spelt(each)) or "-"] for each in own)], spelt(usual)
+    def spelt(pairs: list[tuple[str, str]]) -> list[str]:
+        """Of many, the first, which are the options, and then the rarest."""
+        pairs = [(key, value) for key, value in pairs if value]
+        rarest = sorted(pairs[MOST_SETTINGS // 2 :], key=counts.__getitem__)
+        hidden = rarest[MOST_SETTINGS // 2 :]
+        words = [f"{names[key]}={value}" for key, value in pairs if (key, value) not in hidden]
+        return [*words, f"and {len(hidden)} more"] if hidden else words
+
+    own = [[(k, x) for k, x in zip(keys, row, strict=True) if x != usual.get(k)] for row in rows]
+    column = [[" ".join(spelt(pairs)) or "-"] for pairs in own]
+    return [["settings"], *column], spelt(list(usual.items()))
 
 
 def _widths(rows: Cells) -> list[int]:
