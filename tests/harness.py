@@ -131,6 +131,12 @@ class Shell:
     def eval(self, *arguments, **env):
         return self._fork("eval", arguments, env)
 
+    def reproduce(self, *arguments, **env):
+        return self._fork("reproduce", arguments, env)
+
+    def report(self, *arguments, **env):
+        return self._fork("report", arguments, env)
+
     def python(self, *arguments, **env):
         return self.start(sys.executable, *arguments, **env)
 
@@ -176,9 +182,10 @@ def _run_program(program, arguments, folder, env, log):
     for descriptor in (1, 2):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), descriptor)
     sys.argv = [str(ROOT / f"{program}.py"), *arguments]
-    from torchbed.app import cli
+    from torchbed.app import cli, report, reproduce
 
-    (cli.train if program == "train" else cli.evaluate)()
+    programs = {"train": cli.train, "eval": cli.evaluate}
+    (programs | {"report": report.main, "reproduce": reproduce.main})[program]()
 
 
 def on_ranks(size, function, *arguments):

@@ -23,9 +23,11 @@ from torchbed.app.config.checks import check_targets
 from torchbed.app.config.override_errors import explaining, refuse_sweeps
 from torchbed.app.config.overrides import prepare
 from torchbed.app.launch.outcome import Outcome
-from torchbed.app.report import formats
+from torchbed.app.report import formats, listing
 from torchbed.app.report.runs import find_runs
+from torchbed.app.report.selection import matching
 from torchbed.app.report.table import Table
+from torchbed.app.reproduce.history import read_history
 from torchbed.app.run.evaluation_plan import EvaluationPlan
 from torchbed.app.run.folder import claimed
 from torchbed.app.run.summary import log_summary
@@ -104,6 +106,10 @@ def read_everywhere(folder, trained):
     plans = [plan(TrainingPlan, each, folder) for each in (continuing, repeating)]
     table = Table(find_runs([folder, trained]))
     assert all(form(table) for form in (formats.as_csv, formats.as_markdown, formats.as_latex))
+    runs = find_runs([folder, trained])
+    assert listing.as_text(runs) and matching(runs, ["seed=0"])
+    with suppress(UsageError):
+        read_history(Run(folder), None)
     return plans
 
 
@@ -113,6 +119,7 @@ TOP_K = "callbacks.model_checkpoint.save_top_k=-1"
 def copy_without_checkpoints(trained, folder):
     for name in ("config.yaml", "result.json", "keys.yaml", "provenance.json"):
         Path(folder, name).write_bytes((trained / name).read_bytes())
+    Path(folder, "starts").symlink_to(trained / "starts")
     return Path(folder)
 
 

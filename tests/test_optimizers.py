@@ -1,7 +1,8 @@
 """Other libraries' schedulers and optimizers against their own loops, and scaled rates."""
 
 import copy
-from functools import partial
+from contextlib import ExitStack
+from functools import partial, wraps
 
 import numpy as np
 import pytest
@@ -13,11 +14,13 @@ from test_resume import EVERY_SCHEDULER
 from timm import scheduler as timm
 from torch.nn.functional import cross_entropy
 from torch.optim import SGD, AdamW, lr_scheduler
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers import optimization as hf
 
 from torchbed.callbacks.learning_rate import LearningRate
 from torchbed.callbacks.model_checkpoint import ModelCheckpoint
 from torchbed.engine import Data, Optimization, UsageError
+from torchbed.engine.optim.stepping import step_optimizer
 from torchbed.tasks.classifier import Classifier
 from torchbed.tasks.schedulers import WarmupCosine
 
@@ -242,3 +245,35 @@ def test_a_new_schedule_keeps_what_an_optimizer_counts_in_its_groups(tmp_path):
     for epochs in (1, 2):
         fit_with_stops(tmp_path, make, max_epochs=epochs)
     assert checkpoint_of(tmp_path)["state"]["optimizer/0"]["optimizer"]["param_groups"][0]["k"] == 6
+
+
+@pytest.mark.parametrize("watcher", ["pre", "post", "global", "patch", "class", "profiler"])
+def test_whatever_watches_an_optimizers_step_sees_every_one(watcher):
+    class Own(torch.optim.Optimizer):
+        def step(self):
+            weight.data -= 0.25
+
+    def noting(step):
+        return wraps(step)(lambda *args: (seen.append(1), step(*args))[1])
+
+    seen, weight = [], torch.ones(1, requires_grad=True)
+    optimizer = Own([weight], {"lr": 1})
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    step_optimizer(optimizer)
+    with ExitStack() as stack:
+        if watcher in ("pre", "post"):
+            getattr(optimizer, f"register_step_{watcher}_hook")(lambda *_: seen.append(1))
+        elif watcher == "global":
+            hook = register_optimizer_step_post_hook(lambda *_: seen.append(1))
+            stack.callback(hook.remove)
+        elif watcher == "patch":
+            optimizer.step = noting(optimizer.step)
+        elif watcher == "class":
+            del optimizer.step
+            Own.step = noting(Own.step)
+        else:
+            profile = stack.enter_context(torch.profiler.profile())
+        step_optimizer(optimizer)
+    if watcher == "profiler":
+        seen = [event for event in profile.events() if event.name.startswith("Optimizer.step")]
+    assert len(seen) == 1 and weight.item() == 0.5

@@ -131,6 +131,7 @@ def test_a_runs_snapshot_takes_no_shipped_file_for_a_secret(trained):
     options = [path for path in ROOT.glob("conf/**/*.yaml") if "local" not in path.parts]
     for path in [*MODULES.values(), *options]:
         assert (trained / "code" / path.relative_to(ROOT)).exists(), path
+    assert (trained / "code/src/torchbed/data/digits.csv.gz").exists()
 
 
 def test_the_trainers_yaml_and_signature_agree():
@@ -229,3 +230,5 @@ def test_installed_outside_the_checkout(shell, source):
     assert result_of(run)["global_step"] == 20 and (run / "code/torchbed/conf/train.yaml").exists()
     assert "test/acc" in shell.start(programs / "torchbed-eval", f"ckpt_path={run}").succeeds()
     assert "val/acc" in shell.start(programs / "torchbed-report", "sweep").succeeds()
+    if source == "wheel":
+        assert "Reproduced" in shell.start(programs / "torchbed-reproduce", run).succeeds()

@@ -3,7 +3,6 @@
 import json
 import os
 import pty
-import shutil
 import subprocess
 import sys
 
@@ -286,33 +285,6 @@ def test_the_gan_logs_samples(shell):
     shell.train("experiment=gan", *SHORT).succeeds()
     events = EventAccumulator(str(shell.folder / "run/tensorboard")).Reload()
     assert events.Images("val/samples")[0].width == 82
-
-
-@pytest.mark.slow
-def test_the_snapshot_takes_source_and_leaves_the_rest(shell):
-    for name in ("src", "conf"):
-        shutil.copytree(ROOT / name, shell.folder / name)
-    shutil.copy(ROOT / "train.py", shell.folder)
-    files = {
-        ".gitignore": "ignored.py\n__pycache__/\n",
-        "untracked.py": "",
-        "ignored.py": "",
-        "secrets.yaml": "",
-        "settings.yaml": "api_" + "key: 0123456789abcdef0123",
-        "table.csv": "",
-    }
-    for name, text in files.items():
-        (shell.folder / name).write_text(text)
-    for run in ("outside", "inside"):
-        if run == "inside":
-            git = "git init -q && git add src && git -c user.name=a -c user.email=a@b commit -qm a"
-            shell.start("sh", "-c", git).succeeds()
-        shell.python("train.py", "debug=fdr", f"hydra.run.dir={run}", PYTHONPATH="src").succeeds()
-        copied = {path.name for path in (shell.folder / run / "code").iterdir()}
-        assert copied == {"src", "conf", "train.py", "untracked.py"}
-    provenance = json.loads((shell.folder / "inside/provenance.json").read_text())
-    assert provenance["git"]["dirty"] and provenance["threads"] == 1
-    assert "debug=fdr" in provenance["command"] and "torch" in provenance["packages"]
 
 
 @pytest.mark.slow

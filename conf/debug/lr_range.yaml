@@ -10,6 +10,8 @@ trainer:
   limit_val_batches: 0
   val_check_interval: null
   log_every_n_steps: 1
+logger:
+  tensorboard: null
 callbacks:
   model_checkpoint: null
   early_stopping: null

@@ -21,6 +21,7 @@ from torchbed.app.run.job import run_alone
 from torchbed.app.sweep.job import run_in_sweep
 from torchbed.utils import signals
 from torchbed.utils.errors import UsageError
+from torchbed.utils.snapshot import EXTERNAL
 from torchbed.utils.sources import CHECKOUT
 from torchbed.utils.streams import ignore_output_errors
 
@@ -61,8 +62,12 @@ def _main(config_name: str) -> NoReturn:
 def _hand_on_source() -> None:
     """The fork server and Slurm's jobs start anew, and might import another installed copy."""
     if CHECKOUT:
+        own = [str(CHECKOUT / "src")]
+        if (CHECKOUT.parent / "provenance.json").exists():  # a run's snapshot
+            own.append(str(CHECKOUT / EXTERNAL))
+            sys.path.insert(1, own[-1])
         entries = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-        source_first = dict.fromkeys(filter(None, [str(CHECKOUT / "src"), *entries]))
+        source_first = dict.fromkeys(filter(None, [*own, *entries]))
         os.environ["PYTHONPATH"] = os.pathsep.join(source_first)
 
 

@@ -25,7 +25,7 @@ LEAST_GAIN = 3  # the loss must fall by this many times its noise
 class LRRange(Callback):
     """Smith's range test: raises the rate at every update, until the loss blows up.
 
-    It suggests a tenth of the rate at which the smoothed loss was lowest, and draws `lr_range.png`.
+    It suggests a fifth of the rate at which the smoothed loss was lowest, and draws `lr_range.png`.
     """
 
     def __init__(self, min_lr: Rate = 1e-7, max_lr: Rate = 10.0) -> None:
@@ -85,7 +85,7 @@ class LRRange(Callback):
         lowest = int(smooth.argmin())
         noise = np.median(np.abs(np.diff(losses))) / math.sqrt(2 * reach + 1)
         has_fallen = smooth[: reach + 1].mean() - smooth[lowest] > LEAST_GAIN * noise
-        suggested = float(f"{self.rates[lowest] / 10:.1e}") if has_fallen else None
+        suggested = float(f"{self.rates[lowest] / 5:.1e}") if has_fallen else None
         if context.folder:
             self._draw(smooth, suggested, path := context.folder / "lr_range.png")
             log.info("Wrote %s", printable(path))
@@ -100,7 +100,7 @@ class LRRange(Callback):
             return
         if self.rates[lowest] > 0.99 * self.max_lr:
             log.warning("The loss was still falling. Raise callbacks.lr_range.max_lr.")
-        log.info("The loss was lowest at a rate of %.2g. Use a tenth:", self.rates[lowest])
+        log.info("The loss was lowest at a rate of %.2g. Use a fifth:", self.rates[lowest])
         log.info("  %s=%g", printable(_key_of_rate(context)), suggested)
 
     def _draw(self, smooth: np.ndarray, suggested: float | None, path: Path) -> None:

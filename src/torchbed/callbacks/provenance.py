@@ -22,7 +22,7 @@ from torchbed.utils.files import replacing, write_json, write_text
 from torchbed.utils.hints import Amount
 from torchbed.utils.links import own_folder
 from torchbed.utils.nested import lookup
-from torchbed.utils.snapshot import IGNORED, TOO_LARGE, Snapshot, digest
+from torchbed.utils.snapshot import EXTERNAL, IGNORED, TOO_LARGE, Snapshot, digest
 from torchbed.utils.text import list_some, printable
 
 log = logging.getLogger(__name__)
@@ -70,7 +70,7 @@ class Provenance(Callback):
         if context.folder and self._as_read and self._as_read != imports.as_read:
             self._write(context, context.folder)
 
-    on_fit_end = on_save
+    on_result = on_save
 
     def _write_settings(self, context: Context, folder: Path) -> dict[str, str]:
         text = packages.requirements()
@@ -100,7 +100,8 @@ class Provenance(Callback):
                 content for path, content in imports.as_read.items() if content != known.get(path)
             }
             news = {name: content for name, content in taken.files.items() if content in read}
-            taken.files = self._snapshot.files | news
+            with_data = {n: x for n, x in taken.files.items() if n.startswith(f"{EXTERNAL}/")}
+            taken.files = with_data | self._snapshot.files | news
         if taken.missed != self._snapshot.missed:
             _warn_of_missed(taken)
         self._snapshot, self._as_read = taken, dict(imports.as_read)

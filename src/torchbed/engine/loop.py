@@ -72,6 +72,8 @@ class Loop:
                 with self.profiler.running(self.context.folder):
                     self._train()
                 result = self._final_scores(test)
+                self.hooks.observe("on_result")
+                self.metrics.write_row()
         except BaseException as error:
             self.metrics.finish("interrupted" if isinstance(error, Interrupted) else "failed", {})
             raise

@@ -96,4 +96,4 @@ def absolute(path: object, start: str = "") -> str:
 
 def variables(composed: DictConfig) -> set[str]:
     """The keys that interpolations read. Such a key needs no other use to be legitimate."""
-    return set(re.findall(r"\$\{([\w.]+)\}", str(OmegaConf.to_container(composed))))
+    return set(re.findall(r"\$\{([\w.-]+)\}", str(OmegaConf.to_container(composed))))

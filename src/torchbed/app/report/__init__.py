@@ -3,7 +3,6 @@
 import argparse
 import logging
 import sys
-import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -57,9 +56,8 @@ def compare(comparison: Comparison, output: Path, latex: bool = False) -> None:
 def _log(settings: Cells, results: Cells, droppable: range, notes: list[str]) -> None:
     cells, on_layout = layout.fit(settings, results, droppable)
     log_table(log, cells)
-    wrapper = textwrap.TextWrapper(layout.terminal_width(), break_on_hyphens=False)
-    wrapper.subsequent_indent = "  "
-    log.info("%s\n", "\n".join(wrapper.fill(printable(note)) for note in [*on_layout, *notes]))
+    lines = [x for note in [*on_layout, *notes] for x in layout.wrap(note, layout.terminal_width())]
+    log.info("%s\n", "\n".join(lines))
 
 
 def main() -> None:
@@ -78,7 +76,7 @@ def _run(options: argparse.Namespace) -> None:
     if options.paths:
         log.info("%s", "\n".join(printable(short_path(x.folder)) for x in listing.by_date(runs)))
     elif options.list:
-        log_table(log, layout.wrapped(listing.entries(runs)))
+        log.info("%s", listing.as_text(runs))
     elif options.compare or options.baseline or options.metric:
         compare(Comparison(Table(runs), options.baseline, options.metric), output, options.latex)
     else:

@@ -40,23 +40,24 @@ def fit(settings: Cells, results: Cells, droppable: range) -> tuple[Cells, list[
             results = [row[:column] + row[column + 1 :] for row in results]
     if dropped:
         notes.append(f"For lack of room, only the files have {', '.join(reversed(dropped))}.")
-    return wrapped(side_by_side(folded, results)), notes
+    return _wrapped(side_by_side(folded, results)), notes
 
 
-def wrapped(rows: Cells) -> Cells:
-    """Narrows the widest columns until all fit. A cell goes on in the lines below."""
-    rows = [list(map(printable, row)) for row in rows]
-    widths = _widths(rows)
-    while sum(widths) + GAP * (len(widths) - 1) > terminal_width() and max(widths) > 4:
-        widths[widths.index(max(widths))] -= 1
-    console, lines = Console(), []
-    for row in rows:
-        cells = [
-            [line.plain.rstrip() for line in Text(cell).wrap(console, width, overflow="fold")]
-            for cell, width in zip(row, widths, strict=True)
-        ]
-        lines += [list(line) for line in zip_longest(*cells, fillvalue="")]
-    return lines
+def wrap(text: str, width: int) -> list[str]:
+    """By the columns that characters take. Only a word that is too long by itself is cut."""
+    if cell_len(text := printable(text)) <= width:
+        return [text]
+    return [line.plain.rstrip() for line in Text(text).wrap(Console(), width, overflow="fold")]
+
+
+def _wrapped(rows: Cells) -> Cells:
+    """Narrows the widest columns until all fit, but not below their titles."""
+    widths, titles = _widths(rows), _widths(rows[:1])
+    while sum(widths) + GAP * (len(widths) - 1) > terminal_width() and widths != titles:
+        narrowable = [column for column, width in enumerate(widths) if width > titles[column]]
+        widths[max(narrowable, key=widths.__getitem__)] -= 1
+    wrapped = [map(wrap, row, widths) for row in rows]
+    return [list(line) for cells in wrapped for line in zip_longest(*cells, fillvalue="")]
 
 
 def _folded(settings: Cells) -> tuple[Cells, list[str]]:
@@ -80,8 +81,8 @@ def _folded(settings: Cells) -> tuple[Cells, list[str]]:
         return [*words, f"and {len(hidden)} more"] if hidden else words
 
     own = [[(k, x) for k, x in zip(keys, row, strict=True) if x != usual.get(k)] for row in rows]
-    column = [[" ".join(spelt(pairs)) or "-"] for pairs in own]
-    return [["settings"], *column], spelt(list(usual.items()))
+    texts = [[" ".join(spelt(pairs)) or "-"] for pairs in own]
+    return [["settings"], *texts], spelt(list(usual.items()))
 
 
 def _widths(rows: Cells) -> list[int]:

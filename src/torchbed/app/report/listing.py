@@ -3,25 +3,36 @@
 import math
 
 from torchbed.app.report.formats import number_style
+from torchbed.app.report.layout import terminal_width, wrap
 from torchbed.app.report.runs import RunSummary
 from torchbed.app.run.commands import short_path
+from torchbed.utils.text import format_table
+
+HEADER = ["date", "name", "status", "score"]
+INDENT = "    "
 
 
 def by_date(runs: list[RunSummary]) -> list[RunSummary]:
     return sorted(runs, key=lambda run: run.started)
 
 
-def entries(runs: list[RunSummary]) -> list[list[str]]:
-    rows = [["date", "name", "status", "score", "overrides and folder"]]
-    for run in by_date(runs):
-        date, name = f"{run.started.astimezone():%Y-%m-%d %H:%M}", run.settings.get("name", "")
+def as_text(runs: list[RunSummary]) -> str:
+    """A row of a table for each run, and below it, at the full width, its overrides and folder."""
+    runs = by_date(runs)
+    header, rule, *rows = format_table([HEADER, *map(_row, runs)]).split("\n")
+    lines = [header, rule]
+    for run, row in zip(runs, rows, strict=True):
         changes = run.settings.get("changes")
         later = [f"(had {each})" for each in changes] if isinstance(changes, list) else []
-        lines = [" ".join([*run.overrides, *later]), short_path(run.folder)]
-        first, *rest = filter(None, lines)
-        rows.append([date, str(name), run.status, _score(run), first])
-        rows += [["", "", "", "", line] for line in rest]
-    return rows
+        lines.append(row)
+        for text in filter(None, [" ".join([*run.overrides, *later]), short_path(run.folder)]):
+            lines += [INDENT + line for line in wrap(text, terminal_width() - len(INDENT))]
+    return "\n".join(part for line in lines for part in wrap(line, terminal_width()))
+
+
+def _row(run: RunSummary) -> list[str]:
+    date = f"{run.started.astimezone():%Y-%m-%d %H:%M}"
+    return [date, str(run.settings.get("name", "")), run.status, _score(run)]
 
 
 def _score(run: RunSummary) -> str:

@@ -1,9 +1,8 @@
 """The difference between two configurations' scores, with a 95% interval."""
 
 import math
-import statistics
-from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
+from statistics import fmean, variance
 from typing import NamedTuple
 
 LEVEL = 0.95
@@ -23,40 +22,56 @@ class Difference(NamedTuple):
 
 def difference(scores: Scores, baseline: Scores, folds: int | None = None) -> Difference | None:
     """`folds` is how many the data was cut into. None if there is nothing to compare."""
-    by_fold = defaultdict(list)
-    for key in filter(baseline.__contains__, scores):
-        is_tie = math.isclose(scores[key], baseline[key], rel_tol=1e-12)  # as checkpoints have it
-        by_fold[key[0]].append(0.0 if is_tie else scores[key] - baseline[key])
-    pairs = sum(map(len, by_fold.values()))
-    if len(by_fold) > 1:
+    own, other = _by_fold(scores), _by_fold(baseline)
+    if not (shared := [fold for fold in own if fold in other]):
+        return None
+    differences = [_by_seed(own[fold], other[fold]) for fold in shared]
+    if len(shared) > 1:
         # Further seeds train on the same folds again, so they only sharpen each fold's mean.
-        means = list(map(statistics.fmean, by_fold.values()))
+        means = [
+            fmean(of_fold) if of_fold else fmean(own[fold].values()) - fmean(other[fold].values())
+            for fold, of_fold in zip(shared, differences, strict=True)
+        ]
+        pairs = sum(len(of_fold) or 1 for of_fold in differences)
         return _paired(means, pairs, overlap=1 / ((folds or len(means)) - 1))
-    has_one_fold = len({fold for fold, _ in [*scores, *baseline]}) == 1
-    if pairs > 1 or (pairs and (not has_one_fold or min(len(scores), len(baseline)) == 1)):
-        return _paired(next(iter(by_fold.values())), pairs)
-    return _unpaired(list(scores.values()), list(baseline.values())) if has_one_fold else None
+    first, second = (list(each[shared[0]].values()) for each in (own, other))
+    if (pairs := len(differences[0])) >= min(2, len(first), len(second)):
+        return _paired(differences[0], pairs)
+    return _unpaired(first, second)
+
+
+def _by_fold(scores: Scores) -> dict[Hashable, dict[Hashable, float]]:
+    by_fold: dict[Hashable, dict[Hashable, float]] = {}
+    for (fold, seed), score in scores.items():
+        by_fold.setdefault(fold, {})[seed] = score
+    return by_fold
+
+
+def _by_seed(own: dict[Hashable, float], other: dict[Hashable, float]) -> list[float]:
+    """The differences. Scores that differ by rounding alone tie, as they do for checkpoints."""
+    pairs = [(score, other[seed]) for seed, score in own.items() if seed in other]
+    return [0.0 if math.isclose(a, b, rel_tol=1e-12) else a - b for a, b in pairs]
 
 
 def _paired(differences: Sequence[float], pairs: int, overlap: float = 0.0) -> Difference:
     """Student's t. Nadeau and Bengio's `overlap` is the held-out over the training samples."""
-    count, mean = len(differences), statistics.fmean(differences)
+    count, mean = len(differences), fmean(differences)
     if count == 1:
         return Difference(mean, None, pairs)
-    variance = (1 / count + overlap) * statistics.variance(differences)
-    return Difference(mean, _quantile(count - 1) * math.sqrt(variance), pairs)
+    error = math.sqrt((1 / count + overlap) * variance(differences))
+    return Difference(mean, _quantile(count - 1) * error, pairs)
 
 
 def _unpaired(first: Sequence[float], second: Sequence[float]) -> Difference:
     """Welch's t."""
-    mean = statistics.fmean(first) - statistics.fmean(second)
+    mean = fmean(first) - fmean(second)
     if min(len(first), len(second)) == 1:
         return Difference(mean, None, 0)
-    parts = [(statistics.variance(each) / len(each), len(each) - 1) for each in (first, second)]
-    if not (variance := sum(part for part, _ in parts)):
+    parts = [(variance(each) / len(each), len(each) - 1) for each in (first, second)]
+    if not (total := sum(part for part, _ in parts)):
         return Difference(mean, 0.0, 0)
-    freedom = 1 / sum((part / variance) ** 2 / own for part, own in parts)
-    return Difference(mean, _quantile(freedom) * math.sqrt(variance), 0)
+    freedom = 1 / sum((part / total) ** 2 / own for part, own in parts)
+    return Difference(mean, _quantile(freedom) * math.sqrt(total), 0)
 
 
 def _quantile(freedom: float) -> float:

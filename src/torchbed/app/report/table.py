@@ -66,7 +66,7 @@ class Table:
         self.rows = [Row(group, keys) for group in groups.values()]
         for row in filter(Row.mixes_code, self.rows):
             where = printable(row.finished[0].folder)
-            log.warning("The seeds pooled with %s ran on different code: compare code/.", where)
+            log.warning("The seeds pooled with %s ran on different code: compare code*/.", where)
         self.keys = keys.columns([row.settings for row in self.rows if row.settings])
         names = dict.fromkeys(name for run in runs for name in run.metrics)
         self.metric, self.mode = _goal(runs, list(names))

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from torchbed.app import logs
 from torchbed.app.reproduce import causes, verdict
+from torchbed.app.reproduce.code import current_project
 from torchbed.app.reproduce.history import Start, read_history
 from torchbed.app.reproduce.replay import Replay
 from torchbed.app.run.commands import short_path
@@ -101,7 +102,8 @@ def _discard(output: Path, asked: Path | None) -> None:
 
 def _say_what_runs(run: Run, starts: list[Start], current_code: bool) -> None:
     if current_code:
-        log.info("This trains the run's config with the current code, and calls what it names.")
+        where = printable(current_project())
+        log.info("This runs the current code in %s, and what the run's config names.", where)
     else:
         folders = dict.fromkeys(short_path(start.code or run.folder) for start in starts)
         log.info("This runs the code in %s, with your rights.", printable(" and ".join(folders)))

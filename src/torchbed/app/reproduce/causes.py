@@ -34,7 +34,7 @@ def explain(run: Run, starts: list[Start], again: Run, is_current: bool) -> list
         is_known = all("data" in start.record for start in starts)
         lines.append(
             "The recorded versions, hardware and data are the same. Look for a generator without a "
-            "seed, the clock, the environment, a set's order, or files that the data reads."
+            "seed, the clock, the environment, a set's order, or files that the code opens itself."
             + ("" if is_known else " The first release recorded few versions, and no checksums.")
         )
     on_gpu = [each for each in starts if lookup(each.record, "hardware.device") != "cpu"]

@@ -40,6 +40,14 @@ def check_out(start: Start, copy: Path) -> None:
         log.info("%s lacks %s, so the project's present version stands in.", where, names)
 
 
+def current_project() -> Path:
+    """The checkout that the user is in, which need not be the installed one."""
+    for folder in (Path.cwd(), *Path.cwd().parents):
+        if (folder / "train.py").is_file() and (folder / "src" / sources.PACKAGE.name).is_dir():
+            return folder
+    return sources.ROOT
+
+
 def python_path(start: Start, copy: Path) -> list[Path]:
     folders = start.record.get("python_path", [".", EXTERNAL])
     return [copy / str(folder) for folder in dict.fromkeys(["src", ".", *folders])]

@@ -55,7 +55,7 @@ class Replay:
 
     def _root(self, start: Start) -> Path:
         if self.is_current:
-            return sources.ROOT
+            return code.current_project()
         if start.code not in self.copies:
             self.copies[start.code] = copy = self.workspace / f"code-{len(self.copies)}"
             code.check_out(start, copy)

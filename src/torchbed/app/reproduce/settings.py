@@ -19,7 +19,7 @@ from torchbed.app.reproduce.history import Start
 from torchbed.utils.errors import UsageError, suggest_key
 from torchbed.utils.nested import assign, flatten, lookup
 from torchbed.utils.roles import Role
-from torchbed.utils.runs import follow_renaming
+from torchbed.utils.runs import Run, follow_renaming
 from torchbed.utils.text import printable
 
 NEVER = 10**9  # seconds
@@ -57,11 +57,9 @@ def config_for(start: Start, output: Path, typed: dict[str, Any], current_code: 
 
     stored_dir = config["paths"].get("data_dir")
     data_dir = stored_dir if os.path.isdir(str(stored_dir)) else absolute("data")
-    moves = [(stored_dir, typed.get("paths.data_dir", data_dir))]
-    then = lookup(start.run.hydra_config, "runtime.output_dir")
-    moves += [(folder, str(output)) for folder in (then, str(start.run.folder.resolve()))]
-    for old, new in moves:
-        config = _map_texts(config, lambda text: rebase(text, old, new))  # noqa: B023
+    new_dir = typed.get("paths.data_dir", data_dir)
+    config = _map_texts(config, lambda text: rebase(text, stored_dir, new_dir))
+    config = _moved_out_of_the_run(config, start.run, output)
     config["paths"]["log_dir"] = str(output)
     for key, roles in start.run.roles_and_defaults.get("roles", {}).items():
         if Role.OUTPUT_PATH in roles and isinstance(path := lookup(config, key), str):
@@ -81,11 +79,28 @@ def as_primary_config(config: Config, chdir: bool) -> str:
     # hold those, since it is filled in anew.
     keys = [*config, *(f"paths.{name}" for name in config["paths"])]
     written["choices"] = [
-        f"${{{k}}}" for k in keys if k != "choices" and re.fullmatch(r"[\w.]+", k)
+        f"${{{k}}}" for k in keys if k != "choices" and re.fullmatch(r"[\w.-]+", k)
     ]
     hydra = {"defaults": [{"hydra": "default"}, "_self_"], "hydra": {"job": {"chdir": chdir}}}
     # With all texts in quotes: OmegaConf would read 1e3 as a number.
     return yaml.safe_dump({**hydra, **written}, sort_keys=False, default_style='"')
+
+
+def _moved_out_of_the_run(config: Config, run: Run, output: Path) -> Config:
+    """Paths into the run's folder, where it is or where it was, lead into `output` instead."""
+    runtime = run.hydra_config.get("runtime") or {}
+    folders = [runtime.get("output_dir"), str(run.folder.resolve())]
+
+    def moved(path: str) -> str:
+        whole = absolute(path, str(runtime.get("cwd", "")))
+        rebased = (rebase(whole, folder, str(output)) for folder in folders)
+        return next((each for each in rebased if each != whole), path)
+
+    # A bare word may equal the folder's name by chance, unless Hydra has filled it in.
+    for key, written in flatten(run.composed_config).items():
+        if "${hydra:run.dir}" in str(written) and isinstance(path := lookup(config, key), str):
+            assign(config, key, moved(path))
+    return _map_texts(config, lambda text: moved(text) if os.sep in text else text)
 
 
 def _is_csv(node: Any) -> bool:

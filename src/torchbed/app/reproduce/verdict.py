@@ -45,9 +45,13 @@ class Evidence:
                     + (first or "It has no metrics.csv: leave out --steps.")
                 )
             return cls(last_point_at(max(early)[0], rows), early, {}, {}, ignored)
-        if not (last_step and "last" in checkpoints):
+        if not last_step:
             raise UsageError(
-                printable(f"{run.folder} has no trained last.ckpt, and so no weights to compare. ")
+                printable(f"{run.folder} saved no update, so there is nothing to compare.")
+            )
+        if "last" not in checkpoints:
+            raise UsageError(
+                printable(f"{run.folder} has no last.ckpt, and so no weights to compare. ")
                 + "--steps N compares its metrics alone."
             )
         if result.get("status") == "finished":

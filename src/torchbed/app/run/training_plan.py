@@ -120,6 +120,8 @@ class TrainingPlan(Plan):
     def next_steps(self, outcome: Outcome) -> list[str]:
         if outcome.status == "interrupted":
             return [f"Interrupted. To continue:\n  {self._command('train', GROUPS)}"]
+        if not self.config["test"] and self.config["trainer"].get("limit_val_batches") == 0:
+            return []  # it was told to score nothing
         best, last = outcome.result.get("best_step"), outcome.result.get("global_step")
         stages = {name.partition("/")[0] for name in outcome.result.get("metrics", ())}
         has_only_val = self.config["test"] and "val" in stages and "test" not in stages

@@ -1,5 +1,6 @@
 """A Hydra sweeper on Optuna's ask and tell."""
 
+import copy
 import logging
 import shlex
 from collections.abc import Sequence
@@ -101,10 +102,11 @@ class Search(Sweep):
 
     def _conclude_search(self, postponed: set[int]) -> Outcome:
         outcome = self.conclude(self._jobs(), needs_all=False)
+        trials = list(map(self._as_it_stands, self.study.tried()))
         if outcome.is_mistake:  # so that the mended command has its whole budget
             (self.folder / "study.db").unlink()
-        elif self.study.in_state(TrialState.COMPLETE):
-            self._write_best()
+        elif any(trial.state == TrialState.COMPLETE for trial in trials):
+            self._write_best(trials)
         elif self.study.in_state(TrialState.PRUNED) and not outcome.signum:
             log.error("No trial has finished. Make hydra.sweeper.pruner more patient.")
         if postponed and not outcome.signum:
@@ -114,6 +116,14 @@ class Search(Sweep):
                 f"reasons outside them. {TO_RETRY}"
             )
         return outcome
+
+    def _as_it_stands(self, trial: Any) -> Any:
+        """The user may have trained a pruned trial to its end, which the study can't take in."""
+        result = self._job(trial).result if trial.state == TrialState.PRUNED else {}
+        if (score := result.get("metrics", {}).get(self._scored_by())) is not None:
+            trial = copy.copy(trial)
+            trial.state, trial.value = TrialState.COMPLETE, score
+        return trial
 
     def _jobs(self) -> list[Run]:
         return [self._job(trial) for trial in self.study.tried()]
@@ -210,16 +220,17 @@ class Search(Sweep):
             self.study.inner.set_user_attr("terms", self._terms(self.study.direction))
             self.study.inner.set_user_attr("metric", metric)
 
-    def _write_best(self) -> None:
-        finished = self.study.in_state(TrialState.COMPLETE)
-        score, metric = self.study.inner.best_value, str(self._scored_by())
+    def _write_best(self, trials: list[Any]) -> None:
+        finished = [trial for trial in trials if trial.state == TrialState.COMPLETE]
+        pick, metric = max if self.study.direction == "maximize" else min, str(self._scored_by())
+        score = pick(trial.value for trial in finished)
         best, *tied = [trial for trial in finished if trial.value == score]
         text = as_experiment(self._job(best).config, self.loader, self.config.hydra.job.config_name)
         write_text(self.folder / "experiment/best.yaml", text)
-        draw_search(self.study.tried(), best, self.space, metric, self.folder / "search.png")
+        draw_search(trials, best, self.space, metric, self.folder / "search.png")
         log.info("Wrote search.png and experiment/best.yaml there too.")
-        if pruned := len(self.study.in_state(TrialState.PRUNED)):
-            log.info("%d of %d trials were pruned.", pruned, len(self.study.tried()))
+        if pruned := sum(trial.state == TrialState.PRUNED for trial in trials):
+            log.info("%d of %d trials were pruned.", pruned, len(trials))
         ties = f", tied with {list_some([f'#{trial.number}' for trial in tied])}" if tied else ""
         log.info("\nBest trial: #%d, %s %.4f%s", best.number, printable(metric), score, ties)
         point = " ".join(self.space[key].override(value) for key, value in best.params.items())

@@ -110,6 +110,9 @@ class Callback(Stateful):
     def on_fit_end(self, context: Context) -> None:
         """The final weights are saved and validated. State changed here isn't kept."""
 
+    def on_result(self, context: Context) -> None:
+        """The best weights have been scored and tested, and the fit is about to return."""
+
     def evaluation_weights(self) -> dict[str, Tensor]:
         """Entries of the task's state dict that evaluation uses instead of the trained ones."""
         return {}
