@@ -18,7 +18,7 @@ import torchbed
 from torchbed.app import predict
 from torchbed.callbacks.confusion_matrix import ConfusionMatrix
 from torchbed.data.custom import Custom
-from torchbed.engine import UsageError
+from torchbed.engine import Trainer, UsageError
 from torchbed.engine.evaluate import Prediction
 from torchbed.nets.mlp import MLP
 from torchbed.tasks.classifier import Classifier
@@ -85,6 +85,17 @@ def test_lists_and_dicts_are_predicted_as_json(shell):
         label = int(row["label"])
         assert json.loads(row["found"]) == {"boxes": [[1] * 4] * (label % 3), "score": None}
         assert json.loads(row["nested"]) == {"label": label, "name": '"ü"'}
+
+
+class Doubling(Trainer):
+    def predict(self, *arguments):
+        return [{"twice": 2 * each["confidence"]} for each in super().predict(*arguments)]
+
+
+def test_a_forks_own_predict_is_called(shell, trained):
+    own = ("trainer._target_=test_outputs.Doubling", "mode=predict", "hydra.run.dir=out")
+    shell.eval(f"ckpt_path={trained}", *own).succeeds()
+    assert max(float(row["twice"]) for row in rows_of(shell.folder / "out/predictions.csv")) > 1.9
 
 
 def predicted_table(step, count=6, batch_size=2, paths=True, limit=1.0):

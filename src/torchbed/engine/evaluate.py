@@ -100,11 +100,8 @@ class Evaluator:
                 stage, lambda split: stack.enter_context(closing(self._whole_split(split)))
             )
 
-    def predict(self) -> list[Any]:
+    def predict(self) -> list[Prediction]:
         """What `predict_step` returns for the test split's batches, in order, on every rank."""
-        return [each.output for each in self.predict_with_sizes()]
-
-    def predict_with_sizes(self) -> list[Prediction]:
         outputs = []
         with self.evaluating({}):
             for feed in self.feeds("test").values():

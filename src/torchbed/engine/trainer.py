@@ -12,10 +12,7 @@ from torchbed.engine import checkpoints, timing
 from torchbed.engine.checkpoints import BackgroundWriter, Checkpoint, Checkpointer
 from torchbed.engine.contracts import Context, Data, Logger, Task
 from torchbed.engine.evaluate import Evaluator, Prediction
-from torchbed.engine.feeds import (
-    Cursor,
-    TimeChunkCursor,
-)
+from torchbed.engine.feeds import Cursor, TimeChunkCursor
 from torchbed.engine.folder_watch import FolderWatch
 from torchbed.engine.hooks import Hooks
 from torchbed.engine.lightning_habits import explaining_members
@@ -125,15 +122,14 @@ class Trainer(Settings):
 
     def predict(self, task: Task, data: Data, ckpt_path: Location = None) -> list[Any]:
         """What `predict_step` returns for each batch of the test split, in order."""
-        with self._evaluator(task, data, ckpt_path, "test", (), None) as evaluator:
-            return evaluator.predict()
+        return [each.output for each in self.predict_with_sizes(task, data, ckpt_path)]
 
     def predict_with_sizes(
         self, task: Task, data: Data, ckpt_path: Location = None
     ) -> list[Prediction]:
         """The same, each with the number of samples that it is for."""
         with self._evaluator(task, data, ckpt_path, "test", (), None) as evaluator:
-            return evaluator.predict_with_sizes()
+            return evaluator.predict()
 
     @contextmanager
     def _evaluator(
