@@ -3,6 +3,7 @@ import os
 os.environ["OMP_NUM_THREADS"] = "1"  # before torch loads: tests run side by side
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ.pop("HYDRA_FULL_ERROR", None)
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of the many processes compiles anew
 # Every process that a test starts, the fork server too, must find these helpers and no other's.
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")])

@@ -37,8 +37,14 @@ FORKS.set_forkserver_preload(
         "torch.distributed.checkpoint",
         "torchbed.app.cli",
         "torchbed.app.launch.rank",
+        "torchbed.app.run.record",
+        "torchbed.callbacks.model_summary",
+        "torchbed.callbacks.progress_bar",
+        "torchbed.callbacks.provenance",
+        "torchbed.data.digits",
         "torchbed.engine.parallel.fsdp",
         "torchbed.loggers.tensorboard",
+        "torchbed.tasks.classifier",
         "torchvision",
     ]
 )

@@ -222,9 +222,10 @@ class Search(Sweep):
 
     def _write_best(self, trials: list[Any]) -> None:
         finished = [trial for trial in trials if trial.state == TrialState.COMPLETE]
-        pick, metric = max if self.study.direction == "maximize" else min, str(self._scored_by())
+        pick = max if self.study.direction == "maximize" else min
         score = pick(trial.value for trial in finished)
         best, *tied = [trial for trial in finished if trial.value == score]
+        metric = str(self._job(best).result.get("optimized_metric"))
         text = as_experiment(self._job(best).config, self.loader, self.config.hydra.job.config_name)
         write_text(self.folder / "experiment/best.yaml", text)
         draw_search(trials, best, self.space, metric, self.folder / "search.png")
