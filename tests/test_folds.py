@@ -13,7 +13,7 @@ from sklearn.utils.class_weight import compute_class_weight
 from torch.nn.functional import cross_entropy
 from torch.utils.data import TensorDataset
 
-from torchbed.app.report.formats import notes, results, settings, side_by_side
+from torchbed.app.report import formats
 from torchbed.app.report.runs import find_runs
 from torchbed.app.report.table import Table
 from torchbed.data.custom import Custom
@@ -84,10 +84,10 @@ def test_reports_pool_the_folds_but_not_a_run_without_one(shell):
     assert [row["n"] for row in rows_of(shell.folder / "sweep/summary.csv")] == ["2", "2"]
     shell.train("trainer.max_steps=1", "logger=none", "hydra.run.dir=sweep/whole").succeeds()
     table = Table(find_runs([shell.folder / "sweep"]))
-    rows = side_by_side(settings(table), results(table))[1:]
+    rows = formats.side_by_side(formats.settings(table), formats.results(table))[1:]
     shown = sorted((row[table.columns.index("data.fold")], row[-1]) for row in rows)
     assert shown == [("[0,1]", "2"), ("[0,1]", "2"), ("null", "1")]
-    assert "don't compare" in notes(table)[1]
+    assert "don't compare" in formats.notes(table)[1]
 
 
 def test_balanced_sampling_draws_each_class_alike():
