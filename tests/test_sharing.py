@@ -204,7 +204,7 @@ def test_the_refusal_says_how_to_trust_a_library_once(shell):
     assert "test/acc" in shell.python("eval.py", "ckpt_path=run", PYTHONPATH="src").succeeds()
 
 
-TOKEN = "made-up-7f3a91c2e5d84b60"
+TOKEN = "made-u" + "p-7f3a91c2e5d84b60"  # in two parts, or the snapshot would warn of this file
 KEY = "data.train.api_token"
 PRIVATE = (
     *("data=custom", "data.train._target_=test_sharing.private_points", "seed=0"),
