@@ -10,14 +10,14 @@ from torchbed.utils.text import format_table
 
 SEARCH = (
     *("train.py", "-m", "hparams_search=optuna", "data=fashion_mnist", "seed=0"),
-    *("trainer.max_epochs=10", "hydra.sweeper.n_trials=40"),
+    "hydra.sweeper.n_trials=40",
 )
 
 
 def pruning(options: Namespace) -> None:
-    """40 trials of ten epochs on Fashion-MNIST, with each pruner at Optuna's defaults."""
+    """The default search with 40 trials on Fashion-MNIST. It takes half an hour."""
     rows, unpruned = [], 0
-    for name in (None, "SuccessiveHalvingPruner", "MedianPruner"):
+    for name in (None, "MedianPruner"):
         pruner = [f"hydra.sweeper.pruner._target_=optuna.pruners.{name}"] if name else []
         with tempfile.TemporaryDirectory() as folder:
             places = f"paths.data_dir={options.data_dir}", f"hydra.sweep.dir={folder}"

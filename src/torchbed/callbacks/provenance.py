@@ -50,9 +50,7 @@ class Provenance(Callback):
     ) -> None:
         self.snapshot, self.include = snapshot, include or []
         self.max_bytes = sources.MAX_BYTES if max_megabytes is None else 1e6 * max_megabytes
-        if any(
-            not pattern or os.path.isabs(pattern) or ".." in pattern for pattern in self.include
-        ):
+        if any(not each or os.path.isabs(each) or ".." in each for each in self.include):
             raise UsageError("callbacks.provenance.include takes patterns inside the project.")
 
     def on_fit_start(self, context: Context) -> None:
@@ -79,7 +77,7 @@ class Provenance(Callback):
         if not self._earlier or (first.is_file() and first.read_bytes() == text.encode()):
             name = first.name
         write_text(folder / name, text)
-        if "_target_" not in context.config:  # a script's
+        if not {"_target_", "choices"} <= context.config.keys():  # a script's
             return {"requirements": name}
         config = f"starts/{len(self._earlier) + 1}.yaml"
         own_folder(folder / "starts", keep="*.yaml")
@@ -95,13 +93,8 @@ class Provenance(Callback):
     def _copy_source(self, context: Context, folder: Path) -> dict[str, Any]:
         skipped = [folder, lookup(context.config, "paths.data_dir")]
         taken = sources.take_snapshot(skipped, self.include, self.max_bytes)
-        if known := self._as_read:  # only what was imported since then is news
-            read = {
-                content for path, content in imports.as_read.items() if content != known.get(path)
-            }
-            news = {name: content for name, content in taken.files.items() if content in read}
-            with_data = {n: x for n, x in taken.files.items() if n.startswith(f"{EXTERNAL}/")}
-            taken.files = with_data | self._snapshot.files | news
+        if self._as_read:
+            taken.files = _amended(self._snapshot.files, taken.files, self._as_read)
         if taken.missed != self._snapshot.missed:
             _warn_of_missed(taken)
         self._snapshot, self._as_read = taken, dict(imports.as_read)
@@ -170,6 +163,15 @@ def _latest_event(context: Context) -> str:
     if progress.epoch_done:
         return "epoch"
     return "validation" if progress.validated_step == progress.step else "update"
+
+
+def _amended(
+    before: dict[str, bytes], now: dict[str, bytes], read_before: dict[str, bytes]
+) -> dict[str, bytes]:
+    """Adds what was imported since, with its packages' data. Other edits have not run."""
+    read_since = {text for path, text in imports.as_read.items() if text != read_before.get(path)}
+    external = {name: text for name, text in now.items() if name.startswith(f"{EXTERNAL}/")}
+    return external | before | {name: text for name, text in now.items() if text in read_since}
 
 
 def _write_files(files: dict[str, bytes], folder: Path) -> None:
