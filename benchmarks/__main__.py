@@ -58,7 +58,8 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.names) - set(BENCHMARKS):
         parser.error(f"no such benchmark: {', '.join(unknown)}")
-    usual = [name for name in BENCHMARKS if name != "resnet" or options.device == "cuda"]
+    only_by_name = {"pruning"} if options.device == "cuda" else {"pruning", "resnet"}
+    usual = [name for name in BENCHMARKS if name not in only_by_name]
     for name in options.names or usual:
         print(f"\n{name}: {BENCHMARKS[name].__doc__}", flush=True)
         BENCHMARKS[name](options)

@@ -12,13 +12,19 @@ SEARCH = (
     *("train.py", "-m", "hparams_search=optuna", "data=fashion_mnist", "seed=0"),
     "hydra.sweeper.n_trials=40",
 )
+KEY = "hydra.sweeper.pruner"
+PRUNERS = {
+    "MedianPruner": [],
+    "PercentilePruner": [f"{KEY}.percentile=25"],
+    "SuccessiveHalvingPruner": [],
+}
 
 
 def pruning(options: Namespace) -> None:
-    """The default search with 40 trials on Fashion-MNIST. It takes half an hour."""
+    """The default search with 40 trials on Fashion-MNIST. It takes about 45 minutes."""
     rows, unpruned = [], 0
-    for name in (None, "MedianPruner"):
-        pruner = [f"hydra.sweeper.pruner._target_=optuna.pruners.{name}"] if name else []
+    for name in (None, *PRUNERS):
+        pruner = [f"{KEY}._target_=optuna.pruners.{name}", *PRUNERS[name]] if name else []
         with tempfile.TemporaryDirectory() as folder:
             places = f"paths.data_dir={options.data_dir}", f"hydra.sweep.dir={folder}"
             run_python(*SEARCH, *pruner, *places)
