@@ -116,7 +116,16 @@ def test_a_wrong_pruner_is_refused(shell):
     shell.train(*SEARCH, *pruner("MedianPruner", warmup=3)).is_refused("pruner", "warmup")
 
 
-def test_the_range_test_equals_a_plain_loop_whatever_the_scheduler():
+class Named(Classifier):
+    def configure_optimizers(self):
+        return self.optimize(self.parameters(), objective="own")
+
+    def training_step(self, batch, objective):
+        return super().training_step(batch)
+
+
+@pytest.mark.parametrize("kind", [Classifier, Named])
+def test_the_range_test_equals_a_plain_loop_whatever_the_scheduler(kind):
     torch.manual_seed(0)
     inputs, net, plain = torch.randn(32, 4), nn.Linear(4, 2), nn.Linear(4, 2)
     labels = (inputs.sum(1) > 0).long()
@@ -130,7 +139,7 @@ def test_the_range_test_equals_a_plain_loop_whatever_the_scheduler():
         losses.append(loss.item())
     scheduler = partial(torch.optim.lr_scheduler.ExponentialLR, gamma=0.5)
     optimizer, test = partial(torch.optim.SGD, lr=0.1), LRRange(1e-3, 1)
-    task = Classifier(net, optimizer=optimizer, scheduler=scheduler, lr_scale={"net.bias": 0.1})
+    task = kind(net, optimizer=optimizer, scheduler=scheduler, lr_scale={"net.bias": 0.1})
     fit = trainer(max_epochs=None, max_steps=30, log_every_n_steps=1).fit
     fit(task, Data(TensorDataset(inputs, labels), shuffle=False), callbacks=[test])
     assert test.losses == pytest.approx(losses, rel=1e-5)

@@ -59,10 +59,11 @@ class LRRange(Callback):
         groups = context.optimizers[0].param_groups
         for group, rate in zip(groups, self._scheduled, strict=False):
             group["lr"] = rate
-        if context.logging and not context.skipped:
+        name = f"train/{context.objective}_loss_step" if context.objective else "train/loss_step"
+        if name in context.row:  # not after a batch that was skipped, or had no weight
             context.log("lr", self._rate(context))
             self.rates.append(self._rate(context))
-            self.losses.append(context.metrics["train/loss_step"])
+            self.losses.append(context.row[name])
         if len(self.losses) > PATIENCE:  # by differences, since a loss may be negative
             start, lowest = max(self.losses[:PATIENCE]), min(self.losses)
             context.request_stop(self.losses[-1] > start + max(abs(start), start - lowest))
