@@ -73,6 +73,24 @@ def test_early_stopping_watches_its_own_metric(tmp_path, scores, options, epochs
     assert (result.global_step, result.best_step) == (epochs, 1)
 
 
+@pytest.mark.parametrize("goes_on_in", ["run", "branch"])
+@pytest.mark.parametrize(("deleted", "best"), [("epoch*", 2), ("best*", 2), ("[be]*", 4)])
+def test_the_best_weights_count_while_any_of_their_names_is_left(
+    tmp_path, goes_on_in, deleted, best
+):
+    def fit(epochs, **where):
+        data, callbacks = Data(points(8), points(2)), [ModelCheckpoint("val/score", "max")]
+        return trainer(max_epochs=epochs).fit(
+            Scripted([1, 9, 2, 3]), data, callbacks=callbacks, **where
+        )
+
+    fit(3, folder=(run := tmp_path / "run"))
+    for path in run.glob(f"checkpoints/{deleted}"):
+        path.unlink()
+    assert fit(4, folder=tmp_path / goes_on_in, ckpt_path=run).best_step == best
+    assert checkpoint_of(tmp_path / goes_on_in, "best")["state_dict"]["steps"] == best
+
+
 def test_saves_by_the_clock(tmp_path):
     class Saves(Callback):
         steps = ()

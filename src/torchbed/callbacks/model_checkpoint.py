@@ -1,11 +1,12 @@
 import logging
 import math
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
-from torchbed.engine import Callback, Context, Mode, Monitor, Role
-from torchbed.engine.checkpoints import add_name, checkpoint_path, remove
+from torchbed.engine import Callback, Context, Mode, Monitor, Role, UsageError
+from torchbed.engine.checkpoints import add_name, checkpoint_path, read, remove
 from torchbed.utils.hints import Amount, Positive, Range
 from torchbed.utils.roles import DECIDES_SCORES
 
@@ -128,13 +129,10 @@ class ModelCheckpoint(Callback):
     def _recover(self, context: Context, folder: Path, parent: Path) -> None:
         """Gives a branch its own names for the earlier best, and mends what a kill left."""
         for entry in [entry for entry in self.kept if entry["step"] != context.progress.step]:
-            path = checkpoint_path(folder, entry["name"])
-            if path.exists():
-                continue
-            if (source := parent.with_name(path.name)).exists():
+            if source := _find(entry, [folder / "checkpoints", parent.parent]):
                 add_name(source, folder, entry["name"])
             else:
-                log.warning("%s is gone, so it no longer counts among the best.", source)
+                log.warning("%s is gone, so it no longer counts among the best.", entry["name"])
                 self.kept.remove(entry)
         self._update_names(context, folder, parent)
 
@@ -145,6 +143,20 @@ class ModelCheckpoint(Callback):
         # The names come from a file, and must not lead out of the folder.
         self.kept = [{**entry, "name": Path(entry["name"]).name} for entry in state["kept"]]
         self.evicted = [Path(name).name for name in state["evicted"]]
+
+
+def _find(entry: dict[str, Any], folders: list[Path]) -> Path | None:
+    """A file with the entry's state. It may be left under another name only, as `best.ckpt`."""
+    for folder in folders:
+        if (path := folder / f"{entry['name']}.ckpt").exists():
+            return path
+    step = entry["step"]
+    for folder in dict.fromkeys(folders):
+        for path in [*folder.glob("best*.ckpt"), *folder.glob(f"step_{step:06d}.ckpt")]:
+            with suppress(UsageError):  # A damaged file holds no state.
+                if read(path, lazily=True)["global_step"] == step:
+                    return path
+    return None
 
 
 def _all_of_this_kind(context: Context) -> list[ModelCheckpoint]:
