@@ -115,6 +115,23 @@ def test_a_run_moves_between_ranks_and_strategies(tmp_path):
     assert {path.name for path in moved.glob("checkpoints/shards/*")} == shards_named_in(moved)
 
 
+@pytest.mark.parametrize("place", ["checkpoints/keep", "outside"])
+def test_a_run_deletes_only_the_shards_that_it_retired(run, place):
+    """In a subfolder, the moved index names shards that the run then drops under other names."""
+    names = {path: json.loads(path.read_text())["shards"] for path in run.glob("checkpoints/ep*")}
+    best = json.loads((run / "checkpoints/best.ckpt").read_text())["shards"]
+    index = next(path for path in names if (names[path] == best) == (place != "outside"))
+    weights = checkpoints.read(index)["state_dict"]
+    (run / place).mkdir()
+    moved = index.rename(run / place / index.name)
+    fit_noisy(run, strategy="ddp", max_epochs=8)
+    left = {path.name for path in run.glob("checkpoints/shards/*")}
+    assert left == {names[index], *shards_named_in(run)}
+    assert names[index] not in shards_named_in(run)
+    readable = moved.rename(index) if place == "outside" else moved
+    assert_identical(checkpoints.read(readable)["state_dict"], weights)
+
+
 def test_a_branch_outlives_its_source(run, tmp_path):
     task, data, callbacks = noisy()
     best = checkpoint_of(run, "best")
@@ -292,9 +309,8 @@ def fit_on_full_disk(folder, background):
 def test_one_ranks_failed_write_ends_all_and_leaves_nothing(tmp_path, background):
     on_ranks(2, fit_on_full_disk, tmp_path, background)
     assert checkpoint_of(tmp_path)["global_step"] in ((4, 8) if background else (8,))
-    assert {path.name for path in tmp_path.glob("checkpoints/shards/*")} == shards_named_in(
-        tmp_path
-    )
+    folders = {path.name for path in tmp_path.glob("checkpoints/shards/*") if path.is_dir()}
+    assert folders == shards_named_in(tmp_path)
 
 
 def fit_apart(folder):

@@ -65,7 +65,7 @@ class Checkpointer:
         with self.folder_watch:
             if self._mesh is not None and self.context.folder:
                 self.folder_watch.check_shared(self.runtime)
-            self._remove_unnamed()
+            self._remove_retired()
             try:
                 yield
             except Interrupted:
@@ -74,7 +74,7 @@ class Checkpointer:
             finally:
                 if self.background:
                     self.background.wait_alone()
-            self._remove_unnamed()
+            self._remove_retired()
 
     def save(self) -> None:
         """Writes `last.ckpt` if the run has a folder, and tells the callbacks."""
@@ -180,8 +180,13 @@ class Checkpointer:
         return without_numpy(checkpoint)
 
     def _writer(self, checkpoint: Checkpoint, path: Path) -> Callable[[], None]:
+        if self.runtime.is_main:
+            shard_folders.retire(path)
         if self._mesh is not None:
-            name = self.runtime.from_main(shard_folders.new_name())
+            name = shard_folders.new_name()
+            if self.runtime.is_main:  # A kill may leave the shards without an index.
+                shard_folders.mark(path, name)
+            name = self.runtime.from_main(name)
             return partial(sharded.write, checkpoint, path, name, self._group)
         return partial(files.write, on_host(checkpoint), path) if checkpoint else lambda: None
 
@@ -191,7 +196,7 @@ class Checkpointer:
 
     def _announce(self) -> None:
         self.hooks.observe("on_save")
-        self._remove_unnamed()
+        self._remove_retired()
 
     def _announce_as_of(self, progress: Progress, metrics: dict[str, float]) -> None:
         """Shows the callbacks the step that was saved, though the training has moved on."""
@@ -205,9 +210,9 @@ class Checkpointer:
             context.progress, context.metrics = present
             context.progress.stop_requests = progress.stop_requests
 
-    def _remove_unnamed(self) -> None:
+    def _remove_retired(self) -> None:
         if self.context.folder and self.context.is_main:
-            shard_folders.remove_unnamed(self.context.folder / "checkpoints")
+            shard_folders.remove_retired(self.context.folder / "checkpoints")
 
     def _fetch(self, name: str, state: Any) -> Any:
         if not self.runtime.may_shard:  # else the checkpoint was read lazily

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from torchbed.engine.checkpoints.shard_folders import bring_along
+from torchbed.engine.checkpoints.shard_folders import bring_along, retire
 from torchbed.utils.errors import UsageError
 from torchbed.utils.files import link
 from torchbed.utils.runs import checkpoint_path, find_checkpoint, is_newest, real_path
@@ -11,12 +11,14 @@ from torchbed.utils.runs import checkpoint_path, find_checkpoint, is_newest, rea
 def add_name(checkpoint: Path, folder: Path, name: str) -> None:
     """Makes the checkpoint the one called `name` in a run's folder, in one atomic step."""
     bring_along(checkpoint, target := checkpoint_path(folder, name))
+    retire(target)
     link(checkpoint, target)
 
 
 def remove(folder: Path, name: str) -> None:
     """Removes the name, if it is there. The state stays under its other names."""
-    checkpoint_path(folder, name).unlink(missing_ok=True)
+    retire(path := checkpoint_path(folder, name))
+    path.unlink(missing_ok=True)
 
 
 def find_parent(ckpt_path: str | Path | None, folder: Path | None) -> Path | None:

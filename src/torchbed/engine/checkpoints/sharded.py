@@ -67,7 +67,7 @@ def open_index(path: Path, index: dict[str, Any]) -> dict[str, Any]:
     content = {key: index.get(key) for key in ("shards", "files", "checkpoint")}
     if _crc32_of(content) != index.get("crc32"):
         raise ValueError
-    folder, files = shard_folders.folder_of(path.resolve(), index["shards"]), index["files"]
+    folder, files = shard_folders.find(path.resolve(), index["shards"]), index["files"]
     if not folder.is_dir():
         raise _no_shards(path, folder)
     present = {each.name: each.stat().st_size for each in folder.glob("*.safetensors")}
