@@ -180,6 +180,25 @@ def test_a_download_is_forbidden_by_position_too(shell, trained):
     assert not (shell.folder / "made").exists()
 
 
+PROVENANCE = {"_target_": "torchbed.callbacks.provenance.Provenance"}
+
+
+@pytest.mark.parametrize(
+    ("node", "typed"),
+    [
+        ({"include": ["LICENSE"]}, []),
+        ({"_args_": [True, ["LICENSE"]]}, []),
+        ({"max_megabytes": 0.001}, []),
+        ({}, ["callbacks.provenance.include=[LICENSE]"]),
+    ],
+)
+def test_only_the_user_chooses_which_files_are_copied(shell, trained, node, typed):
+    shared = planted(trained, shell.folder, "callbacks.provenance", PROVENANCE | node)
+    output = shell.train(f"ckpt_path={shared}", *typed, "hydra.run.dir=run").succeeds()
+    assert (shell.folder / "run/code/LICENSE").exists() == bool(typed)
+    assert ("is not taken" in output) != bool(typed) and "at its limit" not in output
+
+
 @pytest.mark.slow
 def test_a_trackers_address_is_dropped_by_position_too(shell, trained):
     pytest.importorskip("mlflow")

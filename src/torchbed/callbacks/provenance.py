@@ -45,8 +45,8 @@ class Provenance(Callback):
     def __init__(
         self,
         snapshot: bool = True,
-        include: Annotated[list[str] | None, Role.NEUTRAL] = None,
-        max_megabytes: Annotated[Amount | None, Role.NEUTRAL] = None,
+        include: Annotated[list[str] | None, Role.NEUTRAL, Role.LOCAL] = None,
+        max_megabytes: Annotated[Amount | None, Role.NEUTRAL, Role.LOCAL] = None,
     ) -> None:
         self.snapshot, self.include = snapshot, include or []
         self.max_bytes = sources.MAX_BYTES if max_megabytes is None else 1e6 * max_megabytes

@@ -26,6 +26,7 @@ class Role(StrEnum):
     PATH = "path"  # need not exist, and may be a name; stored as an absolute path if it exists
     OUTPUT_PATH = "output_path"  # a path or address to write to; never taken from a stored config
     PRETRAINED = "pretrained"  # initial weights: null whenever a checkpoint supplies them
+    LOCAL = "local"  # chooses among the user's own files, so a stored config never sets it
 
 
 @dataclass(frozen=True)

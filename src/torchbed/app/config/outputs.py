@@ -1,4 +1,4 @@
-"""Keeps a stored config from choosing where anything is written."""
+"""Keeps a stored config from choosing where anything is written, or which files are copied."""
 
 import logging
 import os
@@ -11,7 +11,7 @@ from torchbed.app.config.roles import Roles
 from torchbed.app.config.signatures import defined_as, locate, positional_names
 from torchbed.app.config.values import Config
 from torchbed.utils.errors import UsageError
-from torchbed.utils.nested import is_below, join_key
+from torchbed.utils.nested import is_below, join_key, lookup
 from torchbed.utils.roles import Role
 from torchbed.utils.text import printable, show
 
@@ -48,13 +48,28 @@ class _Arguments:
             self.node[name] = value
 
 
-def drop_outputs(config: Config, own_keys: list[str], own_data_dir: str) -> None:
-    """`own_keys` are those that the user has typed."""
+def drop_outputs(config: Config, own_keys: list[str], composed: Config) -> None:
+    """`own_keys` are those that the user has typed, and `composed` is their own config."""
     roles = Roles(config)
     for key, node in graph_nodes(config):
         arguments = _Arguments(key, node, own_keys)
         _drop_output_paths(arguments, roles)
-        _forbid_download(arguments, roles, own_data_dir)
+        _replace_local_values(arguments, roles, composed)
+        _forbid_download(arguments, roles, composed["paths"]["data_dir"])
+
+
+def _replace_local_values(arguments: _Arguments, roles: Roles, composed: Config) -> None:
+    defaults, own_node = roles.defaults(arguments.node), lookup(composed, arguments.key) or {}
+    for name, value in arguments.as_dict().items():
+        is_local = Role.LOCAL in roles.of(arguments.key, arguments.node, name)
+        if is_local and not arguments.is_typed(name):
+            arguments.set(name, own := lookup(own_node, str(name)) or defaults.get(name))
+            if value and value != own:
+                _warn_of_dropped(join_key(arguments.key, name))
+
+
+def _warn_of_dropped(key: str) -> None:
+    log.warning("%s is not taken from a stored config: type it again.", printable(key))
 
 
 def _drop_output_paths(arguments: _Arguments, roles: Roles) -> None:
@@ -65,7 +80,7 @@ def _drop_output_paths(arguments: _Arguments, roles: Roles) -> None:
             continue
         if Role.OUTPUT_PATH in (found := roles.of(arguments.key, arguments.node, name)):
             arguments.set(name, default)
-            log.warning("%s is not taken from a stored config: type it again.", printable(key))
+            _warn_of_dropped(key)
         elif UNDECLARED_PATH in found:
             log.warning(
                 "%s comes from the stored config. If that path is only read, declare it as "

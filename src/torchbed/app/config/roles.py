@@ -24,7 +24,7 @@ KEEP_THE_RUN = (Role.HARDWARE, Role.NEUTRAL, Role.OUTPUT_PATH)
 POOLED = (Role.REPLICATE, Role.NEUTRAL, Role.LABEL, Role.OUTPUT_PATH)
 
 # These don't say whether the value may change, so a key with only these inherits that.
-_PATH_ROLES = {Role.INPUT_PATH, Role.PATH, Role.PRETRAINED}
+_PATH_ROLES = {Role.INPUT_PATH, Role.PATH, Role.PRETRAINED, Role.LOCAL}
 _WHY_FIXED = {
     Role.FIXED: "it is fixed for the run",
     Role.SPLIT: PLACES_SAMPLES.reason,

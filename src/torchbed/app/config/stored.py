@@ -82,7 +82,7 @@ def adopt(stored: Config, composed: Config, typed: Sequence[str], cwd: str) -> C
     check_trust(foreign, config["trusted_targets"])
     check_kinds(foreign)
     make_absolute(config, cwd, only=[*own_keys, *_NEVER_TAKEN])  # a stored name stays a name
-    drop_outputs(config, own_keys, composed["paths"]["data_dir"])
+    drop_outputs(config, own_keys, composed)
     return config
 
 
