@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from importlib import metadata
+from importlib.util import module_from_spec, spec_from_file_location
 
 import numpy as np
 import pytest
@@ -78,6 +79,15 @@ def test_the_snapshot_takes_the_code_and_lists_the_rest(tmp_path, monkeypatch, h
         "src/pkg/large.bin": "size",
         "table.csv": "not source",
     }
+
+
+@pytest.mark.parametrize("name", ["generated", "a.generated", "library" + ".inner" * 20])
+def test_a_module_that_no_import_would_find_stays_out(tmp_path, monkeypatch, name):
+    """PyTorch Geometric's layers load generated code in this way."""
+    (tmp_path / "a").mkdir()
+    (path := tmp_path / "a/tmp123.py").write_text("# generated")
+    monkeypatch.setitem(sys.modules, name, module_from_spec(spec_from_file_location(name, path)))
+    assert b"# generated" not in sources.take_snapshot([]).files.values()
 
 
 EDITOR = """

@@ -110,11 +110,12 @@ def _imported(project: Project) -> tuple[dict[str, Path], dict[str, Path]]:
                 modules[name] = path
                 continue
         depth = module.count(".") + (path.name == "__init__.py")
-        if path.parts[-1 - depth].removesuffix(".py") != module.partition(".")[0]:
+        inner = "/".join(path.parts[-1 - depth :])
+        if inner.removesuffix(".py").removesuffix("/__init__") != module.replace(".", "/"):
             if module == "__main__":
                 modules[f"{EXTERNAL}/{path.name}"] = path
             continue  # it was loaded by its path, and no import would find it
-        modules["/".join([EXTERNAL, *path.parts[-1 - depth :]])] = path
+        modules[f"{EXTERNAL}/{inner}"] = path
         if depth == 1 and path.name == "__init__.py":
             data |= dict(_package_data(path.parent))
     return modules, data
