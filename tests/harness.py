@@ -215,7 +215,7 @@ def on_ranks(size, function, *arguments):
 
 
 def _run_rank(rank, size, folder, function, arguments):
-    from torchbed.engine.runtime import join_ranks, leave_ranks
+    from torchbed.engine.rendezvous import join_ranks, leave_ranks
 
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), GLOO_SOCKET_IFNAME="lo")
     multiprocessing.set_start_method(None, force=True)

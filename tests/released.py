@@ -1,6 +1,5 @@
 """What the fixtures in fixtures/format_1 were made with."""
 
-import inspect
 from collections import Counter
 
 import torch
@@ -63,15 +62,3 @@ def fit_with_milestones(name, folder, epochs):
         task, data, callbacks=[rates], folder=folder, seed=0, ckpt_path=resume
     )
     return rates
-
-
-def describe(value):
-    """A function's parameters as [name, kind, default], or None for anything else."""
-    if not inspect.isfunction(value):
-        return None
-    plain = (bool, int, float, str, tuple, type(None))
-    return [
-        [p.name, p.kind.name, "required" if p.default is p.empty else shown]
-        for p in inspect.signature(value).parameters.values()
-        for shown in [repr(p.default) if isinstance(p.default, plain) else "optional"]
-    ]

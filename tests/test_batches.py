@@ -493,7 +493,9 @@ def test_masks_without_a_label_have_metrics_and_predictions():
     data = Custom(pairs, pairs, pairs, batch_size=1, ignore_index=255)
     metrics = trainer().fit(task, data).metrics
     assert metrics["test/micro"] == pytest.approx(metrics["test/acc"])
-    assert torch.equal(trainer().predict(task, data)[0]["label"], task(pairs[:1][0]).argmax(1))
+    assert torch.equal(
+        trainer().predict(task, data)[0].output["label"], task(pairs[:1][0]).argmax(1)
+    )
 
 
 def test_fractional_labels_are_no_classes():

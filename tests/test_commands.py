@@ -37,39 +37,9 @@ class TableWithPreprocessing(Table):
         return [(Standardise()(torch.load(path)), None)]
 
 
-class CopiedImages(Data):
-    """As a copy of the first release's image sets: the same spec, and none of the newer methods."""
-
-    def __init__(
-        self, batch_size, num_workers, val_fraction, split_seed, flip, crop_padding, mean, std
-    ):
-        super().__init__(batch_size=batch_size)
-
-    def setup(self, trained_on):
-        spec = (digits := Digits()).setup(None)
-        self.train = digits.train
-        return spec
-
-
 class OwnPreprocessing(Digits):
     def preprocessing(self, spec, training, white=255):
         return super().preprocessing(spec, training, white=1)
-
-
-class Inherits(Classifier):
-    """Takes the keys that model=classifier was released with, and no others."""
-
-    def __init__(
-        self,
-        net,
-        optimizer,
-        scheduler,
-        label_smoothing,
-        scheduler_interval,
-        scheduler_monitor,
-        decay_norms_and_biases,
-    ):
-        super().__init__(net)
 
 
 class Generative(Classifier):
@@ -107,15 +77,6 @@ def test_a_table_is_preprocessed_as_its_data_says_or_not_at_all(shell, name):
         assert "Warning" not in output + predict.succeeds()
         found = [float(row["confidence"]) for row in rows_of(shell.folder / "new/predictions.csv")]
         assert found == pytest.approx(logits.softmax(1).amax(1).tolist())
-
-
-def test_classes_written_for_the_released_options_work_as_they_did(shell):
-    own = ("data._target_=test_commands.CopiedImages", "model._target_=test_commands.Inherits")
-    shell.train(*own, *QUICK).succeeds()
-    output, program, task = exported(shell)
-    images = torch.rand(3, 1, 8, 8)
-    torch.testing.assert_close(program(images), task((images - 0.5) / 0.5))
-    assert "taken to preprocess as they do" in output
 
 
 def test_images_with_a_preprocessing_of_their_own_do_not_get_the_standard_one(shell):

@@ -16,7 +16,7 @@ from torchmetrics.classification import MulticlassAUROC, MulticlassF1Score
 
 from torchbed.callbacks.freeze import Freeze
 from torchbed.engine import Data
-from torchbed.engine.runtime import find_devices
+from torchbed.engine.devices import find_devices
 from torchbed.tasks.classifier import Classifier
 from torchbed.utils.errors import Interrupted, UsageError
 
@@ -78,7 +78,7 @@ def score(count, form):
     dataset = numbered(count)
     split = {"set": dataset, "stream": Stream(dataset), "loader": DataLoader(dataset, 8)}[form]
     task, data = Scored(Toy().net, metrics=metrics), Data(test=split, batch_size=8)
-    return trainer().test(task, data), trainer().predict(task, data)
+    return trainer().test(task, data), [each.output for each in trainer().predict(task, data)]
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -193,6 +193,7 @@ def test_an_unclear_name_asks_but_a_stored_run_keeps_its_direction(tmp_path, cap
     fit("min", 2)
     saved = checkpoint_of(tmp_path)  # as the first release wrote it
     saved["state"]["monitors"] = {"callbacks.ModelCheckpoint.monitor": "val/neg_loss"}
+    del saved["revision"]
     torch.save(saved, tmp_path / "checkpoints/last.ckpt")
     assert [fit("auto", epochs).best_step for epochs in (3, 4)] == [1, 1]
     assert "has ranked val/neg_loss with mode=min" in caplog.text

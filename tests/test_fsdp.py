@@ -275,7 +275,8 @@ def fit(task, strategy, train=None, callbacks=(), **options):
     result = fitting.fit(task, data, callbacks=list(callbacks), loggers=[rows], seed=0)
     weights = {name: whole(each).to("cpu", copy=True) for name, each in task.state_dict().items()}
     again = fitting.test(task, data)
-    return weights, result.metrics, rows.rows, again, torch.cat(fitting.predict(task, data))
+    predicted = torch.cat([each.output for each in fitting.predict(task, data)])
+    return weights, result.metrics, rows.rows, again, predicted
 
 
 def extras():

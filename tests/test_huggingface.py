@@ -186,7 +186,7 @@ def fit_sharded(files, folder, case, rank):
     run = folder / "b"
     sharded = trainer(strategy="fsdp")
     task, data = make(files, case, lora_rank=rank)
-    return sharded.test(task, data, run), sharded.predict(task, data)
+    return sharded.test(task, data, run), [each.output for each in sharded.predict(task, data)]
 
 
 @pytest.mark.slow
@@ -197,7 +197,7 @@ def test_a_sharded_run_continues_and_opens_in_one_process(files, tmp_path, case,
     task, data = make(files, case, lora_rank=rank)
     assert trainer().test(task, data, tmp_path / "b") == pytest.approx(scores, rel=1e-5)
     column = "label" if case == "encoder" else "continuation"
-    outputs = predicted, trainer().predict(task, data)
+    outputs = predicted, [each.output for each in trainer().predict(task, data)]
     assert len({tuple(x for batch in each for x in batch[column]) for each in outputs}) == 1
     assert task.export_to(tmp_path) == ["model"]
 
@@ -266,7 +266,7 @@ def test_a_lora_checkpoint_holds_what_trains_and_knows_its_base(files, tmp_path)
 def test_an_export_opens_with_from_pretrained(files, tmp_path, case, lora):
     task, data = make(files, case, **lora)
     trainer().fit(task, data)
-    (predicted, *_), texts = trainer().predict(task, data), [row["text"] for row in ROWS[13:17]]
+    predicted, texts = trainer().predict(task, data)[0].output, [row["text"] for row in ROWS[13:17]]
     assert task.export_to(tmp_path) == ["model"]
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "model")
     net = task.auto_class.from_pretrained(tmp_path / "model")

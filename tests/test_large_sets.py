@@ -126,7 +126,7 @@ def test_a_large_run_of_the_first_release_keeps_its_order_and_split(tmp_path, mo
             task, data, folder=tmp_path / "b", seed=0, **plug_ins
         )
     saved = checkpoint_of(tmp_path / "b")
-    del saved["ranks"][0]["cursor"]["stores_order"]
+    del saved["ranks"][0]["cursor"]["stores_order"], saved["revision"]
     torch.save(saved, tmp_path / "b/checkpoints/last.ckpt")
 
     monkeypatch.setattr(permutation, "LARGEST_STORED", 10)

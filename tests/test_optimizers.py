@@ -104,7 +104,8 @@ def test_a_schedule_that_the_first_release_stepped_by_epoch_recovers(tmp_path, c
     by_epoch = partial(parts, whole, scheduler_interval="epoch")
     fit_with_stops(tmp_path / "old", by_epoch, max_steps=7, max_epochs=EPOCHS)
     saved = checkpoint_of(tmp_path / "old")
-    del saved["state"]["optimizer/0"]["interval"], saved["state"]["optimizer/0"]["dtypes"]
+    for key in ("interval", "dtypes", "scheduler_class"):
+        del saved["state"]["optimizer/0"][key]
     torch.save(saved, tmp_path / "old/checkpoints/last.ckpt")
     assert rates(tmp_path / "old", whole)[7:] == rates(tmp_path / "new", whole)[7:]
     assert "once per epoch" in caplog.text

@@ -89,7 +89,9 @@ def test_lists_and_dicts_are_predicted_as_json(shell):
 
 class Doubling(Trainer):
     def predict(self, *arguments):
-        return [{"twice": 2 * each["confidence"]} for each in super().predict(*arguments)]
+        return [
+            Prediction({"twice": 2 * x["confidence"]}, n) for x, n in super().predict(*arguments)
+        ]
 
 
 def test_a_forks_own_predict_is_called(shell, trained):
@@ -105,7 +107,7 @@ def predicted_table(step, count=6, batch_size=2, paths=True, limit=1.0):
     split = TensorDataset(torch.arange(count).float()[:, None], torch.arange(count) % 2)
     split.classes, split.paths = ["a", "b"], paths and [f"{n}.png" for n in range(count)]
     data = Custom(split, test=split, batch_size=batch_size)
-    batches = parts.trainer(limit_test_batches=limit).predict_with_sizes(task, data)
+    batches = parts.trainer(limit_test_batches=limit).predict(task, data)
     return predict._table(batches, split, takes_all=limit == 1)
 
 

@@ -1,16 +1,14 @@
 """What was released keeps working, and what it stored still opens."""
 
-import importlib
 import json
 import shutil
 import tarfile
-from functools import reduce
 
 import pytest
 import torch
 import yaml
 from harness import ROOT, TESTS, checkpoint_of, column_of, contents_of, result_of, rows_of
-from released import GRID, MILESTONES, SEARCH, STOPPED, describe, fit_with_milestones
+from released import GRID, MILESTONES, SEARCH, STOPPED, fit_with_milestones
 
 from torchbed.utils.nested import flatten
 
@@ -80,20 +78,6 @@ def test_doubled_milestones_continue_with_the_right_rates(stored, caplog, name, 
     assert first.rates + second.rates == expected[epochs:]
     assert caplog.text.count("more than once") == (epochs == 3)
     assert epochs == 3 or second.counts == {"updates": 6}
-
-
-def test_every_released_name_imports_and_takes_what_it_took():
-    for path, parameters in fixture("signatures.json").items():
-        module, name = path.split(":")
-        found = reduce(getattr, name.split("."), importlib.import_module(f"torchbed.{module}"))
-        if parameters is not None:
-            present = json.loads(json.dumps(describe(found)).replace("torchbed", "PACKAGE"))
-            positional = [each for each in parameters if each[1] == "POSITIONAL_OR_KEYWORD"]
-            added = [each for each in present if each not in parameters]
-            assert present[: len(positional)] == positional, f"{path}: add new ones last"
-            assert all(each in present for each in parameters), f"{path} lost or changed one"
-            required = [each[0] for each in added if each[2] == "required" and "VAR" not in each[1]]
-            assert not required, f"{path}: give new parameters a default"
 
 
 def test_every_released_option_has_its_keys():

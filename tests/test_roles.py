@@ -153,7 +153,7 @@ def test_the_entries_of_a_dict_of_paths_keep_the_role_of_their_place():
     assert roles["data.val.files.a"] == {Role.INPUT_PATH, Role.SCORING}
 
 
-def test_a_copy_that_declares_nothing_keeps_the_first_releases_rules():
+def test_a_class_that_declares_nothing_gets_the_conventions():
     plain = {"_target_": "builtins.dict"}
     roles = roles_with(data=plain, logger={"mine": plain}, callbacks={"mine": plain})
     for key in ("data.split_seed", "data.val_fraction", "callbacks.mine.monitor"):

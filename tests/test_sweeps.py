@@ -23,7 +23,7 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 from torchbed.app.config.overrides import quote
-from torchbed.app.sweep import folder_name
+from torchbed.app.sweep.folders import folder_name
 from torchbed.utils.errors import UsageError
 
 SWEEP = ("-m", "trainer.max_epochs=2", "hydra.sweep.dir=sweep")

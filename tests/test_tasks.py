@@ -246,9 +246,6 @@ def test_progress_compiles_once(monkeypatch, deterministic):
     [
         lambda task: setattr(task, "progress", torch.tensor(7.0)),
         lambda task: setattr(task, "progress", nn.Parameter(torch.tensor(7.0))),
-        lambda task: setattr(task, "progress", nn.Buffer(torch.tensor(7.0))),
-        lambda task: task.register_buffer("progress", torch.tensor(7.0)),
-        lambda task: task.register_parameter("progress", nn.Parameter(torch.tensor(7.0))),
         None,
     ],
 )
@@ -302,7 +299,9 @@ def fit_towers():
     return (
         results,
         scores,
-        torch.cat(trainer().predict(TwoTowers(), Data(test=numbered(), batch_size=9))),
+        torch.cat(
+            [x for x, _ in trainer().predict(TwoTowers(), Data(test=numbered(), batch_size=9))]
+        ),
     )
 
 

@@ -106,7 +106,7 @@ def test_transforms_that_cannot_be_right_are_refused(photos, options, words):
         whole(folder(photos, **options)[0].train)
 
 
-def test_a_copy_of_the_first_releases_set_does_not_ignore_the_new_keys():
+def test_a_set_with_a_setup_of_its_own_does_not_ignore_these_keys():
     class Own(ImageData):
         def setup(self, trained_on):
             self.train = parts.points()

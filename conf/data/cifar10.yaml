@@ -7,7 +7,7 @@ _target_: torchbed.data.downloaded.CIFAR10
 root: ${paths.data_dir} # in torchvision's layout
 download: true # if the files are missing
 batch_size: 128 # of all processes together
-drop_last: null # true leaves out a last training batch that is short
+drop_last: false # true leaves out a last training batch that is short
 num_workers: 0 # processes that run transforms; without those, unused
 val_fraction: 0.1 # of the training split, held out for validation
 split_seed: 0 # chooses the held-out samples, whatever the run's seed

@@ -6,7 +6,7 @@ defaults:
 
 _target_: torchbed.data.digits.Digits
 batch_size: 64 # of all processes together
-drop_last: null # true leaves out a last training batch that is short
+drop_last: false # true leaves out a last training batch that is short
 num_workers: 0 # processes that run transforms; without those, unused
 val_fraction: 0.15 # of the training split, held out for validation
 split_seed: 0 # chooses the held-out samples, whatever the run's seed

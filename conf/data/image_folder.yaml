@@ -9,7 +9,7 @@ image_size: 64 # the middle square is resized to this; pretrained networks expec
 test_fraction: 0.1 # held out for the test, where root has no splits
 skip_unreadable: false # leaves damaged files out, which means decoding all of them first
 batch_size: 32 # of all processes together
-drop_last: null # true leaves out a last training batch that is short
+drop_last: false # true leaves out a last training batch that is short
 num_workers: 0 # processes that decode; never changes a result
 val_fraction: 0.1 # of the training split, held out for validation
 split_seed: 0 # chooses the held-out samples, whatever the run's seed

@@ -21,4 +21,4 @@ encoding: null # null: UTF-8, or what a byte-order mark says
 skip_rows: null # lines above the header of a CSV file; null finds the header by its names
 quoted: true # false takes quotes in a CSV file as plain text
 batch_size: 64 # of all processes together
-drop_last: null # true leaves out a last training batch that is short
+drop_last: false # true leaves out a last training batch that is short

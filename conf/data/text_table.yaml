@@ -14,4 +14,4 @@ encoding: null # null: UTF-8, or what a byte-order mark says
 skip_rows: 0 # lines above the header of a CSV file
 quoted: true # false takes quotes in a CSV file as plain text, as GLUE's files need
 batch_size: 16 # of all processes together
-drop_last: null # true leaves out a last training batch that is short
+drop_last: false # true leaves out a last training batch that is short

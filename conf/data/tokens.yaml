@@ -8,5 +8,5 @@ sequence_length: 256 # tokens per sample
 val_fraction: 0.01 # of the tokens, before the test part, unless a file is named val
 test_fraction: 0.0 # of the tokens, from their end, unless a file is named test
 batch_size: 32 # of all processes together
-drop_last: null # true leaves out a last training batch that is short
+drop_last: false # true leaves out a last training batch that is short
 num_workers: 0 # processes that load; never changes a result

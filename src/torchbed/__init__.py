@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from torchbed.utils import imports, moved
+from torchbed.utils import imports
 
 if TYPE_CHECKING:
     from torchbed.app.loading import load
@@ -14,7 +14,6 @@ __all__ = ["Run", "load"]
 _MODULES = {"Run": "torchbed.utils.runs", "load": "torchbed.app.loading"}
 
 imports.install()
-moved.install()
 
 
 def __getattr__(name: str) -> Any:

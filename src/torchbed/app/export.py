@@ -61,7 +61,7 @@ class Preprocessed(nn.Module):
         super().__init__()
         self.preprocess, self.task = preprocess, task
 
-    def forward(self, images: Tensor) -> Any:  # released exports take `images=` too
+    def forward(self, images: Tensor) -> Any:
         return self.task(self.preprocess(images))
 
 
@@ -76,7 +76,7 @@ def _with_preprocessing(task: Task, example: Tensor, plan: Plan) -> nn.Module:
     if list(task.spec.get("input_shape", shape)) != shape:
         log.info("The export takes inputs shaped %s, which are not the data's samples.", shape)
         return task
-    kind = data_class(plan.config, task.spec)
+    kind = data_class(plan.config)
     if (preprocess := call_with_keys(kind.preprocessor, plan.config, task.spec)) is None:
         log.warning(
             "The export holds none of the data's preprocessing, so give it inputs as the task got "

@@ -18,15 +18,12 @@ log = logging.getLogger(__name__)
 def predict(trainer: Trainer, task: Task, data: Data, plan: Plan, spec: Spec) -> dict[str, Any]:
     unreadable: list[str] = []
     if location := plan.config["input"]:
-        read_inputs = data_class(plan.config, spec).read_inputs
+        read_inputs = data_class(plan.config).read_inputs
         data.test = call_with_keys(read_inputs, plan.config, location, spec)
         unreadable = getattr(data.test, "unreadable", [])
         data.num_workers = plan.config["data"].get("num_workers", 0)
         trainer.limit_test_batches = 1.0
-    if type(trainer).predict is Trainer.predict:
-        batches = trainer.predict_with_sizes(task, data, plan.checkpoint)
-    else:  # a fork's own
-        batches = [Prediction(each, None) for each in trainer.predict(task, data, plan.checkpoint)]
+    batches = trainer.predict(task, data, plan.checkpoint)
     limit = trainer.limit_test_batches
     takes_all = isinstance(limit, float) and limit == 1  # an int counts batches
     columns = _table(batches, data.test, takes_all)

@@ -14,7 +14,7 @@ from torchbed.engine import Data, Fixed, Role, Spec, UsageError
 from torchbed.engine.contracts.data import Sharded
 from torchbed.engine.feeds import is_map_style, peek_at, permutation
 from torchbed.engine.feeds.order import checked_weights
-from torchbed.engine.runtime import Ranks
+from torchbed.engine.ranks import Ranks
 from torchbed.utils.hints import Count, Fraction, Positive
 from torchbed.utils.roles import PLACES_SAMPLES
 from torchbed.utils.text import printable, show
@@ -27,8 +27,6 @@ DEFINES_THE_TASK = Fixed("the weights and the scores rest on it")
 
 class Custom(Data):
     """Any `Dataset` or loader. The input shape and the classes are read from the samples."""
-
-    _balanced = False
 
     def __init__(
         self,
@@ -109,7 +107,7 @@ class Custom(Data):
 
     def setup(self, trained_on: Spec | None) -> Spec:
         if trained_on and self._split_spec and "computed_split" not in trained_on:
-            self._hold_out(is_computed=False)  # a run of the first release keeps its split
+            self._hold_out(is_computed=False)  # The run keeps the split that its spec names.
         spec = trained_on or self._describe_all() | self.stated | self._split_spec
         for name, value in self.stated.items():
             if spec.get(name) != value:

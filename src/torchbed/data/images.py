@@ -22,7 +22,7 @@ UNCHANGED = {"mean": [0.0], "std": [1.0]}  # for images that their transforms ha
 
 
 class ImageOptions(NamedTuple):
-    """Kept together, since a subclass may have attributes of these names."""
+    """What `complete_splits` acts on."""
 
     transform: Any = None
     eval_transform: Any = None
@@ -41,7 +41,6 @@ class ImageData(Data):
     """
 
     any_size = False  # whether transforms get each image at its own size
-    image_options = ImageOptions()
     _pipelines: tuple[Any, Any] | None = None  # for training and for evaluation
     _mixed_split: Mixed | None = None
     _is_completed = False

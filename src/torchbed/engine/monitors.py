@@ -7,7 +7,7 @@ from typing import Any
 from torchbed.engine.contracts import Callback, Stateful
 from torchbed.engine.optim.schedule import Schedule
 from torchbed.utils.errors import UsageError, warn_once
-from torchbed.utils.monitor import Monitor, direction_of, mode_by_any_word
+from torchbed.utils.monitor import Monitor, direction_of
 
 log = logging.getLogger(__name__)
 
@@ -75,9 +75,9 @@ class Monitors(Stateful):
     def _keep_direction(
         self, key: str, monitor: Monitor, higher_is_better: Mapping[str, bool]
     ) -> None:
-        """The saved scores were ranked that way. The first release went by any known word."""
+        """The saved scores were ranked that way."""
         name = str(self._before[key])
-        then = self._before.get(f"{key}/mode") or mode_by_any_word(name)
+        then = self._before.get(f"{key}/mode")
         now, _ = direction_of(name, higher_is_better)
         if monitor.name == name and then in ("min", "max") and then != now:
             monitor.mode = str(then)

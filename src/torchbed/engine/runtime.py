@@ -14,16 +14,13 @@ from torch import Tensor
 
 from torchbed.engine import devices
 from torchbed.engine.containers import map_leaves
-from torchbed.engine.devices import find_devices
 from torchbed.engine.modules import is_plain
 from torchbed.engine.placement import describe_placements, own_placement
 from torchbed.engine.precision import in_32_bits, in_64_bits
 from torchbed.engine.ranks import Ranks
-from torchbed.engine.rendezvous import connecting, join_ranks, leave_ranks
+from torchbed.engine.rendezvous import connecting
 from torchbed.utils.errors import UsageError, say_once
 from torchbed.utils.settings import Settings
-
-__all__ = ["Ranks", "Runtime", "find_devices", "join_ranks", "leave_ranks"]  # as released
 
 _AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 _SENDABLE = {torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64, torch.complex64}

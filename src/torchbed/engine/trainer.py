@@ -120,14 +120,8 @@ class Trainer(Settings):
         with self._evaluator(task, data, ckpt_path, "test", callbacks, folder) as evaluator:
             return scalars_of(evaluator.run("test", {}))
 
-    def predict(self, task: Task, data: Data, ckpt_path: Location = None) -> list[Any]:
-        """What `predict_step` returns for each batch of the test split, in order."""
-        return [each.output for each in self.predict_with_sizes(task, data, ckpt_path)]
-
-    def predict_with_sizes(
-        self, task: Task, data: Data, ckpt_path: Location = None
-    ) -> list[Prediction]:
-        """The same, each with the number of samples that it is for."""
+    def predict(self, task: Task, data: Data, ckpt_path: Location = None) -> list[Prediction]:
+        """For each batch of the test split, in order: what `predict_step` returns, and its size."""
         with self._evaluator(task, data, ckpt_path, "test", (), None) as evaluator:
             return evaluator.predict()
 

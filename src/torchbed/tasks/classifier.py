@@ -21,7 +21,6 @@ class Classifier(ConfiguredTask):
     """Cross-entropy for any network that maps a batch of inputs to one logit per class."""
 
     net: nn.Module
-    _class_weights: Any = None
 
     def __init__(
         self,
@@ -37,7 +36,7 @@ class Classifier(ConfiguredTask):
 
     def data_needs(self) -> dict[str, Any]:
         counts = {"class_counts": True} if self._class_weights == "balanced" else {}
-        return needs_of(getattr(self, "net", None)) | counts
+        return needs_of(self.net) | counts
 
     def setup(self) -> None:
         super().setup()

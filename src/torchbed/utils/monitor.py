@@ -33,7 +33,7 @@ def infer_mode(name: str) -> str | None:
 
 
 def mode_by_any_word(name: str) -> str | None:
-    """The first release's rule, by which its stored runs were ranked."""
+    """The mode that the known words in the name agree on."""
     modes = [mode for mode, known in _MODES.items() if known.intersection(_words(name))]
     return modes[0] if len(modes) == 1 else None
 

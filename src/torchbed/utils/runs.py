@@ -13,9 +13,9 @@ from typing import Any
 
 import yaml
 
+from torchbed import migrate
 from torchbed.utils.errors import UsageError
 from torchbed.utils.limits import SAFE_LOADER, read_bounded_yaml
-from torchbed.utils.nested import nodes
 from torchbed.utils.text import decode, printable
 
 REPRODUCTION = "reproduction"  # the name of the callback that marks a run of torchbed-reproduce
@@ -72,7 +72,7 @@ class Run:
 
     @property
     def roles_and_defaults(self) -> dict[str, Any]:
-        """`keys.yaml`: the roles and defaults of the config's keys. Empty for an older run."""
+        """`keys.yaml`: the roles and defaults of the config's keys. Empty if it is missing."""
         return read_mapping(self.folder / "keys.yaml") or {}
 
     @property
@@ -171,21 +171,11 @@ def read_mapping(path: Path) -> dict[str, Any] | None:
 def read_config(folder: Path) -> dict[str, Any] | None:
     """No interpolation in it is evaluated."""
     config = read_mapping(folder / "config.yaml")
-    return config and follow_renaming(config)
+    return config and migrate.config(config)
 
 
 def read_result(folder: Path) -> dict[str, Any] | None:
     return _read(folder / "result.json", _parse_result)
-
-
-def follow_renaming(config: dict[str, Any]) -> dict[str, Any]:
-    """Points the targets of a run from before `make rename` at the package's present name."""
-    old, new = (str(name).partition(".")[0] for name in (config.get("_target_"), __name__))
-    if old != new:
-        for _, node in nodes(config):
-            if isinstance(node.get("_target_"), str) and node["_target_"].startswith(f"{old}."):
-                node["_target_"] = new + node["_target_"].removeprefix(old)
-    return config
 
 
 def _parse_yaml(path: Path) -> Any:

@@ -12,8 +12,17 @@ from torchbed.utils import snapshot
 PACKAGE = Path(__file__).resolve().parents[1]
 CHECKOUT = PACKAGE.parents[1] if PACKAGE.parent.name == "src" else None  # None once installed
 ROOT = CHECKOUT or PACKAGE.parent  # what the names in a snapshot start from
+PROJECT = CHECKOUT or Path.cwd()  # the user's folder
+CONF = (CHECKOUT or PACKAGE) / "conf"
+# As a library, torchbed has its options in the package, and the user's own come before them.
+OWN_CONF = PROJECT / "conf"
 
 MAX_BYTES = 20_000_000  # of a snapshot
+
+
+def find_config(name: str) -> Path:
+    """A file such as "trainer/default.yaml": the user's own, or else the built-in one."""
+    return OWN_CONF / name if (OWN_CONF / name).exists() else CONF / name
 
 
 def git_state() -> dict[str, Any] | None:
@@ -30,11 +39,6 @@ def take_snapshot(
     folders = ("src/", "conf/") if CHECKOUT else (f"{PACKAGE.name}/",)
     project = snapshot.Project(ROOT, bool(CHECKOUT), folders, *_list_files())
     return snapshot.take(project, skipped, include, max_bytes)
-
-
-def collect(targets: Iterable[str], skipped: Iterable[Any]) -> dict[str, bytes]:
-    """For copies of the first release's callback. The targets' modules are imported by now."""
-    return take_snapshot(skipped).files
 
 
 def _list_files() -> tuple[list[str], list[str]]:

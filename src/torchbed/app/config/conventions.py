@@ -1,7 +1,7 @@
 """The roles of keys that no type hint declares.
 
-They serve libraries' classes, files copied from the first release, and reports of its runs. A
-hint wins over them, so new code declares its roles and adds nothing here.
+They serve libraries' classes, and users' classes that declare nothing. A hint wins over them, so
+new code declares its roles and adds nothing here.
 """
 
 import re

@@ -94,7 +94,7 @@ def is_masked(value: Any) -> bool:
 
 
 def may_be_equal(first: Any, second: Any) -> bool:
-    """Whether they differ only where one has a secret. The first release stored the values."""
+    """Whether they differ only where one has a secret, whose value the other may spell out."""
     if isinstance(first, list) and isinstance(second, list) and len(first) == len(second):
         pairs = zip(first, second, strict=True)
         return all(repr(a) == repr(b) or may_be_equal(a, b) for a, b in pairs)

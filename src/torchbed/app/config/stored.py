@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from torchbed import migrate
 from torchbed.app.config.form import check_form
 from torchbed.app.config.graph import graph_of
 from torchbed.app.config.kinds import check_kinds
@@ -21,7 +22,7 @@ from torchbed.utils.errors import UsageError
 from torchbed.utils.hints import check_value
 from torchbed.utils.limits import TooLarge
 from torchbed.utils.nested import assign, lookup, nodes
-from torchbed.utils.runs import Run, find_checkpoint, follow_renaming, real_path
+from torchbed.utils.runs import Run, find_checkpoint, real_path
 from torchbed.utils.text import show
 
 _NEVER_TAKEN = (
@@ -58,7 +59,7 @@ def read(path: str, prefer: str) -> Stored:
     check_form(config, checkpoint or path)
     names = saved.get("evaluating_callbacks")
     evaluating = [name for name in names if isinstance(name, str)] if type(names) is list else []
-    return Stored(follow_renaming(config), checkpoint, evaluating)
+    return Stored(migrate.config(config), checkpoint, evaluating)
 
 
 def adopt(stored: Config, composed: Config, typed: Sequence[str], cwd: str) -> Config:

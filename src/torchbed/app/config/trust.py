@@ -13,7 +13,7 @@ from torchbed.utils.nested import is_below, join_key, nodes
 from torchbed.utils.text import printable, show
 
 # The default prefixes also hold helpers that write, download or unpickle files.
-_CORE = ("torchbed.app", "torchbed.utils", "torchbed.engine")
+_CORE = ("torchbed.app", "torchbed.utils", "torchbed.engine", "torchbed.migrate")
 _SAFE_IN_CORE = ("torchbed.engine.trainer.Trainer", "torchbed.engine.contracts.data.Data")
 _UNSAFE_IN_LIBRARIES = ("torch.utils.data.datapipes", "torch.utils.data.graph", "torch.nn.parallel")
 

@@ -19,24 +19,6 @@ Config = dict[str, Any]
 
 GROUPS = ("model", "data", "trainer", "callbacks", "logger")
 FOLDERS = ("paths.data_dir", "paths.log_dir")
-# Keys that options in conf/ have gained since the first release. While null they are left out,
-# since a user's class that builds on such an option may not take them.
-ADDED_KEYS = {
-    "model": ["lr_scale", "class_weights"],
-    "data": [
-        *("drop_last", "train_collate_fn", "sample_weights", "sharded"),
-        *("input_keys", "label_key", "ignore_index"),
-    ],
-    "callbacks.model_checkpoint": ["keep_every_n_steps"],
-    "callbacks.progress_bar": ["log_seconds"],
-    "callbacks.provenance": ["include", "max_megabytes"],
-}
-# The same for keys of `data` that a user's own YAML may well have, and whose null then counts.
-# They are taken for an option's only where they stand together.
-ADDED_TOGETHER = [
-    {"folds", "fold", "balanced", "transform", "eval_transform", "mixup", "cutmix", "image_size"},
-    {"folds", "fold", "balanced"},
-]
 
 
 def resolve(composed: DictConfig, hydra: DictConfig) -> Config:
@@ -54,13 +36,6 @@ def resolve(composed: DictConfig, hydra: DictConfig) -> Config:
         raise UsageError("The config has no _target_. Keep the one in conf/train.yaml.")
     check_bounds(config, "The config")
     mask_secrets(config, OmegaConf.to_container(composed))
-    for parent, names in ADDED_KEYS.items():
-        if isinstance(node := lookup(config, parent), dict):
-            kept = {k: x for k, x in node.items() if x is not None or k not in names}
-            assign(config, parent, kept)
-    if isinstance(data := config.get("data"), dict):
-        added = next((keys for keys in ADDED_TOGETHER if keys <= data.keys()), set())
-        config["data"] = {k: x for k, x in data.items() if x is not None or k not in added}
     for key in FOLDERS:
         if (path := lookup(config, key)) not in (None, "", "???"):
             assign(config, key, absolute(path, hydra.runtime.cwd))

@@ -18,7 +18,7 @@ _SAME_FOR_A_DATA_OPTION = ("data.mean", "data.std")
 
 
 class RunKeys:
-    """The keys' roles and defaults. What one run recorded holds for older runs too."""
+    """The keys' roles and defaults. What one run recorded holds for the others too."""
 
     def __init__(self, runs: list[RunSummary]) -> None:
         self._built_in = Roles.built_in()

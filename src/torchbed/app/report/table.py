@@ -113,7 +113,7 @@ class Table:
 
 def _trial_number(run: RunSummary) -> float:
     number = run.result.get("trial")
-    return number if isinstance(number, int) else -1  # the first release wrote none
+    return number if isinstance(number, int) else -1  # It is no trial.
 
 
 def _goal(runs: list[RunSummary], names: list[str]) -> tuple[str | None, str | None]:

@@ -35,7 +35,7 @@ def explain(run: Run, starts: list[Start], again: Run, is_current: bool) -> list
         lines.append(
             "The recorded versions, hardware and data are the same. Look for a generator without a "
             "seed, the clock, the environment, a set's order, or files that the code opens itself."
-            + ("" if is_known else " The first release recorded few versions, and no checksums.")
+            + ("" if is_known else " This run has no checksums of its data.")
         )
     on_gpu = [each for each in starts if lookup(each.record, "hardware.device") != "cpu"]
     if any(not lookup(each.config, "trainer.deterministic") for each in on_gpu):
@@ -87,9 +87,8 @@ def _what_the_snapshot_lacks(start: Start, is_current: bool) -> Iterator[str]:
         return
     if "left_out" not in start.record:
         yield (
-            "A snapshot of the first release lacks all files that aren't source, those that seemed "
-            "to hold a secret, and the modules outside the project that no _target_ names. Put "
-            "such modules on PYTHONPATH, or try --current-code."
+            "The run doesn't say what its snapshot left out. Put modules from outside the project "
+            "on PYTHONPATH, or try --current-code."
         )
     else:
         left_out = sorted(start.record["left_out"].items(), key=lambda x: x[0].startswith("."))

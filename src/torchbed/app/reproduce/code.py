@@ -6,11 +6,12 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from torchbed import migrate
 from torchbed.app.reproduce.history import Start
 from torchbed.app.run.commands import short_path
 from torchbed.utils import sources
 from torchbed.utils.errors import UsageError
-from torchbed.utils.snapshot import EXTERNAL, IGNORED, NOT_SOURCE, digest, is_source
+from torchbed.utils.snapshot import EXTERNAL, IGNORED, NOT_SOURCE, digest
 from torchbed.utils.text import list_some, printable
 
 log = logging.getLogger(__name__)
@@ -28,15 +29,12 @@ def check_out(start: Start, copy: Path) -> None:
     files, where = read_snapshot(start.code), printable(short_path(start.code))
     if digest(files) != start.record.get("source_hash"):
         log.warning("%s has been changed since the run wrote it.", where)
-    is_first_release = "left_out" not in start.record
-    for name, content in files.items():
-        if is_first_release and name.startswith(f"{EXTERNAL}/"):  # as external/package.module.py
-            name = name.removesuffix(".py").replace(".", "/") + ".py"
+    package = str(start.config.get("_target_")).partition(".")[0]
+    for name, content in migrate.snapshot(files, start.record, package).items():
         (copy / name).parent.mkdir(parents=True, exist_ok=True)
         (copy / name).write_bytes(content)
 
-    borrowed = _add_package_data(start, copy) if is_first_release else _add_left_out(start, copy)
-    if names := printable(list_some(list(borrowed))):
+    if names := printable(list_some(list(_add_left_out(start, copy)))):
         log.info("%s lacks %s, so the project's present version stands in.", where, names)
 
 
@@ -57,7 +55,7 @@ def _add_left_out(start: Start, copy: Path) -> Iterator[str]:
     """Code may read files beside it. This yields only those that belong to the code itself."""
     recorded = Path(start.record.get("project", ""))
     project = recorded if recorded.is_absolute() and recorded.is_dir() else sources.ROOT
-    for name, reason in start.record["left_out"].items():
+    for name, reason in start.record.get("left_out", {}).items():
         source, target = project / name, Path(os.path.normpath(copy / name))
         holds_run = start.run.folder.resolve().is_relative_to(source.resolve())
         if copy in target.parents and source.exists() and not (holds_run or target.exists()):
@@ -69,15 +67,3 @@ def _add_left_out(start: Start, copy: Path) -> Iterator[str]:
             is_in_package = name.startswith("src/") and reason not in (IGNORED, NOT_SOURCE)
             if is_in_package:
                 yield name
-
-
-def _add_package_data(start: Start, copy: Path) -> Iterator[str]:
-    """The first release took source files only."""
-    package = str(start.config.get("_target_")).partition(".")[0]
-    folder = copy / "src" / package if (copy / "src").is_dir() else copy / package
-    for path in sources.PACKAGE.rglob("*"):
-        target = folder / path.relative_to(sources.PACKAGE)
-        is_data = path.is_file() and not is_source(path.name) and path.stat().st_size
-        if is_data and "__pycache__" not in path.parts and target.parent.is_dir():
-            shutil.copyfile(path, target)
-            yield target.relative_to(copy).as_posix()

@@ -1,6 +1,6 @@
 """The callback through which a reproduction stops where the run did.
 
-A copy of this file runs inside the snapshot's code, so it may use only what the first release had.
+A copy of this file runs inside the snapshot's code, so it may use only what every release has.
 """
 
 import logging

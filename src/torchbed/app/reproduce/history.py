@@ -96,7 +96,7 @@ def _read_start(run: Run, record: dict[str, Any]) -> Start:
     has_kinds = all(isinstance(record.get(key, kind()), kind) for key, kind in kinds.items())
     if not (has_kinds and isinstance(step, int) and all(type(x) is int and x >= 0 for x in counts)):
         raise _cannot(run, "its provenance.json is damaged. Restore it")
-    is_recorded = "config" in record  # the first release kept only the latest
+    is_recorded = "config" in record
     name = f"starts/{Path(str(record['config'])).name}" if is_recorded else "config.yaml"
     if not (config := read_mapping(run.folder / name)):
         raise _cannot(run, f"it lacks {name}. Restore that file")
@@ -106,8 +106,8 @@ def _read_start(run: Run, record: dict[str, Any]) -> Start:
     if not is_recorded and config.get("changes"):
         raise _cannot(
             run,
-            f"its settings changed on the way ({'; '.join(map(str, config['changes']))}), and the "
-            "first release didn't record each start's",
+            f"its settings changed on the way ({'; '.join(map(str, config['changes']))}), and it "
+            "has no record of each start's",
         )
     if step == 0:
         return Start(run, record, config, Point(0, 0))

@@ -11,6 +11,7 @@ import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
+from torchbed import migrate
 from torchbed.app.config.masking import MASK, as_interpolations
 from torchbed.app.config.overrides import quote_path
 from torchbed.app.config.paths import rebase
@@ -19,7 +20,7 @@ from torchbed.app.reproduce.history import Start
 from torchbed.utils.errors import UsageError, suggest_key
 from torchbed.utils.nested import assign, flatten, lookup
 from torchbed.utils.roles import Role
-from torchbed.utils.runs import Run, follow_renaming
+from torchbed.utils.runs import Run
 from torchbed.utils.text import printable
 
 NEVER = 10**9  # seconds
@@ -67,7 +68,7 @@ def config_for(start: Start, output: Path, typed: dict[str, Any], current_code: 
     for key, value in typed.items():
         if key in flatten(start.config):
             assign(config, key, value)
-    return follow_renaming(config) if current_code else config
+    return migrate.config(config) if current_code else config
 
 
 def as_primary_config(config: Config, chdir: bool) -> str:

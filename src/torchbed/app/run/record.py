@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from torchbed import migrate
 from torchbed.app.config.masking import say_what_is_masked, stored_form, warn_of_secrets_in
 from torchbed.app.run import changes
 from torchbed.app.run.commands import short_path
 from torchbed.app.run.plan import Plan
 from torchbed.engine import Callback, Context, Monitor
 from torchbed.engine.timing import ended_by
-from torchbed.utils.monitor import infer_mode, mode_by_any_word
 from torchbed.utils.runs import Run
 from torchbed.utils.settings import Settings
 from torchbed.utils.text import printable
@@ -57,15 +57,13 @@ class Record(Callback):
         context.config.update(stored_form(config))
 
     def _follow_sweep(self) -> None:
-        """A sweep that the first release began goes on ranking by a name that now would ask."""
+        """A job ranks as the sweep's earlier jobs did, unless its config states a mode."""
         name, sweep = str(self.monitor.name), self.plan.folder.parent
-        mode = mode_by_any_word(name)
-        if not mode or infer_mode(name) or not (sweep / "multirun.yaml").exists():
-            return
         monitors = [c.monitor for c in self.others if c.monitor and c.monitor.name == name]
+        if not (sweep / "multirun.yaml").exists() or any(x.mode != "auto" for x in monitors):
+            return
         results = (Run(path.parent).result for path in sweep.glob("*/result.json"))
-        goals = ((each.get("optimized_metric"), each.get("optimized_mode")) for each in results)
-        if all(monitor.mode == "auto" for monitor in monitors) and (name, mode) in goals:
+        if mode := migrate.sweep_mode(name, results):
             log.warning("This sweep has ranked %s with mode=%s, and goes on so.", name, mode)
             for monitor in monitors:
                 monitor.mode = mode

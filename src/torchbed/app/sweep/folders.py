@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from torchbed import migrate
 from torchbed.utils.files import write_text
 from torchbed.utils.runs import Run
 
@@ -14,7 +15,7 @@ MAX_NAME = 100
 
 def folder_name(overrides: Sequence[str]) -> str:
     """Readable, safe in a shell and bounded. The hash keeps apart what the shortening joins."""
-    plain = sorted(override.lstrip("+") for override in overrides)
+    plain = sorted(migrate.first_spelling(override).lstrip("+") for override in overrides)
     pieces = []
     for key, _, value in (override.partition("=") for override in plain):
         words = (re.split(r"[./]", key)[-1], value[-24:] if "/" in value else value[:12])

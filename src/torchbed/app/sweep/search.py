@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Sequence
 from typing import Any, Literal
 
+from torchbed import migrate
 from torchbed.app.config.overrides import key_of
 from torchbed.app.config.roles import KEEP_THE_RUN, Roles
 from torchbed.app.launch.outcome import Outcome
@@ -93,7 +94,7 @@ class Search(Sweep):
         return postponed
 
     def _launch_trials(self, trials: list[Any]) -> list[Run]:
-        jobs = [trial.user_attrs["overrides"] for trial in trials]
+        jobs = [list(map(migrate.override, trial.user_attrs["overrides"])) for trial in trials]
         is_known = bool(self.direction or self._scored_by())
         for trial, job in zip(trials, jobs, strict=True):
             self.study.hand_over(trial.number, trial_file(self.folder, folder_name(job)), is_known)
@@ -149,9 +150,8 @@ class Search(Sweep):
 
     def _read_goal(self, stored: list[str]) -> str:
         """Sets the metric, and returns the direction. `stored` has the study's two."""
-        self.metric = str(self.config.optimized_metric)
-        if self.metric == goal.AUTO and stored[1:] == ["val/acc"]:
-            self.metric = "val/acc"  # the first release's default
+        earlier = stored[1] if stored[1:] else None
+        self.metric = migrate.search_metric(str(self.config.optimized_metric), earlier)
         return goal.direction_for(self.config, self.metric, self.direction, stored)
 
     def _scored_by(self) -> str | None:
@@ -243,7 +243,7 @@ class Search(Sweep):
 def _defining(overrides: Sequence[str]) -> list[str]:
     """The overrides that make a search what it is: all but those that say where it runs."""
     roles = Roles.built_in()
-    keys = {each: key_of(each) for each in overrides}
+    keys = {migrate.override(each): key_of(each) for each in overrides}
     return sorted(
         x for x, key in keys.items() if key != "trainer" and not roles.has(key, *KEEP_THE_RUN)
     )

@@ -6,24 +6,23 @@ import logging
 import os
 import pickle
 import zipfile
-from collections import Counter
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from torchbed import migrate
 from torchbed.engine.checkpoints import sharded
 from torchbed.engine.containers import detached
 from torchbed.utils.errors import UsageError
 from torchbed.utils.files import replacing
-from torchbed.utils.nested import nodes
 from torchbed.utils.runs import find_checkpoint
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1  # of a run that doesn't shard
-REVISION = 1  # counts corrections within the format; `_migrate` applies them to older files
+REVISION = 1  # counts corrections within the format; `migrate.py` applies them to older files
 _REQUIRED_KEYS = {"format_version", "config", "state_dict", "epoch", "global_step"}
 
 Checkpoint = dict[str, Any]
@@ -105,7 +104,7 @@ def _load(path: Path, lazily: bool) -> Checkpoint:
         checkpoint = sharded.fetch(checkpoint)
     elif "spec" in checkpoint:
         checkpoint["spec"] = detached(sharded.fetch(checkpoint["spec"]))
-    return _migrate(checkpoint)
+    return migrate.checkpoint(checkpoint)
 
 
 def _load_archive(path: Path, lazily: bool) -> Any:
@@ -120,15 +119,6 @@ def _check_sums(path: Path, *version: int) -> None:
     with zipfile.ZipFile(path) as archive:
         if archive.testzip():
             raise zipfile.BadZipFile
-
-
-def _migrate(checkpoint: Checkpoint) -> Checkpoint:
-    if "revision" not in checkpoint:  # such a file has every Counter's values doubled
-        found = nodes([checkpoint.get("state"), checkpoint.get("ranks")])
-        for counter in [node for _, node in found if isinstance(node, Counter)]:
-            for key, count in counter.items():
-                counter[key] = count // 2 if isinstance(count, int) else count / 2
-    return checkpoint
 
 
 def _is_intact(path: Path) -> bool:

@@ -38,7 +38,7 @@ class TaskState(Stateful):
             parameter.requires_grad_(name not in frozen)
         task.frozen_modules = set(state["frozen_modules"])
         task.train()
-        if "eval_modules" in state:  # the first release saved neither
+        if state["eval_modules"] is not None:
             in_eval = set(state["eval_modules"])
             for name, part in task.named_modules():
                 part.training = name not in in_eval

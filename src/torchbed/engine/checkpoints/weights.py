@@ -14,7 +14,6 @@ from torchbed.engine.contracts import Task
 from torchbed.engine.modules import is_plain
 from torchbed.engine.shards import is_sharded, mesh_of, shard_like, whole
 from torchbed.utils.errors import UsageError
-from torchbed.utils.nested import lookup
 from torchbed.utils.text import list_some
 
 
@@ -42,10 +41,7 @@ def load_trained(task: Task, checkpoint: Checkpoint) -> None:
 
 
 def progress_of(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The first release didn't save the run's length."""
-    then = {"step": checkpoint["global_step"], "epoch": checkpoint["epoch"]}
-    unknown = {"total_steps": None, "total_epochs": None}
-    return lookup(checkpoint, "state.task.progress") or then | unknown
+    return checkpoint["state"]["task"]["progress"]
 
 
 def overlay_weights(task: Task, weights: Mapping[str, Any]) -> None:

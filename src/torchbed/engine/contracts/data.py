@@ -66,7 +66,7 @@ class Data:
         self.shuffle = shuffle
         self.collate_fn = collate_fn
         check_value("data.sharded", sharded, Sharded)
-        # Only what is given, since a subclass may have set these names before this call.
+        # A subclass may state these as attributes, which an omitted argument leaves alone.
         if train_collate_fn:
             self.train_collate_fn = train_collate_fn
         if drop_last:

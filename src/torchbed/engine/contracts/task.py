@@ -155,20 +155,3 @@ class Task(nn.Module):
                 self.frozen_modules = self.frozen_modules - matched
         for name in self.frozen_modules:
             self.get_submodule(name).training = False
-
-    # torch registers nothing under a name that is taken, and `progress` may be the task's own.
-    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
-        self._give_up(name)
-        super().register_buffer(name, tensor, persistent)
-
-    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        self._give_up(name)
-        super().register_parameter(name, param)
-
-    def add_module(self, name: str, module: nn.Module | None) -> None:
-        self._give_up(name)
-        super().add_module(name, module)
-
-    def _give_up(self, name: str) -> None:
-        if isinstance(vars(self).get(name), TaskProgress):
-            delattr(self, name)

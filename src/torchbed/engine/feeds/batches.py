@@ -36,7 +36,7 @@ class FeedOptions(NamedTuple):
     training: bool = False
     shuffle: bool = False
     smallest: int = 1  # the fewest samples that a micro-batch may have
-    stores_order: bool = False  # also of a large set, as the first release did
+    stores_order: bool = False  # draws the order whole, also for a large set
 
     @property
     def is_limited(self) -> bool:

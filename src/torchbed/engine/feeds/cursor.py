@@ -132,7 +132,7 @@ class Cursor(Stateful):
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state.get("stores_order", True):  # a run of the first release keeps its order
+        if state["stores_order"]:
             self.options = self.options._replace(stores_order=True)
             if isinstance(self.feed, DatasetFeed):
                 self.feed.options = self.options

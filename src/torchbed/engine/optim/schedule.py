@@ -3,16 +3,15 @@
 import logging
 import math
 import warnings
-from collections import Counter
 from typing import Any
 
+from torchbed import migrate
 from torchbed.engine.containers import without_numpy
 from torchbed.engine.contracts import Optimization, Progress, Stateful
 from torchbed.engine.optim.scheduler import UNSCALED_RATE, Scheduler, scale_rates
 from torchbed.engine.optim.state import load_optimizer_state, optimizer_state
 from torchbed.engine.timing import RunLength
 from torchbed.utils.monitor import Monitor
-from torchbed.utils.nested import nodes
 
 log = logging.getLogger(__name__)
 
@@ -61,8 +60,10 @@ class Schedule(Stateful):
             self.advance(metrics.get(str(self.monitor.name), math.nan))
 
     def state_dict(self) -> dict[str, Any]:
+        return {**optimizer_state(self.optimizer), **self._schedule_state()}
+
+    def _schedule_state(self) -> dict[str, Any]:
         return {
-            **optimizer_state(self.optimizer),
             "scheduler": self._scheduler_state(),
             "scheduler_class": self._scheduler_class(),
             "count": self.count,
@@ -74,9 +75,11 @@ class Schedule(Stateful):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """A setting that differs from the saved run's wins over the saved value."""
+        counts_updates = bool(self.scheduler and self.scheduler.names_updates)
+        state = migrate.schedule(state, self._schedule_state(), counts_updates)
         load_optimizer_state(self.optimizer, state)
         changed_options = self._apply_new_options(state["initial_groups"])
-        if self._had_another_scheduler(state):
+        if state["scheduler_class"] != self._scheduler_class():
             self._start_scheduler_here()
             return
         if not self.scheduler:
@@ -87,13 +90,6 @@ class Schedule(Stateful):
         can_replay = self.monitor is None  # the scores that a plateau saw are gone
         if can_replay and is_new:
             log.info("The schedule changed: the learning rate follows the new one from here.")
-            self._replay()
-        elif can_replay and _milestones(state["scheduler"]) != _milestones(self._scheduler_state()):
-            # The first release doubled MultiStepLR's counts each time that a run was continued.
-            log.warning(
-                "Since it was first continued, this run has applied each milestone's decay more "
-                "than once. From here the rates are the schedule's; train anew to be exact."
-            )
             self._replay()
         else:
             kept = {name: x for name, x in state["scheduler"].items() if name not in changed}
@@ -108,13 +104,6 @@ class Schedule(Stateful):
 
     def _scheduler_class(self) -> str | None:
         return type(self.scheduler.inner).__name__ if self.scheduler else None
-
-    def _had_another_scheduler(self, state: dict[str, Any]) -> bool:
-        if "scheduler_class" in state:
-            return state["scheduler_class"] != self._scheduler_class()
-        # The first release saved no class, but each has attributes of its own.
-        differing = state["initial_scheduler"].keys() ^ self._initial_scheduler.keys()
-        return any(not name.startswith("_") and name != "lr_scheduler" for name in differing)
 
     def _start_scheduler_here(self) -> None:
         """Leaves the optimizer's state, with the rates that this scheduler would have reached."""
@@ -147,18 +136,12 @@ class Schedule(Stateful):
 
     def _present_count(self, state: dict[str, Any], scheduler: Scheduler) -> int:
         """The saved count, in the steps that the scheduler takes now."""
-        if "interval" not in state and scheduler.names_updates and self.interval == "step":
-            log.warning(
-                "This run has stepped its schedule once per epoch, although it counts updates. "
-                "From here the rates are the schedule's; train anew to be exact."
-            )
-            state = {**state, "interval": "epoch"}
-        if state.get("interval", self.interval) not in (self.interval, None):
+        if state["interval"] not in (self.interval, None):
             return self._count_by_progress()
         # Another batch size changes an epoch's updates, but not how far the run has come.
         count, per_epoch = state["count"], self.length.steps_per_epoch
         spans_run = self.interval == "step" and scheduler.total and self.length.ends_by_epochs
-        if not (spans_run and per_epoch and (per_epoch_then := state.get("steps_per_epoch"))):
+        if not (spans_run and per_epoch and (per_epoch_then := state["steps_per_epoch"])):
             return count
         return max(round((count + 1) * per_epoch / per_epoch_then) - 1, 0)  # count is step - 1
 
@@ -171,12 +154,6 @@ class Schedule(Stateful):
         with warnings.catch_warnings(action="ignore"):  # about stepping before the optimizer
             for _ in range(count):
                 self.advance()
-
-
-def _milestones(state: dict[str, Any]) -> list[Any]:
-    """Those of each MultiStepLR in a scheduler's state, also inside other schedulers."""
-    found = [node.get("milestones") for _, node in nodes(state)]
-    return [milestones for milestones in found if isinstance(milestones, Counter)]
 
 
 def _as_text(values: dict[str, Any]) -> dict[str, str]:
