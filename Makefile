@@ -1,10 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
-TESTED := ".[dev,optuna,joblib,submitit,mlflow,wandb,huggingface,timm,onnx]"
+# Every group of optional dependencies but that of the benchmarks.
+TESTED = ".[$(shell $(PYTHON) -c 'import tomllib; \
+	groups = tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]; \
+	print(*groups.keys() - {"bench"}, sep=",")')]"
 FLOORS := .venv-floors
 
-.PHONY: train test test-all test-floors lint bench rename
+.PHONY: train test test-all test-floors lint rename slim update
 
 train: .venv/.base  ## make train ARGS="model=cnn"
 	$(BIN)/python train.py $(ARGS)
@@ -24,11 +27,16 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/.bench  ## make bench ARGS="--device cuda"
-	$(BIN)/python -m benchmarks $(ARGS)
+rename:  ## make rename NAME=my_lab
+	@$(PYTHON) scripts/rename.py $(NAME)
 
-rename:  ## make rename NAME=my_project
-	$(PYTHON) scripts/rename.py $(NAME)
+slim:  ## make slim KEEP="search report"
+	@$(PYTHON) scripts/slim.py $(KEEP)
+
+update:  ## make update UPSTREAM=URL_OR_PATH
+	@$(PYTHON) scripts/update.py "$(UPSTREAM)"
+
+-include benchmarks/rules.mk
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -39,10 +47,6 @@ $(BIN)/python:
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) $(TESTED)
-	touch $@
-
-.venv/.bench: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) ".[bench]"
 	touch $@
 
 # Each "name>=version" in pyproject.toml becomes a pin. The rest is as new as the pins allow,

@@ -1,52 +1,36 @@
 import argparse
 import os
-from importlib.util import find_spec
+from pkgutil import resolve_name
+
+from torchbed import extras
 
 # One thread on every side, so that the figures compare overheads and not thread pools.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-from benchmarks import (
-    images,
-    large,
-    memory,
-    overhead,
-    processes,
-    saving,
-    scaling,
-    search,
-    sharding,
-    steps,
-)
-
-BENCHMARKS = {
-    "step": overhead.overhead,
-    "peers": steps.peers,
-    "process": processes.whole_process,
-    "ddp": processes.two_ranks,
-    "sweep": processes.sweep,
-    "pruning": search.pruning,
-    "images": images.image_folder,
-    "transforms": images.image_transforms,
-    "scaling": scaling.scaling,
-    "large": large.large,
-    "saving": saving.stall,
-    "memory": memory.checkpoints,
-    "fsdp-memory": memory.sharded,
-    "fsdp": sharding.step,
-    "resnet": steps.resnet,
+# Each benchmark's function, and the extra that it needs.
+ALL = {
+    "step": ("overhead:overhead", None),
+    "peers": ("steps:peers", None),
+    "process": ("processes:whole_process", None),
+    "ddp": ("processes:two_ranks", None),
+    "sweep": ("processes:sweep", None),
+    "pruning": ("search:pruning", "search"),
+    "images": ("images:image_folder", "image_folder"),
+    "transforms": ("images:image_transforms", "image_folder"),
+    "scaling": ("scaling:scaling", None),
+    "large": ("large:large", None),
+    "saving": ("saving:stall", None),
+    "memory": ("memory:checkpoints", None),
+    "fsdp-memory": ("memory:sharded", None),
+    "fsdp": ("sharding:step", None),
+    "resnet": ("steps:resnet", "torchvision"),
+    "gpt": ("gpt:gpt", "gpt"),
+    "gpt-memory": ("gpt:building", "gpt"),
+    "finetune": ("finetune:finetune", "timm"),
+    "table": ("table:scores", "tables"),
+    "table-loading": ("table:loading", "tables"),
 }
-if find_spec("benchmarks.gpt"):  # a recipe, which a fork may have deleted
-    from benchmarks.gpt import building, gpt
-
-    BENCHMARKS |= {"gpt": gpt, "gpt-memory": building}
-if find_spec("benchmarks.finetune"):
-    from benchmarks.finetune import finetune
-
-    BENCHMARKS["finetune"] = finetune
-if find_spec("benchmarks.table"):
-    from benchmarks import table
-
-    BENCHMARKS |= {"table": table.scores, "table-loading": table.loading}
+BENCHMARKS = {name: path for name, (path, x) in ALL.items() if x in (None, *extras.present())}
 
 
 def main() -> None:
@@ -61,8 +45,9 @@ def main() -> None:
     only_by_name = {"pruning"} if options.device == "cuda" else {"pruning", "resnet"}
     usual = [name for name in BENCHMARKS if name not in only_by_name]
     for name in options.names or usual:
-        print(f"\n{name}: {BENCHMARKS[name].__doc__}", flush=True)
-        BENCHMARKS[name](options)
+        benchmark = resolve_name(f"benchmarks.{BENCHMARKS[name]}")
+        print(f"\n{name}: {benchmark.__doc__}", flush=True)
+        benchmark(options)
 
 
 if __name__ == "__main__":

@@ -15,12 +15,12 @@ from torchbed.callbacks.learning_rate import LearningRate
 from torchbed.callbacks.model_checkpoint import ModelCheckpoint
 from torchbed.callbacks.progress_bar import ProgressBar
 from torchbed.callbacks.throughput import Throughput
-from torchbed.data.text import Text
 from torchbed.engine import Trainer
+from torchbed.extras.gpt.net import GPT
+from torchbed.extras.gpt.task import CausalLM
+from torchbed.extras.text.data import Text
 from torchbed.loggers.csv import CSVLogger
 from torchbed.loggers.tensorboard import TensorBoardLogger
-from torchbed.nets.gpt import GPT
-from torchbed.tasks.gpt import CausalLM
 from torchbed.tasks.schedulers import WarmupStableDecay
 
 STEPS = 10  # short turns, since the machine's speed drifts

@@ -14,9 +14,9 @@ from torchvision import datasets, transforms
 from torchvision.transforms import v2
 
 from benchmarks.measure import compare
-from torchbed.data.image_folder import ImageFolder
 from torchbed.engine.feeds import FeedOptions, make_feed
 from torchbed.engine.runtime import Runtime
+from torchbed.extras.image_folder.data import ImageFolder
 from torchbed.utils.settings import Settings
 
 MEAN = STD = [0.5] * 3

@@ -23,7 +23,6 @@ from torchbed.callbacks.provenance import Provenance
 from torchbed.engine import Callback, Data, Trainer
 from torchbed.loggers.csv import CSVLogger
 from torchbed.loggers.tensorboard import TensorBoardLogger
-from torchbed.nets.resnet import resnet18
 from torchbed.tasks.classifier import Classifier
 
 Batches = list[tuple[Tensor, Tensor]]
@@ -164,6 +163,8 @@ def peers(options: Namespace) -> None:
 
 def resnet(options: Namespace) -> None:
     """ResNet-18 on 32x32 images in bf16, channels-last."""
+    from torchbed.extras.torchvision.resnet import resnet18
+
     count, size = (200, 512) if options.device == "cuda" else (3, 8)
     inputs = torch.randn(size, 3, 32, 32, device=options.device).to(
         memory_format=torch.channels_last

@@ -26,7 +26,7 @@ def scores(options: Namespace) -> None:
     """Five folds with default settings, and scikit-learn's linear models on the same rows."""
     from sklearn import datasets, linear_model
 
-    from torchbed.data.table import Table
+    from torchbed.extras.tables.data import Table
 
     cases = {
         "breast_cancer": ("mlp", "acc", linear_model.LogisticRegression()),
@@ -61,7 +61,7 @@ def loading(options: Namespace) -> None:
     import duckdb
     import pandas
 
-    from torchbed.data.table import Table
+    from torchbed.extras.tables.data import Table
 
     generator = np.random.default_rng(0)
     columns = {f"x{n}": generator.normal(size=ROWS).round(5) for n in range(15)}

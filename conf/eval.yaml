@@ -2,11 +2,10 @@
 defaults:
   - train
   - _self_
+  - mode: test
 
 _target_: torchbed.app.evaluation.Evaluation
 
 name: eval
-mode: test # test, validate, predict or export
+mode: test # test, validate or predict; an extra may add one
 input: null # for mode=predict: new inputs instead of the test split, such as a folder of images
-export_format: pt2 # for mode=export: pt2 or onnx
-export_shape: null # of one input, such as [3,480,640], where data.eval_transform takes any size

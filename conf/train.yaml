@@ -25,6 +25,7 @@ weights_prefix: null # FILE:MODEL, as in teacher:net.backbone; null finds the on
 optimized_metric: auto # picks the best checkpoint and ranks sweeps; auto: val/acc, else val/loss
 trusted_targets: # what a stored config may call
   - torchbed
+  - project
   - torch.nn
   - torch.optim
   - torch.utils.data

@@ -1,4 +1,7 @@
-"""Writes docs/configuration.md from the comments in conf/: python scripts/config_reference.py"""
+"""Writes the tables of keys from the YAML files' comments: python scripts/config_reference.py
+
+They are docs/configuration.md, and the last section, "Keys", of each extra's page that has one.
+"""
 
 import re
 from collections import defaultdict
@@ -16,17 +19,17 @@ Choose an option with `group=option`, and set a value with `key=value`. A constr
 the YAML lacks takes a `+`, except below a `_target_` that you typed. `python train.py --cfg job`
 prints the result. `conf/local/default.yaml`, which git ignores, overrides values on one machine.
 
-`experiment`, `debug` and `hparams_search` are overlays that set any of these keys. A recipe's own
-options and keys are on its page: [images](images.md), [tables](tables.md),
-[language models](language-models.md).
+`experiment` and `debug` are overlays that set any of these keys. An extra's options and keys are on
+[its own page](../README.md#extras). Your option wins over an extra's of the same name.
 `scripts/config_reference.py` writes this page from the comments in `conf/`.
 """
 
 
-def recipe_page(path: Path) -> str | None:
-    """The page that a recipe's file names. It has the keys, so deleting the file changes none."""
-    found = re.search(r"A recipe: (docs/\S+)", path.read_text(encoding="utf-8"))
-    return found[1] if found else None
+def options(conf: Path, group: str) -> list[Path]:
+    """The group's files, without those for the user's own classes."""
+    own = re.compile(r"_target_: (?!torch|hydra_plugins|optuna)\w")
+    paths = sorted((conf / group).glob("*.yaml"))
+    return [path for path in paths if not own.search(path.read_text(encoding="utf-8"))]
 
 
 def entries(path: Path, prefix: str) -> Iterator[tuple[str, str, str]]:
@@ -40,15 +43,14 @@ def entries(path: Path, prefix: str) -> Iterator[tuple[str, str, str]]:
                 yield prefix + ".".join(parents), default.strip(), comment
 
 
-def section(title: str, paths: list[Path], prefix: str) -> str:
+def table(groups: dict[str, list[Path]], says_where: bool) -> str:
+    """`groups` has the files under the prefix of their keys."""
     rows: dict[tuple[str, str], dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-    for path in paths:
-        for key, default, comment in entries(path, prefix):
-            rows[key, comment][default].append(path.stem)
-    options = ", ".join(f"`{path.stem}`" for path in paths)
-    lines = [f"## {title}", "", *([f"Options: {options}", ""] if prefix else [])]
-    lines += ["| key | default | meaning |", "| --- | --- | --- |"]
-    says_where = title.startswith(("model", "data", "hydra"))
+    for prefix, paths in groups.items():
+        for path in paths:
+            for key, default, comment in entries(path, prefix):
+                rows[key, comment][default].append(path.stem)
+    lines = ["| key | default | meaning |", "| --- | --- | --- |"]
     for (key, comment), defaults in rows.items():
         shown = "; ".join(
             (f"`{default}`" if default else "") + (f" ({', '.join(names)})" if says_where else "")
@@ -58,14 +60,32 @@ def section(title: str, paths: list[Path], prefix: str) -> str:
     return "\n".join([*lines, ""])
 
 
+def prefix_of(group: str) -> str:
+    return group.replace("/", ".") + "."
+
+
 def reference() -> str:
-    conf = ROOT / "conf"
-    parts = [section(f"{name}.py", [conf / f"{name}.yaml"], "") for name in ("train", "eval")]
+    conf, parts = ROOT / "conf", [INTRODUCTION]
+    for name in ("train", "eval"):
+        parts += [f"## {name}.py\n", table({"": [conf / f"{name}.yaml"]}, says_where=False)]
     for group in GROUPS:
-        paths = [path for path in sorted((conf / group).glob("*.yaml")) if not recipe_page(path)]
-        parts.append(section(group, paths, group.replace("/", ".") + "."))
-    return "\n".join([INTRODUCTION, *parts])
+        paths = options(conf, group)
+        parts.append(f"## {group}\n\nOptions: {', '.join(f'`{path.stem}`' for path in paths)}\n")
+        parts.append(table({prefix_of(group): paths}, group.startswith(("model", "data", "hydra"))))
+    return "\n".join(parts)
+
+
+def pages() -> dict[Path, str]:
+    """Each page's text as it should be."""
+    texts = {ROOT / "docs/configuration.md": reference()}
+    for page in ROOT.glob("src/torchbed/extras/*/README.md"):
+        start, heading, _ = page.read_text(encoding="utf-8").partition("\n## Keys\n")
+        if heading:
+            groups = {prefix_of(group): options(page.parent / "conf", group) for group in GROUPS}
+            texts[page] = f"{start}{heading}\n{table(groups, says_where=False)}"
+    return texts
 
 
 if __name__ == "__main__":
-    (ROOT / "docs/configuration.md").write_text(reference(), encoding="utf-8")
+    for page, text in pages().items():
+        page.write_text(text, encoding="utf-8")

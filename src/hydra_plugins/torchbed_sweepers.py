@@ -5,30 +5,21 @@ from typing import Any
 from hydra.plugins.sweeper import Sweeper
 
 
-class _Forwarding(Sweeper):
-    """Imports the real sweeper only when a sweep begins."""
+class ImportedSweeper(Sweeper):
+    """Imports the real sweeper, from `path`, only when a sweep begins.
 
-    def __init__(self, **options: Any) -> None:
-        self.options = options
+    Each job reads `job_callback` from the config: see `app/experiment.py`.
+    """
+
+    def __init__(self, path: str, job_callback: str | None = None, **options: Any) -> None:
+        self.path, self.options = path, options
 
     def setup(self, **context: Any) -> None:
         self.context = context
 
-    def run(self, kind: Any, arguments: list[str]) -> Any:
-        sweeper = kind(**self.options)
+    def sweep(self, arguments: list[str]) -> Any:
+        from torchbed.app.config.signatures import locate
+
+        sweeper = locate("hydra.sweeper.path", self.path)(**self.options)
         sweeper.setup(**self.context)
         return sweeper.sweep(arguments)
-
-
-class GridSweeper(_Forwarding):
-    def sweep(self, arguments: list[str]) -> Any:
-        from torchbed.app.sweep.grid import Grid
-
-        return self.run(Grid, arguments)
-
-
-class OptunaSweeper(_Forwarding):
-    def sweep(self, arguments: list[str]) -> Any:
-        from torchbed.app.sweep.search import Search
-
-        return self.run(Search, arguments)

@@ -1,2 +1,3 @@
-_target_: hydra_plugins.torchbed_sweepers.GridSweeper
+_target_: hydra_plugins.torchbed_sweepers.ImportedSweeper
+path: torchbed.app.sweep.grid.Grid
 params: null # a grid in a file: {seed: "0,1,2"}

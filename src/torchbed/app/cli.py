@@ -4,17 +4,16 @@ import io
 import os
 import sys
 from argparse import Namespace
-from typing import Any, NoReturn
+from pathlib import Path
+from typing import NoReturn
 
-import hydra
-from hydra.core.config_search_path import SearchPathQuery
-from hydra.errors import ConfigCompositionException, HydraException
+from hydra.errors import ConfigCompositionException
 from hydra.types import RunMode
 
 from torchbed.app import logs
 from torchbed.app.config import overrides, yaml_source
 from torchbed.app.config.override_errors import explaining, refuse_sweeps
-from torchbed.app.hydra_compat import Hydra, create_config_search_path, get_args_parser, run_once
+from torchbed.app.hydra_compat import Hydra, get_args_parser, print_for, run_once
 from torchbed.app.launch import cluster
 from torchbed.app.launch.outcome import JobFailed, Outcome, outcome_of
 from torchbed.app.run.job import run_alone
@@ -22,7 +21,7 @@ from torchbed.app.sweep.job import run_in_sweep
 from torchbed.utils import signals
 from torchbed.utils.errors import UsageError
 from torchbed.utils.snapshot import EXTERNAL
-from torchbed.utils.sources import CHECKOUT
+from torchbed.utils.sources import CHECKOUT, CONF
 from torchbed.utils.streams import ignore_output_errors
 
 
@@ -40,13 +39,13 @@ def _main(config_name: str) -> NoReturn:
     ignore_output_errors()
     yaml_source.install()
     args = get_args_parser().parse_intermixed_args()
+    config_name = args.config_name or config_name
     if args.help or args.hydra_help or args.cfg or args.info or args.shell_completion:
-        sys.argv[1:] = overrides.for_printing(sys.argv[1:], args.overrides)
-        _print_with_hydra(config_name)
+        _print(args, config_name)
     logs.set_up()
     signals.listen()
     try:
-        outcome = _run(args, args.config_name or config_name)
+        outcome = _run(args, config_name)
     except JobFailed as failure:
         outcome = failure.outcome
     except Exception as error:
@@ -71,14 +70,16 @@ def _hand_on_source() -> None:
         os.environ["PYTHONPATH"] = os.pathsep.join(source_first)
 
 
+def _start_hydra(args: Namespace) -> Hydra:
+    if args.config_dir and not os.path.isdir(args.config_dir):
+        raise UsageError(f"--config-dir {args.config_dir} is not a folder.")
+    main = Path(os.path.abspath(args.config_path or CONF))
+    config_dir = Path(os.path.abspath(args.config_dir)) if args.config_dir else None
+    return Hydra.create_main_hydra2("torchbed", yaml_source.search_path(main, config_dir))
+
+
 def _run(args: Namespace, config_name: str) -> Outcome:
-    search_path = create_config_search_path(os.path.abspath(args.config_path or yaml_source.CONF))
-    if args.config_dir:
-        if not os.path.isdir(args.config_dir):
-            raise UsageError(f"--config-dir {args.config_dir} is not a folder.")
-        extra = f"file://{os.path.abspath(args.config_dir)}"
-        search_path.prepend("command-line", extra, anchor=SearchPathQuery(provider="schema"))
-    app = Hydra.create_main_hydra2("torchbed", search_path)
+    app = _start_hydra(args)
     typed = overrides.prepare(args.overrides, app.config_loader)
     with explaining(app.config_loader, config_name, typed):
         if not args.multirun:
@@ -94,19 +95,16 @@ def _run(args: Namespace, config_name: str) -> Outcome:
         return app.multirun(config_name, run_in_sweep, [*typed, "hydra.mode=MULTIRUN"])
 
 
-def _print_with_hydra(config_name: str) -> NoReturn:
+def _print(args: Namespace, config_name: str) -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a config may hold what the locale can't show
         sys.stdout.reconfigure(errors="backslashreplace")
-    before = os.environ.get("HYDRA_FULL_ERROR")
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # so that Hydra raises, and prints no traceback itself
+    args.overrides = overrides.for_printing(args.overrides)
     try:
-        hydra.main(str(yaml_source.CONF), config_name, version_base="1.3")(_no_task)()
-    except (UsageError, HydraException) as error:
-        if before == "1":
+        app = _start_hydra(args)
+        with explaining(app.config_loader, config_name, args.overrides):
+            print_for(app, config_name, args)
+    except UsageError as error:
+        if os.environ.get("HYDRA_FULL_ERROR") == "1":
             raise
-        sys.exit(f"Error: {str(error).partition('Config search path')[0].strip()}")
+        sys.exit(f"Error: {error}")
     sys.exit(0)
-
-
-def _no_task(config: Any) -> None:
-    """Hydra needs a task function, although it only prints."""

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Annotated, Any
 
 from torchbed.app.config.masking import stored_form
+from torchbed.app.config.signatures import locate
 from torchbed.app.run.plan import Plan
 from torchbed.utils.errors import UsageError
 from torchbed.utils.hints import Range
@@ -45,16 +46,18 @@ class Experiment:
 
     def run(self, plan: Plan) -> dict[str, Any]:
         """Returns the entries for `result.json`."""
-        from torchbed.app.run.pruning import Pruning
         from torchbed.app.run.record import Record
 
         callbacks = enabled(self.callbacks)
         record = Record(plan, self.trainer, self.optimized_metric, callbacks.values())
-        pruning = plan.trial_file and Pruning(plan.trial_file, record.monitor, self.trainer)
+        added = {}
+        if plan.job_callback:  # A sweeper's callback is no part of the run's config.
+            kind = locate("hydra.sweeper.job_callback", plan.job_callback)
+            added[f"({kind.__name__.lower()})"] = kind(plan.folder, record.monitor, self.trainer)
         result = self.trainer.fit(
             self.model,
             self.data,
-            callbacks=enabled({"record": record, **callbacks, "(pruning)": pruning}),
+            callbacks={"record": record, **callbacks, **added},
             loggers=enabled(self.logger),
             folder=plan.folder,
             seed=self.seed,
@@ -64,7 +67,10 @@ class Experiment:
             test=self.test,
             config=stored_form(plan.config),
         )
-        return {**asdict(result), **record.goal(), **(pruning.entries() if pruning else {})}
+        entries = {**asdict(result), **record.goal()}
+        for callback in added.values():
+            entries |= callback.entries()
+        return entries
 
 
 def enabled(parts: dict[str, Any] | None) -> dict[str, Any]:

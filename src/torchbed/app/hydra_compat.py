@@ -5,6 +5,7 @@
 
 import logging
 import re
+from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -70,6 +71,19 @@ def run_once(app: Hydra, config_name: str, task: TaskFunction, overrides: list[s
     returned = run_job(task, config, "hydra.run.dir", None, context)
     callbacks.on_run_end(config=config, config_name=config_name, job_return=returned)
     return value_of(returned)
+
+
+def print_for(app: Hydra, config_name: str, args: Namespace) -> None:
+    """What `@hydra.main` prints for `--help`, `--cfg` and their like."""
+    if args.help or args.hydra_help:
+        show_help = app.app_help if args.help else app.hydra_help
+        show_help(config_name, get_args_parser(), args)
+    elif args.cfg:
+        app.show_cfg(config_name, args.overrides, args.cfg, args.package, args.resolve)
+    elif args.info:
+        app.show_info(args.info, config_name, args.overrides)
+    else:
+        app.shell_completion(config_name, args.overrides)
 
 
 def value_of(returned: JobReturn) -> Any:

@@ -25,6 +25,11 @@ from torchbed.utils.nested import is_below
 log = logging.getLogger(__name__)
 
 
+class _LoadingPlan(EvaluationPlan):
+    def needs_data(self) -> bool:
+        return False
+
+
 def load(
     run: str | os.PathLike[str], device: str | torch.device = "cpu", overrides: Sequence[str] = ()
 ) -> Task:
@@ -42,9 +47,8 @@ def load(
             log.warning(
                 "%s has no effect: the task keeps the spec that it was trained on.", override
             )
-    composed = _compose([f"ckpt_path={quote(absolute(os.fspath(run)))}", *typed])
-    composed.mode = "export"  # the mode that builds no data
-    plan = EvaluationPlan.make(composed, composed.hydra, Path())
+    composed = _compose([f"ckpt_path={quote(absolute(os.fspath(run)))}", "mode=predict", *typed])
+    plan = _LoadingPlan.make(composed, composed.hydra, Path())
     assert plan.checkpoint
     saved = checkpoints.read_trained(plan.checkpoint, lazily=True)
 

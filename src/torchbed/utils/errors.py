@@ -32,7 +32,7 @@ class Interrupted(Exception):
 
 
 class Pruned(Interrupted):
-    """A search's pruner stopped the run, after its state was saved."""
+    """A sweeper's callback stopped the run, after its state was saved."""
 
     def __init__(self, entries: dict[str, Any]) -> None:
         super().__init__(0)
@@ -72,8 +72,9 @@ def suggest_key(wrong: str, keys: Iterable[str]) -> str:
     return f"Choose from: {', '.join(shown[:25])}." if shown else suggest(wrong, known)
 
 
-def missing_extra(extra: str) -> UsageError:
-    return UsageError(f"This needs the {extra} extra. In the checkout: pip install -e '.[{extra}]'")
+def missing_packages(group: str) -> UsageError:
+    """`group` is one of the optional dependencies in `pyproject.toml`."""
+    return UsageError(f"This needs further packages. In the checkout: pip install -e '.[{group}]'")
 
 
 @cache

@@ -21,6 +21,7 @@ NOT_SOURCE, IGNORED, LINK, SECRET, TOO_LARGE = "not source", "ignored", "link", 
 _SOURCE = re.compile(
     r".*\.(py|ya?ml|toml|cfg|sh|sbatch|c|cc|cpp|cu|h)|Makefile|(constraints|requirements).*\.txt"
 )
+_BESIDE_CODE = re.compile(r"/extras/\w+/(README\.md|tests/)")
 
 
 class Project(NamedTuple):
@@ -29,6 +30,7 @@ class Project(NamedTuple):
     whole_folders: tuple[str, ...]  # of these, all files count, source or not
     names: list[str]
     ignored: list[str]  # a folder ends with a slash
+    own: Path  # the user's folder, which is `root` in a checkout
 
 
 @dataclass
@@ -53,10 +55,11 @@ def take(
     """What matches a pattern in `include` is taken whatever it holds, up to `limit` bytes."""
     root, snapshot = project.root, Snapshot()
     ran, external_data = _imported(project)
-    matches = [path for pattern in include for path in root.glob(pattern) if path.is_file()]
-    forced = {path.relative_to(root).as_posix(): path for path in matches}
+    forced = _matching(project.own, include)
     names = set(project.names)
     wanted = {name: root / name for name in _wanted(project, skipped)} | external_data
+    if not project.is_checkout:
+        wanted |= _matching(project.own, ["conf/**/*.yaml"])
     wanted |= {n: x for n, x in ran.items() if n in names or n.startswith(f"{EXTERNAL}/")} | forced
 
     sizes = {name: _size(path) for name, path in wanted.items()}
@@ -84,13 +87,19 @@ def take(
     return snapshot
 
 
+def _matching(folder: Path, patterns: Iterable[str]) -> dict[str, Path]:
+    paths = [path for pattern in patterns for path in folder.glob(pattern) if path.is_file()]
+    return {path.relative_to(folder).as_posix(): path for path in paths}
+
+
 def _wanted(project: Project, skipped: Iterable[str | Path | None]) -> Iterator[str]:
     root = project.root
     outside = [Path(path).resolve() for path in skipped if path]
     prefixes = tuple(f"{p.relative_to(root).as_posix()}/" for p in outside if root in p.parents)
     is_run_folder = cache(lambda folder: os.path.exists(root / folder / "result.json"))
     for name in project.names:
-        counts = is_source(name) or name.startswith(project.whole_folders)
+        is_whole = name.startswith(project.whole_folders) and not _BESIDE_CODE.search(name)
+        counts = is_source(name) or is_whole
         is_in_run = any(is_run_folder(name[: slash.start()]) for slash in re.finditer("/", name))
         if counts and not (name.startswith(prefixes) or is_in_run):
             yield name

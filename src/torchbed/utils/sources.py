@@ -37,7 +37,7 @@ def take_snapshot(
 ) -> snapshot.Snapshot:
     """Of the checkout, or else of the installed package. `skipped` are folders of data or runs."""
     folders = ("src/", "conf/") if CHECKOUT else (f"{PACKAGE.name}/",)
-    project = snapshot.Project(ROOT, bool(CHECKOUT), folders, *_list_files())
+    project = snapshot.Project(ROOT, bool(CHECKOUT), folders, *_list_files(), PROJECT)
     return snapshot.take(project, skipped, include, max_bytes)
 
 

@@ -9,6 +9,7 @@ from torchbed.app.config.graph import root_arguments
 from torchbed.app.config.habits import advice_for_key
 from torchbed.app.config.signatures import TRAINER, locate, parameters_of
 from torchbed.app.config.values import FOLDERS, GROUPS, Config
+from torchbed.app.config.yaml_source import options_of, read_yaml
 from torchbed.utils.errors import UsageError, suggest, suggest_key
 from torchbed.utils.hints import check_value
 from torchbed.utils.nested import flatten, is_below, join_key, lookup, nodes
@@ -81,6 +82,9 @@ def _check_argument(key: str, value: Any, parameter: Parameter) -> None:
 def _check_root_keys(config: Config, known: list[str], variables: Collection[str]) -> None:
     for key in [*config, *(f"paths.{name}" for name in config.get("paths") or ())]:
         if key not in known and not any(is_below(name, [str(key)]) for name in variables):
+            for mode, path in options_of("mode").items():
+                if key != "mode" and key in read_yaml(path)[1]:
+                    raise UsageError(f"{key} goes with eval.py mode={mode}.")
             others = [name for name in flatten(config) if not is_below(name, [str(key)])]
             _refuse_key(key, lookup(config, key), [*known, *others])
 

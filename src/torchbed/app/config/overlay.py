@@ -1,21 +1,24 @@
 """Applies what was typed to a stored config, which Hydra can't compose again."""
 
 import copy
-from collections.abc import Sequence
+
+from omegaconf import DictConfig
 
 from torchbed.app.config.overrides import key_of
 from torchbed.app.config.roles import Roles
-from torchbed.app.config.values import GROUPS, Config
-from torchbed.app.config.yaml_source import CONF, OVERLAYS, read_yaml
+from torchbed.app.config.values import GROUPS, Config, typed_overrides
+from torchbed.app.config.yaml_source import OVERLAYS, read_as_composed
 from torchbed.utils.errors import UsageError
 from torchbed.utils.nested import assign, lookup
 from torchbed.utils.roles import Role
 
 
-def apply_typed(config: Config, composed: Config, typed: Sequence[str]) -> list[str]:
+def apply_typed(config: Config, composed: Config, hydra: DictConfig) -> list[str]:
     """Copies the typed keys from `composed`, and returns those that it replaced as a whole."""
-    replaced = []
+    replaced, typed = [], typed_overrides(hydra)
     for key in sorted(map(key_of, typed), key=lambda key: key.count(".")):  # groups come first
+        if key == "trainer":
+            _apply_trainer(config, composed, read_as_composed("trainer/default.yaml", hydra))
         if key in (*GROUPS, "paths", *OVERLAYS) or "/" in key:
             replaced += _apply_group(key, config, composed)
         else:
@@ -29,9 +32,7 @@ def _apply_group(group: str, config: Config, composed: Config) -> list[str]:
     is_same = option is not None and option == config["choices"].get(group)
     if option:
         config["choices"][group] = option
-    if group == "trainer":
-        _apply_trainer(config, composed)
-    elif group in OVERLAYS:
+    if group in OVERLAYS:
         if option and not is_same:
             raise UsageError(
                 f"{group}={option} can't be laid over a stored config. Type the values to change, "
@@ -41,16 +42,16 @@ def _apply_group(group: str, config: Config, composed: Config) -> list[str]:
         earlier, chosen = config.get(group) or {}, composed.get(group) or {}
         config[group] = {name: earlier.get(name) or node for name, node in chosen.items()}
         return [f"{group}.{name}" for name in chosen if not earlier.get(name)]
-    elif not is_same:
+    elif group != "trainer" and not is_same:
         key = group.replace("/", ".")
         assign(config, key, copy.deepcopy(lookup(composed, key)))
         return [key]
     return []
 
 
-def _apply_trainer(config: Config, composed: Config) -> None:
+def _apply_trainer(config: Config, composed: Config, defaults: Config) -> None:
     """A trainer option chooses hardware. Its defaults must not reset the run's limits."""
-    defaults, roles = read_yaml(CONF / "trainer/default.yaml")[1], Roles.built_in()
+    roles = Roles.built_in()
     is_overlaid = any(map(composed["choices"].get, OVERLAYS))  # values may then be an overlay's
     for name, value in composed["trainer"].items():
         is_set_by_option = value != defaults.get(name) and not is_overlaid

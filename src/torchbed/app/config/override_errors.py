@@ -12,12 +12,13 @@ from hydra.types import RunMode
 from omegaconf import OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
+from torchbed import extras
 from torchbed.app.config.habits import advice_for_error, advice_for_key
 from torchbed.app.config.overrides import key_of
-from torchbed.utils.errors import UsageError, missing_extra, suggest, suggest_key
+from torchbed.utils.errors import UsageError, missing_packages, suggest, suggest_key
 from torchbed.utils.nested import flatten, is_below
 
-_LAUNCHER_EXTRAS = ("joblib", "submitit")
+_LAUNCHERS = ("joblib", "submitit")
 _LIST_OVER_DICT = (
     "A list can't replace a dict, nor a dict a list. Take the earlier one away, as "
     "data/transform=none does, or in a file's defaults `override /data/transform: none`."
@@ -35,6 +36,7 @@ def explaining(loader: ConfigLoader, config_name: str, typed: Sequence[str]) -> 
         raise UsageError(f"{error.override} can't be read. {advice}") from error
     except (HydraException, OmegaConfBaseException) as error:
         if override := _with_unknown_key(error, loader, config_name, typed):
+            extras.refuse_deleted(override)  # Its whole group may be gone.
             key = key_of(override)
             advice = advice_for_key(key) or suggest_key(
                 key, _known_keys(loader, config_name, typed)
@@ -69,9 +71,10 @@ def refuse_sweeps(typed: Sequence[str]) -> None:
 
 def _missing_option(error: MissingConfigException, loader: ConfigLoader) -> UsageError:
     group, _, option = (error.missing_cfg_file or "").rpartition("/")
-    for extra in _LAUNCHER_EXTRAS:
-        if extra in option:
-            return missing_extra(extra)
+    extras.refuse_deleted(f"{group}={option}")
+    for launcher in _LAUNCHERS:
+        if launcher in option:
+            return missing_packages(launcher)
     if not group:
         return UsageError(str(error).partition("\n")[0])
     advice = suggest(option, error.options or loader.get_group_options(group))
@@ -118,4 +121,4 @@ def _known_keys(loader: ConfigLoader, config_name: str, typed: Sequence[str]) ->
     except HydraException:
         return groups
     plain: Any = OmegaConf.to_container(config)
-    return [*groups, *flatten(plain)]
+    return [*(group for group in groups if group in config.hydra.runtime.choices), *flatten(plain)]

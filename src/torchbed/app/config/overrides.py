@@ -51,19 +51,21 @@ def prepare(typed: Sequence[str], loader: ConfigLoader) -> list[str]:
         is_open = is_value and (is_stored or key.startswith(own_nodes))
         if is_value and override.startswith("~"):
             override = f"++{key}=null" if is_stored else override
-        elif "=" in override and (is_open or key.startswith("hydra.sweeper.pruner.")):
+        elif "=" in override and (is_open or _is_sweeper_argument(override)):
             override = "++" + override.lstrip("+")
         prepared.append(override)
     return prepared
 
 
-def for_printing(argv: list[str], typed: list[str]) -> list[str]:
-    """The arguments for `--cfg` and its like, which should accept what a run accepts."""
-    if "-sc" in argv or "--shell-completion" in argv:
-        return argv
+def _is_sweeper_argument(override: str) -> bool:
+    """An argument of one of the sweeper's own objects, whose class judges it."""
+    return re.match(r"\+*hydra\.sweeper\.(?!params\.)\w+\.", override) is not None
+
+
+def for_printing(typed: list[str]) -> list[str]:
+    """The overrides for `--cfg` and its like, which should accept what a run accepts."""
     nodes = _nodes_with_typed_target(typed)
-    forced = {each: "++" + each.lstrip("+") for each in typed if each.lstrip("+").startswith(nodes)}
-    return [forced.get(argument, argument) for argument in argv]
+    return ["++" + x.lstrip("+") if x.lstrip("+").startswith(nodes) else x for x in typed]
 
 
 def _refuse_misspelling(override: str, loader: ConfigLoader) -> None:

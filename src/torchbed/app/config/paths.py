@@ -8,7 +8,7 @@ from torchbed.app.config.conventions import is_download_folder
 from torchbed.app.config.graph import graph_nodes
 from torchbed.app.config.roles import Roles
 from torchbed.app.config.values import Config, absolute
-from torchbed.app.config.yaml_source import CONF, read_yaml
+from torchbed.app.config.yaml_source import options_of, read_yaml
 from torchbed.utils.errors import UsageError, nearest
 from torchbed.utils.nested import is_below, join_key
 from torchbed.utils.roles import Role
@@ -74,11 +74,10 @@ def check_data_root(data: Config, option: str | None) -> None:
 
     A data option that leaves its `root` null expects the user to name a folder that exists.
     """
-    for path in CONF.glob("data/*.yaml"):
-        if path.stem == option and isinstance(data.get("root"), str):
-            written = read_yaml(path)[1]
-            if written.get("_target_") == data.get("_target_") and written.get("root", "") is None:
-                require("data.root", data["root"])
+    if isinstance(data.get("root"), str) and (path := options_of("data").get(str(option))):
+        written = read_yaml(path)[1]
+        if written.get("_target_") == data.get("_target_") and written.get("root", "") is None:
+            require("data.root", data["root"])
 
 
 def require(key: str, path: str) -> None:

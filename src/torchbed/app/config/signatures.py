@@ -8,6 +8,7 @@ from inspect import Parameter
 from types import SimpleNamespace
 from typing import Any, get_type_hints
 
+from torchbed import extras, migrate
 from torchbed.app.hydra_compat import get_object
 from torchbed.utils.errors import UsageError, nearest, warn_once
 from torchbed.utils.hints import ForBaseClass
@@ -27,6 +28,8 @@ def locate(key: str, path: Any) -> Any:
         found = None
     except ImportError as error:
         cause, parts = error.__cause__, str(path).split(".")
+        if isinstance(cause, ModuleNotFoundError):
+            _refuse_moved_or_deleted(key, str(path), str(cause.name))
         if isinstance(cause, ModuleNotFoundError) and is_below(str(path), [str(cause.name)]):
             raise _not_found(key, parts, str(cause.name).count(".")) from None
         if isinstance(cause, AttributeError) and cause.name in parts[1:]:
@@ -37,6 +40,17 @@ def locate(key: str, path: Any) -> Any:
     if not callable(found):
         raise UsageError(f"{key}={show(path)} is no class or function.")
     return found
+
+
+def _refuse_moved_or_deleted(key: str, path: str, missing: str) -> None:
+    """`missing` is the module that wasn't found: the target's own, or one that it imports."""
+    is_own = is_below(path, [missing])
+    present = migrate.target(path if is_own else missing)
+    extras.refuse_deleted(present)
+    if is_own and present != path:
+        raise UsageError(f"{key}={path} has moved. Write {present} in its place.")
+    if not is_own and present != missing:
+        raise UsageError(f"{key}={path} imports {missing}, which has moved. Import {present}.")
 
 
 def _not_found(key: str, parts: list[str], wrong: int) -> UsageError:

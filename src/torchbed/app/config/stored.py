@@ -3,9 +3,10 @@
 import copy
 import os
 import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
+
+from omegaconf import DictConfig
 
 from torchbed import migrate
 from torchbed.app.config.form import check_form
@@ -17,7 +18,7 @@ from torchbed.app.config.overlay import apply_typed
 from torchbed.app.config.overrides import key_of
 from torchbed.app.config.paths import make_absolute, rebase, require
 from torchbed.app.config.trust import check_trust
-from torchbed.app.config.values import Config
+from torchbed.app.config.values import Config, typed_overrides
 from torchbed.utils.errors import UsageError
 from torchbed.utils.hints import check_value
 from torchbed.utils.limits import TooLarge
@@ -25,10 +26,7 @@ from torchbed.utils.nested import assign, lookup, nodes
 from torchbed.utils.runs import Run, find_checkpoint, real_path
 from torchbed.utils.text import show
 
-_NEVER_TAKEN = (
-    *("_target_", "paths", "trusted_targets", "ckpt_path"),
-    *("mode", "input", "export_format", "export_shape"),
-)
+_NEVER_TAKEN = ("_target_", "paths", "trusted_targets", "ckpt_path", "mode", "input")
 
 
 class Stored(NamedTuple):
@@ -62,12 +60,13 @@ def read(path: str, prefer: str) -> Stored:
     return Stored(migrate.config(config), checkpoint, evaluating)
 
 
-def adopt(stored: Config, composed: Config, typed: Sequence[str], cwd: str) -> Config:
+def adopt(stored: Config, composed: Config, hydra: DictConfig) -> Config:
     """The stored config with what was typed on top.
 
     `composed` is the default config with the typed values. It also supplies the keys that are
     never taken from a stored config, and those that are newer than it.
     """
+    typed = typed_overrides(hydra)
     for group in ("model", "data", "trainer", "paths"):
         if group in map(key_of, typed) and group not in composed:
             raise UsageError(f"~{group}: a run needs its {group}. Leave it out, to keep the run's.")
@@ -76,13 +75,15 @@ def adopt(stored: Config, composed: Config, typed: Sequence[str], cwd: str) -> C
     if not re.fullmatch(r"\w[\w .-]*", str(config["name"])):  # it becomes part of a path
         config["name"] = composed["name"]
     _find_data(config, lookup(stored, "paths.data_dir"), "paths.data_dir" in map(key_of, typed))
-    own_keys = apply_typed(config, composed, typed)
+    own_keys = apply_typed(config, composed, hydra)
     check_value("trusted_targets", config["trusted_targets"], list[str])
     mask_retyped(config, stored)
     foreign = _stored_part(config, composed, own_keys)
     check_trust(foreign, config["trusted_targets"])
     check_kinds(foreign)
-    make_absolute(config, cwd, only=[*own_keys, *_NEVER_TAKEN])  # a stored name stays a name
+    make_absolute(
+        config, hydra.runtime.cwd, only=[*own_keys, *_NEVER_TAKEN]
+    )  # a stored name stays a name
     drop_outputs(config, own_keys, composed)
     return config
 

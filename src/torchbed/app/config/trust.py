@@ -3,19 +3,23 @@
 import inspect
 import shlex
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
+from torchbed import extras
 from torchbed.app.config.signatures import LIBRARIES, defined_as, locate, parameters_of
 from torchbed.app.config.values import Config
-from torchbed.app.config.yaml_source import CONF, read_yaml
+from torchbed.app.config.yaml_source import read_yaml
 from torchbed.utils.errors import UsageError
 from torchbed.utils.nested import is_below, join_key, nodes
+from torchbed.utils.sources import CHECKOUT, CONF, OWN_CONF, find_config
 from torchbed.utils.text import printable, show
 
 # The default prefixes also hold helpers that write, download or unpickle files.
 _CORE = ("torchbed.app", "torchbed.utils", "torchbed.engine", "torchbed.migrate")
 _SAFE_IN_CORE = ("torchbed.engine.trainer.Trainer", "torchbed.engine.contracts.data.Data")
 _UNSAFE_IN_LIBRARIES = ("torch.utils.data.datapipes", "torch.utils.data.graph", "torch.nn.parallel")
+_LOCAL = "local/default.yaml"
 
 
 def check_trust(stored: Config, trusted: Sequence[str]) -> None:
@@ -37,11 +41,14 @@ def check_trust(stored: Config, trusted: Sequence[str]) -> None:
     if refused := list(dict.fromkeys(refused)):
         is_covered = any(is_below(name, trusted) for name in refused)
         reason = "admits only by the whole name" if is_covered else "doesn't cover"
+        listed = [*trusted, *refused]
+        once = f"add those names to trusted_targets in {_trust_file()}"
+        if not CHECKOUT and _trust_file().parent == CONF:  # It lies in the installed package.
+            once = f"write `trusted_targets: {show(listed)}` into {OWN_CONF / _LOCAL}"
         raise UsageError(
             f"The stored config calls {printable(', '.join(refused))}, which trusted_targets "
-            f"{reason}. To trust your own code or library once and for all, add those names "
-            f"to trusted_targets in {CONF / 'train.yaml'}. To trust just this run, add:\n"
-            f"  {printable(_override([*trusted, *refused]))}"
+            f"{reason}. To trust your own code or library once and for all, {printable(once)}. "
+            f"To trust just this run, add:\n  {printable(_override(listed))}"
         )
 
 
@@ -50,8 +57,15 @@ def trust_override(config: Config) -> str:
     trusted = config["trusted_targets"]
     names = [str(node["_target_"]) for _, node in nodes(config) if "_target_" in node]
     own = [name for name in dict.fromkeys(names) if _needs_listing(name, trusted)]
-    default = read_yaml(CONF / "train.yaml")[1]["trusted_targets"]
+    default = read_yaml(_trust_file())[1].get("trusted_targets")
     return _override([*trusted, *own]) if own or list(trusted) != default else ""
+
+
+def _trust_file() -> Path:
+    """The file that sets `trusted_targets` for every command of this project."""
+    local = find_config(_LOCAL)
+    is_there = local.exists() and "trusted_targets" in read_yaml(local)[1]
+    return local if is_there else find_config("train.yaml")
 
 
 def remote_code_overrides(config: Config) -> list[str]:
@@ -70,7 +84,7 @@ def _needs_listing(name: str, trusted: Sequence[str]) -> bool:
     # since the full check imports the target, and the process that starts the ranks must not.
     if is_below(name, LIBRARIES) and name.rpartition(".")[2].islower():
         return not _is_trusted("", {"_target_": name}, trusted)
-    return not is_below(name, trusted)
+    return not is_below(name, trusted) or (_is_helper_of_extra(name) and name not in trusted)
 
 
 def _override(trusted: Sequence[str]) -> str:
@@ -81,6 +95,9 @@ def _is_trusted(key: str, node: Config, trusted: Sequence[str]) -> bool:
     written = node["_target_"]
     if not isinstance(written, str) or not is_below(written, trusted):
         return False  # before anything is imported
+    if _is_helper_of_extra(written) and written not in trusted:
+        extras.refuse_deleted(written)
+        return False
     target = locate(f"{key}._target_", written)
     name = defined_as(target)
     if written in trusted or name in trusted:
@@ -92,7 +109,14 @@ def _is_trusted(key: str, node: Config, trusted: Sequence[str]) -> bool:
         return False
     if is_below(name, _CORE):
         return name in _SAFE_IN_CORE
+    if is_below(name, [extras.__name__]) and not is_below(written, [extras.__name__]):
+        return False  # It was reached through another module's imports.
     return not is_below(name, LIBRARIES) or _is_safe_in_library(name, target)
+
+
+def _is_helper_of_extra(name: str) -> bool:
+    """Extras hold file helpers too, so only what their own options name is trusted."""
+    return is_below(name, [extras.__name__]) and name not in extras.targets()
 
 
 def _is_safe_in_library(name: str, target: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Reads the YAML files as people save them, for Hydra."""
+"""Finds the YAML files for Hydra, and reads them as people save them."""
 
 import copy
 import re
@@ -11,16 +11,17 @@ from typing import Any
 import yaml
 from hydra import version
 from hydra.core.config_loader import ConfigLoader
+from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
 from hydra.plugins.config_source import ConfigResult
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
+from torchbed import extras
 from torchbed.app import hydra_compat
 from torchbed.utils import imports
 from torchbed.utils.errors import UsageError
 from torchbed.utils.limits import read_bounded_yaml
-from torchbed.utils.sources import CHECKOUT, PACKAGE
+from torchbed.utils.sources import CONF, OWN_CONF
 
-CONF = (CHECKOUT or PACKAGE) / "conf"
 OVERLAYS = ("experiment", "debug", "hparams_search", "local")
 
 
@@ -29,12 +30,35 @@ def install() -> None:
     hydra_compat.replace_file_source(FileConfigSource)
 
 
+def search_path(main: Path = CONF, config_dir: Path | None = None) -> ConfigSearchPath:
+    """Of options with one name, the user's wins over the core's, and that over an extra's."""
+    path = hydra_compat.create_config_search_path(str(main))
+    for folder in dict.fromkeys([config_dir, OWN_CONF]):
+        if folder and folder != CONF and folder.is_dir():
+            path.prepend("user", f"file://{folder}", SearchPathQuery(provider="main"))
+    for folder in extras.conf_folders():
+        path.prepend("extra", f"file://{folder}", SearchPathQuery(provider="schema"))
+    return path
+
+
+def options_of(group: str) -> dict[str, Path]:
+    """The group's files by their names, as a command without `--config-dir` finds them."""
+    folders = [*extras.conf_folders(), CONF, OWN_CONF]
+    return {path.stem: path for folder in folders for path in folder.glob(f"{group}/*.yaml")}
+
+
+def read_as_composed(name: str, hydra: DictConfig) -> Any:
+    """The content of the file of this name that the job's config was composed from."""
+    paths = [Path(source.path, name) for source in hydra.runtime.config_sources]
+    return read_yaml(next(filter(Path.is_file, paths), CONF / name))[1]
+
+
 @contextmanager
 def private_loader() -> Iterator[ConfigLoader]:
     """Composes from `conf/`, and leaves alone a Hydra that the caller may be running."""
     with hydra_compat.settings_restored():
         install()
-        yield hydra_compat.ConfigLoaderImpl(hydra_compat.create_config_search_path(str(CONF)))
+        yield hydra_compat.ConfigLoaderImpl(search_path())
 
 
 class FileConfigSource(hydra_compat.FileConfigSource):

@@ -35,7 +35,7 @@ class EvaluationPlan(Plan):
         if "callbacks" in map(key_of, typed) and config["mode"] in ("test", "validate"):
             chosen = config["callbacks"] = _evaluating(config.get("callbacks") or {})
         _refuse_plug_ins(typed, chosen or callbacks, bool(chosen))
-        config = stored.adopt(_for_evaluation(saved, config["name"], callbacks), config, typed, cwd)
+        config = stored.adopt(_for_evaluation(saved, config["name"], callbacks), config, hydra)
         _check_changes(saved, config)
         plan = cls(config, folder.resolve(), checkpoint, saved)
         plan.check(composed)
@@ -48,13 +48,16 @@ class EvaluationPlan(Plan):
 
     def graph(self) -> Config:
         graph = super().graph()
-        exports = graph["mode"] == "export"
-        if exports or graph.get("input"):  # neither needs the run's data
+        needs_data = self.needs_data()
+        if graph.get("input") or not needs_data:
             batch_size = graph["data"].get("batch_size", 64)
             graph["data"] = {"_target_": "torchbed.engine.Data", "batch_size": batch_size}
-        if exports:
+        if not needs_data:
             graph["trainer"]["devices"] = 1
         return graph
+
+    def needs_data(self) -> bool:
+        return locate("_target_", self.config["_target_"]).needs_data
 
 
 def _evaluating(callbacks: Config) -> Config:

@@ -36,7 +36,7 @@ class Plan(ABC):
     hydra_files: dict[str, str] = field(default_factory=dict)
     start_id: str = field(default_factory=lambda: secrets.token_hex(4))
     files_read: dict[str, bytes] = field(default_factory=dict)  # by the process that planned
-    trial_file: Path | None = None  # in a search; see `pruning.py`
+    job_callback: str | None = None  # the import path of a callback that a sweeper adds
 
     slow_imports: ClassVar[tuple[str, ...]] = ()  # beyond those that the config names
 

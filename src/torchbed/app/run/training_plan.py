@@ -21,7 +21,7 @@ from torchbed.app.config.roles import KEEP_THE_RUN, Roles
 from torchbed.app.config.signatures import locate
 from torchbed.app.config.trust import check_trust, remote_code_overrides, trust_override
 from torchbed.app.config.values import GROUPS, Config, absolute, resolve, typed_overrides
-from torchbed.app.config.yaml_source import CONF, read_yaml
+from torchbed.app.config.yaml_source import read_yaml
 from torchbed.app.launch.outcome import Outcome
 from torchbed.app.run.changes import refuse_fixed, warn_of_lost_ties
 from torchbed.app.run.commands import program, short_path
@@ -30,6 +30,7 @@ from torchbed.utils.errors import UsageError
 from torchbed.utils.nested import assign, lookup
 from torchbed.utils.roles import Role
 from torchbed.utils.runs import Run, find_checkpoint, is_newest, run_folder_of
+from torchbed.utils.sources import find_config
 from torchbed.utils.text import printable, show
 
 log = logging.getLogger(__name__)
@@ -54,7 +55,7 @@ class TrainingPlan(Plan):
             return plan
         path = absolute(ckpt_path, cwd)
         plan.earlier, plan.checkpoint, _ = stored.read(path, "last")
-        plan.config = stored.adopt(plan.earlier, plan.config, typed_overrides(hydra), cwd)
+        plan.config = stored.adopt(plan.earlier, plan.config, hydra)
         plan.check(composed)
         check_targets(plan.graph_to_build())  # first, or a misspelt key would count as a fixed one
         source = run_folder_of(plan.checkpoint) if plan.checkpoint else Path(path).resolve()
@@ -143,7 +144,7 @@ class TrainingPlan(Plan):
 
 
 def _default_log_dir() -> str:
-    return read_yaml(CONF / "paths/default.yaml")[1].get("log_dir", "")
+    return read_yaml(find_config("paths/default.yaml"))[1].get("log_dir", "")
 
 
 def _another_experiment(folder: Path, changed: Differences) -> UsageError:

@@ -1,4 +1,4 @@
-"""What a grid and a search share: checking and launching jobs, stopping, and the report."""
+"""What a grid and a search share: checking and launching jobs, stopping, and ending."""
 
 import logging
 import shutil
@@ -18,12 +18,12 @@ from hydra.plugins.sweeper import Sweeper
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 
+from torchbed import extras
 from torchbed.app.config.checks import check_targets
 from torchbed.app.config.overrides import key_of
 from torchbed.app.config.values import is_evaluation
 from torchbed.app.hydra_compat import is_basic_launcher, value_of
 from torchbed.app.launch.outcome import JobFailed, Outcome
-from torchbed.app.report import report
 from torchbed.app.run.commands import short_path
 from torchbed.app.run.job import make_plan
 from torchbed.app.sweep.folders import (
@@ -160,21 +160,22 @@ class Sweep(Sweeper):
                 return
 
     def conclude(self, jobs: Sequence[Run], needs_all: bool = True) -> Outcome:
-        """Writes the report. `needs_all` makes one failed job fail the sweep."""
+        """Runs the extras' last steps. `needs_all` makes one failed job fail the sweep."""
         if share_a_mistake(jobs):  # the first job has reported it, and a table would bury that
             for job in jobs:
                 shutil.rmtree(job.folder, ignore_errors=True)  # or it would clutter every report
             return Outcome("failed", is_mistake=True)
         results = [job.result for job in jobs]
         finished = sum(result.get("status") == "finished" for result in results)
+        place = printable(short_path(self.folder))
+        log.info("\n%d of %d jobs have finished in %s", finished, len(jobs), place)
         if not is_evaluation(self.config) and any(results):
-            report([self.folder], self.folder)
+            extras.after_sweep(self.folder)
         if signals.received:
-            place = printable(short_path(self.folder))
             log.info("Interrupted. To continue, repeat the command with hydra.sweep.dir=%s", place)
             return Outcome("interrupted", signum=signals.received)
         # A job that its folder refused has failed, whatever that folder's result says.
         is_whole = finished == len(jobs) and not (self.folder / CONTROL / "failed").exists()
         if finished == len(jobs) and not is_whole:
-            log.error("Some jobs were refused, see above. The table has their earlier results.")
+            log.error("Some jobs were refused, see above. Their folders keep the earlier results.")
         return Outcome("finished" if is_whole or (finished and not needs_all) else "failed")

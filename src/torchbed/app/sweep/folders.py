@@ -35,11 +35,6 @@ def share_a_mistake(jobs: Sequence[Run]) -> bool:
     return len(errors) == 1 and all(result.get("is_mistake") for result in results)
 
 
-def trial_file(sweep: Path, job_name: str) -> Path:
-    """Through which a search tells a job of its pruner, and of the trials so far."""
-    return sweep / CONTROL / f"{job_name}.trial"
-
-
 def ask_to_stop(sweep: Path, signum: int) -> None:
     write_text(sweep / CONTROL / "stop", str(signum))
 

@@ -20,7 +20,7 @@ from torchbed.app.run.execute import Conclude, count_ranks, execute, execute_on_
 from torchbed.app.run.folder import remove_if_empty
 from torchbed.app.run.job import run_job
 from torchbed.app.run.plan import Plan
-from torchbed.app.sweep.folders import CONTROL, ask_to_stop, asked_to_stop, trial_file
+from torchbed.app.sweep.folders import CONTROL, ask_to_stop, asked_to_stop
 from torchbed.utils import signals
 from torchbed.utils.errors import SystemFault, UsageError
 from torchbed.utils.files import is_first, try_lock, write_json
@@ -46,8 +46,7 @@ def run_in_sweep(composed: DictConfig, meanwhile: Callable[[], None] | None = No
         return signals.received or asked_to_stop(sweep) or (signal.SIGTERM if is_orphan else 0)
 
     def execute_apart(plan: Plan, conclude: Conclude) -> Outcome:
-        if (handed := trial_file(sweep, folder.name)).exists():
-            plan.trial_file = handed
+        plan.job_callback = hydra.sweeper.get("job_callback")
         if cluster.world_size() > 1:
             return execute(plan, conclude)
         with ExitStack() as stack:

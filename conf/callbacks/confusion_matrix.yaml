@@ -1,2 +1,0 @@
-confusion_matrix:
-  _target_: torchbed.callbacks.confusion_matrix.ConfusionMatrix

@@ -1,5 +1,0 @@
-wandb:
-  _target_: torchbed.loggers.wandb.WandbLogger
-  project: torchbed # made if it is missing
-  entity: null # null: your default
-  offline: false # keeps the run on disk, for `wandb sync`

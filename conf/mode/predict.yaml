@@ -1,0 +1,3 @@
+# @package _global_
+# Writes predictions.csv.
+mode: predict

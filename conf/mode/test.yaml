@@ -1,0 +1,3 @@
+# @package _global_
+# Scores the test split.
+mode: test

@@ -1,0 +1,3 @@
+# @package _global_
+# Scores the validation split.
+mode: validate

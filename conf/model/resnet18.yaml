@@ -1,5 +1,0 @@
-defaults:
-  - classifier
-
-net:
-  _target_: torchbed.nets.resnet.resnet18

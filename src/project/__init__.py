@@ -1,0 +1,1 @@
+"""Your code. `python train.py experiment=example` trains the example that is here."""

@@ -1,0 +1,1 @@
+"""A character-level LSTM, trained with truncated backpropagation through time."""

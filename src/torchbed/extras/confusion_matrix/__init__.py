@@ -1,0 +1,1 @@
+"""The test's confusion matrix, as a picture and a table."""

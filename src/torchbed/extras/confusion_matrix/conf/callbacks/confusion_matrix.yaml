@@ -1,0 +1,2 @@
+confusion_matrix:
+  _target_: torchbed.extras.confusion_matrix.callback.ConfusionMatrix

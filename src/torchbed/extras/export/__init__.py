@@ -1,0 +1,1 @@
+"""`mode=export`: a trained task as a program that runs without torchbed."""

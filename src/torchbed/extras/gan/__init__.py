@@ -1,0 +1,1 @@
+"""A small GAN, as an example of two objectives."""

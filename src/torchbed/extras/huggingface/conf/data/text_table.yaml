@@ -1,0 +1,16 @@
+_target_: torchbed.extras.huggingface.text_table.TextTable
+path: ??? # a .csv, .tsv, .jsonl or .parquet file
+val_path: null # null holds out val_fraction of the rows
+test_path: null # null holds out test_fraction of the rows
+text_column: text # the text, or the prompt
+pair_column: null # a second text, for a classifier of pairs
+label_column: auto # the class; null: none; auto: the column called label, if there is one
+response_column: null # for a language model: what follows the prompt, and alone counts
+val_fraction: 0.1 # 0: no validation
+test_fraction: 0.0 # 0: no test
+split_seed: 0 # chooses the held-out rows, whatever the run's seed
+encoding: null # null: UTF-8, or what a byte-order mark says
+skip_rows: 0 # lines above the header of a CSV file
+quoted: true # false takes quotes in a CSV file as plain text, as GLUE's files need
+batch_size: 16 # of all processes together
+drop_last: false # true leaves out a last training batch that is short

@@ -1,0 +1,1 @@
+"""The style that other extras share for their figures."""

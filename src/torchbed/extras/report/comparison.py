@@ -1,0 +1,124 @@
+"""Each configuration against the best one, or against a baseline."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torchbed.extras.report.paired import Difference, difference
+from torchbed.extras.report.selection import matching
+from torchbed.extras.report.table import Row, Table
+from torchbed.utils.errors import UsageError, suggest
+from torchbed.utils.text import format_csv, printable, show
+
+
+class Comparison:
+    def __init__(
+        self, table: Table, baseline: Sequence[str] = (), metric: str | None = None
+    ) -> None:
+        self.table, self.rows = table, [row for row in table.rows if row.finished]
+        if len(self.rows) < 2 or not (metric or table.metric):
+            raise UsageError("A comparison needs finished, scored runs of two configurations.")
+        names = {name for row in self.rows for run in row.finished for name in run.metrics}
+        if metric and metric not in names:
+            raise UsageError(printable(f"No run has {metric}. {suggest(metric, sorted(names))}"))
+        on_test = str(table.metric).replace("val/", "test/", 1)
+        usual = [name for name in dict.fromkeys([str(table.metric), on_test]) if name in names]
+        self.metrics = [metric] if metric else usual
+        self.is_named = bool(baseline)
+        self.baseline = self._find(baseline) if baseline else self.rows[0]
+
+    def _find(self, conditions: Sequence[str]) -> Row:
+        runs = matching([run for row in self.rows for run in row.finished], conditions)
+        rows = [row for row in self.rows if any(run in runs for run in row.finished)]
+        if len(rows) != 1:
+            found = f"{len(rows)} configurations" if rows else "no finished configuration"
+            advice = f"Name one by {', '.join(self.table.columns[:8])}, with a --baseline for each."
+            raise UsageError(printable(f"--baseline {' '.join(conditions)} fits {found}. {advice}"))
+        return rows[0]
+
+    def of(self, row: Row) -> list[Difference | None]:
+        return [between(row, self.baseline, metric) for metric in self.metrics]
+
+    def results(self) -> list[list[str]]:
+        """The header and the rows, without the settings."""
+        header = [title for name in self.metrics for title in (name, "95% interval")]
+        body = []
+        for row in self.rows:
+            if row is self.baseline:
+                body.append([*["baseline", ""] * len(self.metrics), ""])
+                continue
+            found = self.of(row)
+            pairs = "" if found[0] is None else str(found[0].pairs or "unpaired")
+            body.append([*(cell for each in found for cell in _cells(each)), pairs])
+        return [[*header, "pairs"], *body]
+
+    def notes(self) -> list[str]:
+        against = "the baseline" if self.is_named else f"the best by {self.table.metric}"
+        paired_by = " and ".join(key.rpartition(".")[2] for key in self.table.pooled_over)
+        lines = [f"Each row minus {against}, paired by {paired_by}. * marks an interval without 0."]
+        if self.baseline.folds:
+            lines.append("Over folds, the intervals have Nadeau and Bengio's correction.")
+        found = [each for row in self.rows if row is not self.baseline for each in self.of(row)]
+        if any(each is None or each.margin is None for each in found):
+            lines.append(
+                "A difference needs finite scores on the same splits, and an interval two seeds or "
+                "folds."
+            )
+        if len(self.rows) > 2 or not self.is_named:
+            lines.append("Each interval holds for one comparison that was chosen beforehand.")
+        return lines
+
+    def as_csv(self) -> str:
+        parts = ("difference", "low", "high", "pairs")
+        scores = [f"{name}_{part}" for name in self.metrics for part in parts]
+        rows: list[list[Any]] = [[*self.table.columns, *scores, "is_baseline"]]
+        for row in self.rows:
+            is_baseline = row is self.baseline
+            numbers = [x for each in self.of(row) for x in _numbers(None if is_baseline else each)]
+            rows.append([*map(show, self.table.values(row)), *numbers, show(is_baseline)])
+        return format_csv(rows)
+
+
+def between(row: Row, baseline: Row, metric: str) -> Difference | None:
+    scores = [each.by_replicate(metric) for each in (row, baseline)]
+    are_finite = all(math.isfinite(score) for each in scores for score in each.values())
+    if not (all(scores) and are_finite) or (row.folds and row.split != baseline.split):
+        return None  # cut another way, a fold of the same number holds other samples
+    return difference(scores[0], scores[1], row.folds)
+
+
+def doubt_about_the_best(table: Table) -> str | None:
+    """For the notes below a table."""
+    ranked = [row for row in table.rows if row.rank]
+    if len(ranked) < 2 or not table.metric:
+        return None
+    if (tied := sum(row.rank == 1 for row in ranked)) > 1:
+        return f"The first {tied} rows tie, so the best can't be told from the runner-up."
+    found = between(ranked[0], ranked[1], table.metric)
+    if found and found.is_clear:
+        return None
+    if found is None:
+        reason = "they were not scored on the same splits"
+    elif found.margin is None:
+        reason = "that takes two or more seeds of each"
+    else:
+        mean, interval = _cells(found)
+        reason = f"the difference is {mean}, with a 95% interval from {interval}"
+    return f"The best can't be told from the runner-up: {reason}."
+
+
+def _numbers(found: Difference | None) -> list[float | None]:
+    if found is None:
+        return [None] * 4
+    mean, margin, pairs = found
+    return [mean, *([None, None] if margin is None else [mean - margin, mean + margin]), pairs]
+
+
+def _cells(found: Difference | None) -> list[str]:
+    if found is None:
+        return ["-", "-"]
+    mean, margin, _ = found
+    size = abs(mean) + (margin or 0)
+    style = "+.4f" if not size or 5e-4 <= size < 1e5 else "+.2e"
+    interval = "-" if margin is None else f"{mean - margin:{style}} to {mean + margin:{style}}"
+    return [f"{mean:{style}}" + " *" * found.is_clear, interval]

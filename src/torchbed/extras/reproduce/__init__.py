@@ -1,0 +1,1 @@
+"""Trains a run again from its snapshot, and compares the two."""

@@ -1,0 +1,1 @@
+"""A text file as sequences of characters."""

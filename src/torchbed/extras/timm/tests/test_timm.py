@@ -1,0 +1,76 @@
+"""The recipe for timm's pretrained networks."""
+
+from functools import partial
+
+import numpy as np
+import parts
+import pytest
+import timm
+import torch
+from harness import checkpoint_of, result_of
+from PIL import Image
+
+from torchbed.data.digits import Digits
+from torchbed.engine import UsageError
+from torchbed.extras.timm.net import TimmNet
+from torchbed.tasks.classifier import Classifier
+
+OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HOME": "nowhere"}
+
+
+def photos(root):
+    generator = np.random.default_rng(0)
+    for index in range(24):
+        (folder := root / "photos" / "abc"[index % 3]).mkdir(parents=True, exist_ok=True)
+        pixels = generator.integers(0, 256, (40, 36, 3), np.uint8)
+        Image.fromarray(pixels).save(folder / f"{index}.png")
+    return "experiment=finetune", "data.root=photos", "data.image_size=32", "trainer.max_epochs=1"
+
+
+def test_grey_images_get_the_average_of_the_weights_normalisation():
+    task = Classifier(partial(TimmNet, name="timm/test_resnet.r160_in1k", pretrained=False))
+    parts.trainer(max_steps=1).fit(task, Digits(mean=None, std=[0.3]), test=False)
+    assert (task.spec["mean"], task.spec["std"]) == ([0.5], [0.3])
+    assert task.eval()(torch.zeros(2, 1, 8, 8)).shape == (2, 10)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"name": "resnet81"}, "Nearest: .*resnet"),
+        ({"name": "resnet18.a1"}, "Nearest: .*resnet18.a1_in1k"),
+        ({"name": "hf-hub:someone/net"}, "weights_path=FILE"),
+        ({"checkpoint_path": "a.pt"}, "set weights_path"),
+    ],
+)
+def test_names_that_cannot_be_built_offline_are_refused(options, words):
+    with pytest.raises(UsageError, match=words):
+        TimmNet((3, 32, 32), 3, pretrained=False, **options)
+
+
+def test_a_list_over_the_recipes_transform_is_refused_with_its_fix(shell):
+    typed = "data.transform=[{_target_:torchvision.transforms.v2.RandAugment}]"
+    shell.train("experiment=finetune", typed).is_refused("data/transform=none")
+
+
+@pytest.mark.slow
+def test_the_normalisation_is_the_weights_unless_it_is_typed(shell):
+    options = (*photos(shell.folder), "model.net.name=test_vit")
+    shell.train(*options, **OFFLINE).exits(1)
+    typed = ("model.net.pretrained=false", "data.std=[0.229,0.224,0.225]", "hydra.run.dir=run")
+    shell.train(*options, *typed, **OFFLINE).succeeds()
+    spec = checkpoint_of(shell.folder / "run")["spec"]
+    assert (spec["mean"], spec["std"]) == ([0.5] * 3, [0.229, 0.224, 0.225])
+
+
+@pytest.mark.slow
+def test_fine_tuning_starts_from_the_real_weights_and_evaluates_offline(shell):
+    shell.train(*photos(shell.folder), "model.optimizer.lr=0", "hydra.run.dir=run").succeeds()
+    weights = checkpoint_of(shell.folder / "run")["state_dict"]
+    for name, value in timm.create_model("resnet18.a1_in1k", pretrained=True).named_parameters():
+        assert name.startswith("fc.") or torch.equal(weights[f"net.backbone.{name}"], value)
+    assert weights["net.head.weight"].shape == (3, 512)
+    shell.eval("ckpt_path=run", "hydra.run.dir=out", **OFFLINE).succeeds()
+    trained, again = (result_of(shell.folder / name)["metrics"] for name in ("run", "out"))
+    assert again["test/loss"] == trained["test/loss"]
+    assert (shell.folder / "out/confusion_matrix.png").exists()

@@ -1,0 +1,5 @@
+defaults:
+  - classifier
+
+net:
+  _target_: torchbed.extras.torchvision.resnet.resnet18

@@ -1,0 +1,158 @@
+"""Grids."""
+
+import os
+import re
+import signal
+import time
+
+import pytest
+from harness import (
+    ROOT,
+    assert_same_run,
+    checkpoint_of,
+    contents_of,
+    need_extra,
+    result_of,
+    summary_of,
+    wait_until,
+)
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hypothesis import given
+from hypothesis import strategies as st
+
+from torchbed.app.config.overrides import quote
+from torchbed.app.sweep.folders import folder_name
+
+SWEEP = ("-m", "trainer.max_epochs=2", "hydra.sweep.dir=sweep")
+TRIPPED = "model._target_=parts.Tripwire"
+
+
+def jobs(shell, pattern="*"):
+    return sorted(path.parent for path in shell.folder.glob(f"sweep/{pattern}/result.json"))
+
+
+def statuses(shell):
+    return [result_of(job)["status"] for job in jobs(shell)]
+
+
+@pytest.mark.slow
+def test_three_seeds_under_ddp(shell):
+    shell.python(
+        ROOT / "train.py", "-m", "trainer=ddp_sim", "seed=0,1,2", "trainer.max_epochs=2"
+    ).succeeds()
+    (sweep,) = shell.folder.glob("logs/train/*")
+    runs = sorted(path.parent for path in sweep.glob("*/config.yaml"))
+    assert [result_of(run)["seed"] for run in runs] == [0, 1, 2]
+    assert all(len(checkpoint_of(run, "best")["ranks"]) == 2 for run in runs)
+    assert summary_of(sweep)[0]["n"] == "3" and (sweep / "curves.png").exists()
+    assert not shell.commands[-1].processes()
+
+
+def test_a_job_equals_the_run_alone_and_a_wider_grid_adds_jobs(shell):
+    shell.train(*SWEEP, "model=cnn,mlp", "seed=1").succeeds()
+    shell.train("model=mlp", "seed=1", "trainer.max_epochs=2", "hydra.run.dir=alone").succeeds()
+    assert_same_run(shell.folder / "alone", jobs(shell, "*model-mlp*")[0])
+    before = [contents_of(job) for job in jobs(shell)]
+    output = shell.train(*SWEEP, "seed=0,1", "model=mlp,cnn").succeeds()
+    assert output.count("finished already") == 2
+    assert [contents_of(job) for job in jobs(shell, "seed-1*")] == before
+    rows = summary_of(shell.folder / "sweep")
+    assert {(row["model"], row["n"]) for row in rows} == {("mlp", "2"), ("cnn", "2")}
+    assert list(rows[0])[:3] == ["model", "model.net.dropout", "val/acc_mean"]
+
+
+def test_a_script_with_its_own_task_function_can_sweep(shell):
+    (shell.folder / "mine.py").write_text(
+        f"import hydra\n@hydra.main({str(ROOT / 'conf')!r}, 'train', version_base='1.3')\n"
+        "def main(config): print('seed', config.seed)\nmain()"
+    )
+    assert "seed 3\nseed 4" in shell.python("mine.py", "-m", "seed=3,4").succeeds()
+
+
+@pytest.mark.slow
+def test_failed_jobs_are_recorded_and_retried(shell):
+    grid = (
+        *SWEEP,
+        TRIPPED,
+        "seed=0",
+        "model/optimizer=sgd",
+        "model.optimizer.lr=0.1,0.01,1e12,fast",
+    )
+    output = shell.train(*grid, TRIP="train:25:0:kill").exits(1)
+    assert statuses(shell).count("finished") == 1
+    need_extra("report")
+    summary = (shell.folder / "sweep/summary.md").read_text()
+    for reason in ("killed by SIGKILL", "at step", "lr=fast"):
+        assert reason in summary and reason in output
+    assert "Continuing at step 20" in shell.train(*grid).exits(1)
+    assert statuses(shell).count("finished") == 2
+
+
+@pytest.mark.parametrize("mistake", ["+sede=3", "data.batch_size=0", "optimized_metric=val/accc"])
+@pytest.mark.slow
+def test_a_shared_mistake_is_reported_once(shell, mistake):
+    command = shell.train(*SWEEP, "seed=0,1,2", mistake)
+    command.is_refused()
+    assert command.output.count("Error") == 1 and not jobs(shell)
+
+
+@pytest.mark.parametrize(
+    ("signum", "launcher"),
+    [(signal.SIGINT, "basic"), (signal.SIGINT, "parallel"), (signal.SIGTERM, "parallel")],
+)
+@pytest.mark.slow
+def test_a_signal_stops_the_sweep_and_the_same_command_completes_it(shell, signum, launcher):
+    grid = (*SWEEP, TRIPPED, "seed=0,1,2,3,4", f"hydra/launcher={launcher}")
+    command = shell.python(ROOT / "train.py", *grid, TRIP="train:25:0:wait")
+    command.await_file(shell.folder / "tripped")
+    os.kill(-command.pid if signum == signal.SIGINT else command.pid, signum)
+    time.sleep(1)
+    (shell.folder / "go").touch()
+    assert "Traceback" not in command.exits(128 + signum)
+    assert "interrupted" in statuses(shell) and len(jobs(shell)) < 5
+    wait_until(lambda: not command.processes(), 30)
+    stopped = next(job for job in jobs(shell) if result_of(job)["status"] == "interrupted")
+    seed = result_of(stopped)["seed"]
+    shell.python(ROOT / "train.py", *grid).succeeds()
+    assert statuses(shell) == ["finished"] * 5
+    shell.train(f"seed={seed}", "trainer.max_epochs=2", "hydra.run.dir=alone").succeeds()
+    assert_same_run(shell.folder / "alone", stopped)
+
+
+@pytest.mark.slow
+def test_nothing_leaks_over_twenty_jobs(shell):
+    shell.train(*SWEEP, "seed=range(20)", "callbacks.memory._target_=parts.Memory").succeeds()
+    memory = list(map(int, (shell.folder / "memory").read_text().split()))
+    assert len(memory) == 20 and memory[19] < 1.1 * memory[1]
+    shell.train("seed=19", "trainer.max_epochs=2", "hydra.run.dir=alone").succeeds()
+    assert (
+        result_of(shell.folder / "alone")["metrics"]["train/loss"]
+        == (result_of(jobs(shell, "seed-19*")[0])["metrics"]["train/loss"])
+    )
+
+
+@pytest.mark.slow
+def test_parallel_jobs_get_a_gpu_each(shell):
+    options = ("seed=0,1", "hydra/launcher=parallel", "callbacks.note._target_=parts.Environment")
+    shell.python(ROOT / "train.py", *SWEEP, *options, CUDA_VISIBLE_DEVICES="13,15").succeeds()
+    assert sorted(path.name for path in shell.folder.glob("gpu-*")) == ["gpu-13", "gpu-15"]
+
+
+@pytest.mark.slow
+def test_parallel_jobs_start_ranks(shell):
+    options = ("seed=0,1", "hydra/launcher=parallel", "trainer=ddp_sim")
+    shell.python(ROOT / "train.py", *SWEEP, *options).succeeds()
+    assert [len(checkpoint_of(job)["ranks"]) for job in jobs(shell)] == [2, 2]
+
+
+@given(st.lists(st.text(), max_size=8, unique=True))
+def test_a_folder_name_is_safe_bounded_and_free_of_order(values):
+    overrides = [f"model.net.key{index}={value}" for index, value in enumerate(values)]
+    name = folder_name(overrides)
+    assert re.fullmatch(r"\w[\w.-]{0,110}", name, re.ASCII)
+    assert name == folder_name(overrides[::-1]) != folder_name([*overrides, "seed=1"])
+
+
+@given(st.text(st.sampled_from("ab /\\'\"=,é1.-[("), min_size=1))
+def test_a_quoted_path_survives_hydras_grammar(path):
+    assert OverridesParser.create().parse_override(f"key={quote(path)}").value() == path

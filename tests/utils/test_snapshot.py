@@ -1,0 +1,175 @@
+"""A run's record of its code, its packages and its data."""
+
+import json
+import subprocess
+import sys
+from importlib import metadata
+from importlib.util import module_from_spec, spec_from_file_location
+
+import numpy as np
+import pytest
+import torch
+from harness import copy_project, result_of
+from hypothesis import given
+from hypothesis import strategies as st
+from packaging.requirements import Requirement
+from torch.utils.data import DataLoader, Subset, TensorDataset
+
+from torchbed import Run
+from torchbed.data.fingerprint import fingerprint
+from torchbed.engine import Data
+from torchbed.utils import packages, sources
+from torchbed.utils.leaks import seems_secret
+
+HEX = "3f9a0c41d27be865" * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "is_secret"),
+    [
+        ("metric_key", "val/top5_accuracy", False),
+        ("weights_key", "resnet50_imagenet1k_v2", False),
+        ("start_token", "reserved_special_0", False),
+        ("api_key", "my-own-key-of-2026", True),
+        ("password", "correct_horse_battery9", True),
+        ("WANDB_KEY", HEX, True),
+        ("token", f"ghp_{HEX}", True),
+        ("key", "123e4567-e89b-42d3-a456-426614174000", True),
+    ],
+)
+def test_a_name_is_no_secret(name, value, is_secret):
+    for text in (f'{name} = "{value}"', f"{name}: {value}"):
+        assert seems_secret("settings.py", text.encode()) == is_secret
+
+
+@pytest.mark.parametrize("has_git", [False, True])
+def test_the_snapshot_takes_the_code_and_lists_the_rest(tmp_path, monkeypatch, has_git):
+    files = {
+        ".gitignore": "ignored.py\nforced.txt\n",
+        "ignored.py": "",
+        "forced.txt": "",
+        "secrets.yaml": "",
+        "table.csv": "",
+        "notes/a.md": "",
+        "mine.py": "x" * 100,
+        "src/pkg/words.txt": "x" * 100,
+        "src/pkg/large.bin": "x" * 900,
+        "run/result.json": "",
+        "run/code/old.py": "",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    (tmp_path / "link.py").symlink_to(tmp_path / "mine.py")
+    if has_git:
+        subprocess.run(["git", "init", "-q", tmp_path], check=True)
+    for name in ("ROOT", "CHECKOUT", "PROJECT"):
+        monkeypatch.setattr(sources, name, tmp_path)
+    monkeypatch.setattr("torchbed.utils.imports.own_modules", dict)
+    snapshot = sources.take_snapshot([], include=["*.txt"], max_bytes=1000)
+    assert set(snapshot.files) == {"mine.py", "forced.txt", "src/pkg/words.txt"}
+    assert snapshot.missed == ["src/pkg/large.bin"]
+    assert snapshot.left_out == {
+        ".gitignore": "not source" if has_git else "ignored",
+        "ignored.py": "ignored",
+        "link.py": "link",
+        "notes/": "not source",
+        "run/": "not source",
+        "secrets.yaml": "secret",
+        "src/pkg/large.bin": "size",
+        "table.csv": "not source",
+    }
+
+
+@pytest.mark.parametrize("name", ["generated", "a.generated", "library" + ".inner" * 20])
+def test_a_module_that_no_import_would_find_stays_out(tmp_path, monkeypatch, name):
+    """PyTorch Geometric's layers load generated code in this way."""
+    (tmp_path / "a").mkdir()
+    (path := tmp_path / "a/tmp123.py").write_text("# generated")
+    monkeypatch.setitem(sys.modules, name, module_from_spec(spec_from_file_location(name, path)))
+    assert b"# generated" not in sources.take_snapshot([]).files.values()
+
+
+EDITOR = """
+from pathlib import Path
+from torchbed.engine import Callback
+
+class Editor(Callback):
+    def on_epoch_end(self, context):
+        for name in ("src/torchbed/nets/mlp.py", "conf/model/mlp.yaml"):
+            Path(name).write_text("edited")
+
+    def on_evaluate(self, context):
+        if context.stage == "test":
+            import late
+"""
+
+
+@pytest.mark.slow
+def test_a_snapshot_is_the_code_that_ran_and_runs_by_itself(shell, tmp_path_factory):
+    copy_project(shell.folder)
+    (shell.folder / "editor.py").write_text(EDITOR)
+    (elsewhere := tmp_path_factory.mktemp("elsewhere") / "late").mkdir()
+    for name in ("__init__.py", "words.txt"):
+        (elsewhere / name).write_text(f"# {name}")
+    net = shell.folder / "src/torchbed/nets/mlp.py"
+    net.write_text(as_run := net.read_text() + "\nprint('the copy of the net')\n")
+    git = "git init -q && git add src && git -c user.name=a -c user.email=a@b commit -qm a"
+    shell.start("sh", "-c", git).succeeds()
+    short = ("trainer.max_epochs=1", "logger=csv")
+    sweep = ("-m", "seed=0,1,2", "callbacks.editor._target_=editor.Editor", "hydra.sweep.dir=logs")
+    output = shell.python("train.py", *short, *sweep, PYTHONPATH=str(elsewhere.parent)).succeeds()
+    assert "different code" not in output and net.read_text() == "edited"
+    (run,) = shell.folder.glob("logs/seed-2*")
+    assert (run / "code/src/torchbed/nets/mlp.py").read_text() == as_run
+    assert "hidden_sizes" in (run / "code/conf/model/mlp.yaml").read_text()
+    assert {path.name for path in run.glob("code/external/late/*")} == {"__init__.py", "words.txt"}
+    (record,) = Run(run).starts
+    assert record["git"]["dirty"] and record["threads"] == 1 and "seed=0,1,2" in record["command"]
+
+    (shell.folder / "editor.py").unlink()
+    again = ("-m", "seed=2", sweep[2], "hydra.sweep.dir=again")  # with a fork server
+    assert "the copy of the net" in shell.python(run / "code/train.py", *short, *again).succeeds()
+    assert result_of(next(shell.folder.glob("again/seed*")))["metrics"] == result_of(run)["metrics"]
+
+
+def test_the_requirements_are_what_is_installed(trained):
+    text = (trained / "requirements.txt").read_text()
+    lines = [line.partition("  #")[0] for line in text.splitlines() if not line.startswith("#")]
+    pinned = {each.name: each for each in map(Requirement, lines)}
+    assert {"torch", "hydra-core", "pyyaml"} <= pinned.keys() and "torchbed" not in pinned
+    assert all(x.url or metadata.version(name) in x.specifier for name, x in pinned.items())
+
+
+def test_packages_from_elsewhere(tmp_path, monkeypatch):
+    git = {"url": "https://me:pw@host/a.git", "vcs_info": {"vcs": "git", "commit_id": "abc"}}
+    folder = {"url": "file:///home/me/b", "dir_info": {"editable": True}}
+    for name, origin in {"from_git-1.0": git, "Local-2.0": folder, "built-3.0+cpu": None}.items():
+        (path := tmp_path / f"{name}.dist-info").mkdir()
+        (path / "INSTALLER").write_text("pip")
+        if origin:
+            (path / "direct_url.json").write_text(json.dumps(origin))
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    built, from_git, local = (text := packages.requirements()).splitlines()
+    assert built.startswith("built==3.0  #") and local.startswith("# local==2.0")
+    assert from_git == "from-git @ git+https://host/a.git@abc"
+    assert packages.versions(text) == {
+        "built": "3.0+cpu",
+        "from-git": from_git[11:],
+        "local": "2.0",
+    }
+
+
+@given(st.sampled_from([torch.bool, torch.long, torch.bfloat16, torch.cfloat]), st.integers(0, 23))
+def test_one_changed_value_changes_the_datas_checksum(dtype, place):
+    def checksum(values):
+        dataset = Subset(
+            TensorDataset(values.view(4, 6).T, torch.zeros(()).expand(6)), np.arange(6)
+        )
+        return fingerprint(Data(DataLoader(dataset)), {})
+
+    values = torch.zeros(24, dtype=dtype)
+    before = checksum(values)
+    assert before == checksum(values.clone())
+    values[place] = 1
+    assert before != checksum(values)
