@@ -126,15 +126,19 @@ def test_a_stopped_run_evaluates_and_continues_in_both_ways(shell, archive):
     expected = unpack(archive, shell.folder)
     shutil.copytree(shell.folder / "run", shell.folder / "copy")
     typed = ["trusted_targets=[torchbed,torch,torchvision,parts]"]
-    typed += [each for each in expected["command"] if each.startswith("model.name=")]  # It moved.
+    has_moved_base = "model.lora_rank=2" in expected["command"]
+    typed += ["model.name=data/model"] if has_moved_base else []
     shell.eval("ckpt_path=run", *typed, "hydra.run.dir=out").succeeds()
     scores = result_of(shell.folder / "out")["metrics"]
     assert scores == pytest.approx(expected["evaluated"], rel=1e-4)
-    for name, command in {"run": expected["command"], "copy": ["ckpt_path=copy", *typed]}.items():
+    commands = {"copy": ["ckpt_path=copy", *typed], "run": expected["command"]}
+    if "model=hf_classifier" in expected["command"]:  # Its model.name must stay where it was.
+        del commands["run"]
+    for name, command in commands.items():
         assert "Continuing at step 5" in shell.train(*command).succeeds()
         run = torchbed.Run(shell.folder / name)
         assert run.result["metrics"] == pytest.approx(expected["continued"], rel=1e-3)
-        assert "changes" not in run.config
+        assert ("changes" in run.config) == (has_moved_base and name == "copy")
 
 
 @pytest.mark.parametrize("old", migrate.MOVED)

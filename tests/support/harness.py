@@ -335,7 +335,7 @@ def put_fashion_mnist(data_dir):
 
 
 def copy_project(folder):
-    ignored = shutil.ignore_patterns("__pycache__", "local")
+    ignored = shutil.ignore_patterns("*-pytest-*.pyc", "local")  # Other bytecode saves time.
     for name in ("src", "conf", "tests", "scripts", "docs", "benchmarks"):
         if (ROOT / name).exists():
             shutil.copytree(ROOT / name, folder / name, ignore=ignored)

@@ -44,7 +44,8 @@ def check(deleted):
         if is_working(name):
             for path in (extras.FOLDER / name).glob("[!_]*.py"):
                 importlib.import_module(f"torchbed.extras.{name}.{path.stem}")
-            for option in options:
+            # An experiment chooses among other extras' options.
+            for option in [each for each in options if each.startswith("experiment=")]:
                 use(option)
     sys.argv = ["train.py", "debug=fdr", "logger=csv"]
     cli.train()

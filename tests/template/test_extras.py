@@ -32,10 +32,13 @@ def test_help_lists_the_extras_options(shell):
 
 # It imports the libraries once, and then checks each copy in a process that it forks.
 CHECK_COPIES = """
-import importlib.util, os, sys, torch._dynamo, torchmetrics, torchvision
+import importlib.util, os, sys, torch._dynamo, torchmetrics, torchvision, pytest, hydra, gc
 for name in ("timm", "peft", "mlflow", "wandb", "optuna", "onnxscript", "matplotlib.pyplot"):
     if importlib.util.find_spec(name.partition(".")[0]):
         importlib.import_module(name)
+if transformers := sys.modules.get("transformers"):
+    transformers.AutoModelForCausalLM, transformers.AutoTokenizer
+gc.freeze()
 for copy in sys.argv[1:]:
     if os.fork() == 0:
         os.chdir(copy)

@@ -44,7 +44,7 @@ class Repository(Shell):
         self.write(name, self.read(name).replace(old, new, 1))
 
     def extras(self):
-        return {path.parent.name for path in self.folder.glob(f"{EXTRAS}/*/*") if path.is_file()}
+        return {path.name for path in self.folder.glob(f"{EXTRAS}/[!_]*") if any(path.glob("*.*"))}
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 """Every use of Hydra's and OmegaConf's internals. Check this file first after an upgrade.
 
-`tests/test_hydra_compat.py` says which one broke.
+`tests/app/test_hydra_compat.py` says which one broke.
 """
 
 import logging

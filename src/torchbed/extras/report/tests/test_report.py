@@ -23,9 +23,8 @@ from torchbed.extras.report.selection import matching
 from torchbed.extras.report.table import Table
 from torchbed.utils.text import format_table
 
-REPORT = (
-    "import sys; sys.modules['torch'] = None; from torchbed.extras.report.cli import main; main()"
-)
+REPORT = "import sys; sys.modules['torch'] = None"
+REPORT += "; from torchbed.extras.report.cli import main; main()"
 
 
 def write_run(folder, lr, seed, val, test=0.5, status="finished", root=None, **settings):
