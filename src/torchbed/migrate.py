@@ -149,7 +149,7 @@ def schedule(state: Stored, fresh: Stored, counts_updates: bool) -> Stored:
     # The class wasn't saved, but each has attributes of its own.
     differing = state["initial_scheduler"].keys() ^ fresh["initial_scheduler"].keys()
     is_other = any(not name.startswith("_") and name != "lr_scheduler" for name in differing)
-    state = {**state, "interval": fresh["interval"], "steps_per_epoch": None}
+    state = {**state, "interval": fresh["interval"], "steps_per_epoch": None, "dtypes": None}
     state["scheduler_class"] = "another" if is_other else fresh["scheduler_class"]
     if is_other:
         return state

@@ -21,7 +21,7 @@ NOT_SOURCE, IGNORED, LINK, SECRET, TOO_LARGE = "not source", "ignored", "link", 
 _SOURCE = re.compile(
     r".*\.(py|ya?ml|toml|cfg|sh|sbatch|c|cc|cpp|cu|h)|Makefile|(constraints|requirements).*\.txt"
 )
-_BESIDE_CODE = re.compile(r"/extras/\w+/(README\.md|tests/)")
+_BESIDE_CODE = re.compile(r"torchbed/extras/\w+/(README\.md|tests/)")
 
 
 class Project(NamedTuple):
@@ -98,10 +98,9 @@ def _wanted(project: Project, skipped: Iterable[str | Path | None]) -> Iterator[
     prefixes = tuple(f"{p.relative_to(root).as_posix()}/" for p in outside if root in p.parents)
     is_run_folder = cache(lambda folder: os.path.exists(root / folder / "result.json"))
     for name in project.names:
-        is_whole = name.startswith(project.whole_folders) and not _BESIDE_CODE.search(name)
-        counts = is_source(name) or is_whole
+        counts = is_source(name) or name.startswith(project.whole_folders)
         is_in_run = any(is_run_folder(name[: slash.start()]) for slash in re.finditer("/", name))
-        if counts and not (name.startswith(prefixes) or is_in_run):
+        if counts and not (name.startswith(prefixes) or is_in_run or _BESIDE_CODE.search(name)):
             yield name
 
 

@@ -12,7 +12,7 @@ from torchbed.utils.errors import UsageError, warn_once
 
 @dataclass
 class Progress:
-    """How far the run has come. Checkpoints keep every field; add new ones last."""
+    """How far the run has come. Checkpoints keep every field."""
 
     epoch: int = -1  # counted from 0
     epoch_done: bool = True

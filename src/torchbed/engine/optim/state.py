@@ -23,7 +23,7 @@ def load_optimizer_state(optimizer: Optimizer, saved: dict[str, Any]) -> None:
             "The optimizer's parameter groups differ from the checkpoint's. Keep their "
             "settings, or start a new run with weights_path=..."
         ) from None
-    _restore_dtypes(optimizer, saved["optimizer"]["state"], saved.get("dtypes"))
+    _restore_dtypes(optimizer, saved["optimizer"]["state"], saved["dtypes"])
     _match_memory_layouts(optimizer)
 
 
