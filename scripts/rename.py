@@ -34,10 +34,8 @@ def rename(root: Path, new: str) -> list[Path]:
     """Returns the files whose text has changed."""
     old = package_of(root)
     package = (root / "src" / old).rename(root / "src" / new)
-    members = {path.stem for path in package.iterdir()}
-    members |= set(
-        re.findall(r"(?:^|def |class |import )(\w+)", _read(package / "__init__.py"), re.M)
-    )
+    defined = re.findall(r"(?m)(?:^|def |class |import )(\w+)", _read(package / "__init__.py"))
+    members = {*defined, *(path.stem for path in package.iterdir())}
     changed = []
     for path in _source_files(root):
         if (renamed := _rename_in(text := _read(path), old, new, members)) != text:
@@ -56,16 +54,15 @@ def rename(root: Path, new: str) -> list[Path]:
 
 def _rename_in(text: str, old: str, new: str, members: set[str]) -> str:
     """Only where the word names the package: it may also be a variable, or stand in a sentence."""
-    members = members | set(
-        re.findall(rf"src/{old}/(\w+)\.py", text)
-    )  # A page's examples add some.
+    members = {*members, *re.findall(rf"src/{old}/(\w+)\.py", text)}  # A page's examples add some.
     places = [
-        rf"(?<=src/){old}\b",
+        rf"(?<=src/){old}(?![\w-])",
         rf"(?<![\w./-]){old}(?=\.({'|'.join(map(re.escape, members))})\b)",
         rf"(?<=from ){old}(?=[\w.]* import )\b",
         rf"(?<=import ){old}\b(?=\.\w| as |\\n|\r?$)",
-        rf"(?<=^  - ){old}(?=\r?$)",  # in the list of trusted_targets
     ]
+    if "trusted_targets:" in text:
+        places.append(rf"(?<=^  - ){old}(?=\r?$)")
     text = re.sub("|".join(places), new, text, flags=re.MULTILINE)
     return re.sub(rf"(trusted_targets[:=] ?\[(?:[^]]*[, ])?){old}(?=[],])", rf"\g<1>{new}", text)
 

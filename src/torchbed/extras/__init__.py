@@ -30,7 +30,8 @@ def conf_folders() -> list[Path]:
 def targets() -> set[str]:
     """The classes and functions that the extras' own options name."""
     texts = [path.read_bytes() for each in conf_folders() for path in each.rglob("*.yaml")]
-    return {name.decode() for text in texts for name in re.findall(rb"_target_: ([\w.]+)", text)}
+    pattern = re.compile(rb"_target_:\W+([\w.]+)")
+    return {name.decode() for text in texts for name in pattern.findall(text)}
 
 
 def after_sweep(folder: Path) -> None:
