@@ -33,8 +33,8 @@ rename:  ## make rename NAME=my_lab
 slim:  ## make slim KEEP="search report"
 	@$(PYTHON) scripts/slim.py $(KEEP)
 
-update:  ## make update UPSTREAM=URL_OR_PATH
-	@$(PYTHON) scripts/update.py "$(UPSTREAM)"
+update:  ## make update UPSTREAM=URL_OR_PATH; RESTORE="gan gpt" brings deleted extras back
+	@$(PYTHON) scripts/update.py "$(UPSTREAM)" $(RESTORE)
 
 -include benchmarks/rules.mk
 

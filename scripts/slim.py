@@ -14,9 +14,12 @@ LINK = re.compile(r"\[([^\[\]]*)\]\(([^)#]+)[^)]*\)")
 
 
 def read_needs(root: Path) -> dict[str, list[str]]:
+    return parse_needs((root / EXTRAS / "index.toml").read_text(encoding="utf-8"))
+
+
+def parse_needs(index: str) -> dict[str, list[str]]:
     """Each of the template's extras, with those that it needs."""
-    index = tomllib.loads((root / EXTRAS / "index.toml").read_text(encoding="utf-8"))
-    return {name: entry.get("needs", []) for name, entry in index.items()}
+    return {name: entry.get("needs", []) for name, entry in tomllib.loads(index).items()}
 
 
 def with_needs(names: Iterable[str], needs: dict[str, list[str]]) -> set[str]:
@@ -93,7 +96,7 @@ def main() -> None:
         shutil.rmtree(ROOT / folder)
     remove_mentions(ROOT)
     if needed := sorted(kept - set(asked)):
-        print(f"Also kept, since those need them: {', '.join(needed)}.")
+        print(f"Also kept {', '.join(needed)}, which the extras in KEEP need.")
     print(f"Deleted {', '.join(deleted) or 'nothing'}. To keep it so: git add -A && git commit")
 
 

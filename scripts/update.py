@@ -16,6 +16,7 @@ import rename
 import slim
 
 ROOT = Path(__file__).resolve().parents[1]
+MESSAGE = "Update from the template"
 # These start as the template's example. With the user's package, they belong to the fork.
 EXAMPLE = {
     *(f"conf/{group}/example.yaml" for group in ("data", "experiment", "model")),
@@ -66,6 +67,15 @@ def find_left_out(base: str, upstream: str) -> Callable[[str], bool]:
     return lambda name: name in names or not folders.isdisjoint(folders_of({name}))
 
 
+def find_restored(names: list[str], upstream: str) -> tuple[str, ...]:
+    """The folders of the named extras and of those that they need, where the fork lacks them."""
+    needs = slim.parse_needs(git("show", f"{upstream}:{slim.EXTRAS}/index.toml"))
+    if unknown := [name for name in names if name not in needs]:
+        sys.exit(f"The template has no extra {unknown[0]}. Choose from: {' '.join(needs)}")
+    lacking = [name for name in slim.with_needs(names, needs) if not slim.has_extra(ROOT, name)]
+    return tuple(f"{slim.EXTRAS}/{name}/" for name in lacking)
+
+
 def changed_tree(tree: str, change: Callable[[Path], None]) -> str:
     """Applies `change` to a copy of the tree's files, and returns the tree that results."""
     with tempfile.TemporaryDirectory() as temporary:
@@ -97,7 +107,7 @@ def slim_like_fork(copy: Path, is_left_out: Callable[[str], bool]) -> None:
 def merge(upstream: str, old_tree: str, new_tree: str) -> None:
     """The first call only records the second parent, and the second call changes the files."""
     options = ("--strategy=ours", "--no-commit", "--no-ff", "--allow-unrelated-histories")
-    git("merge", *options, "-m", "Update from the template", upstream)
+    git("merge", *options, "-m", MESSAGE, upstream)
     try:
         label = {f"GITHEAD_{new_tree}": "template"}
         git("merge-recursive", old_tree, "--", "HEAD", new_tree, check=True, **label)
@@ -105,26 +115,33 @@ def merge(upstream: str, old_tree: str, new_tree: str) -> None:
         if conflicts := git("diff", "--name-only", "--diff-filter=U"):
             sys.exit(
                 f"You and the template have changed the same lines in:\n{conflicts}\n"
-                "Edit these, then: git add -A && git commit. To undo it all: git merge --abort"
+                "Edit these, then: git add -A && git commit. To undo it all: git reset --merge"
             )
-        git("merge", "--abort")
+        git("reset", "--merge")
         raise
-    git("commit", "--no-edit")
+    git("commit", "-m", MESSAGE)
 
 
 def main() -> None:
-    if not (source := "".join(sys.argv[1:])):
+    if not (source := "".join(sys.argv[1:2])):
         sys.exit("Name the template: make update UPSTREAM=URL_OR_PATH")
     if git("status", "--porcelain", "--untracked-files=no"):
         sys.exit("Commit your changes first: git add -A && git commit")
     git("fetch", "--no-tags", "--", os.path.expanduser(source), "HEAD")
     upstream = git("rev-parse", "FETCH_HEAD")
-    if (base := find_base(upstream)) == upstream:
+    base = find_base(upstream)
+    restored = find_restored(" ".join(sys.argv[2:]).replace(",", " ").split(), upstream)
+    if base == upstream and not restored:
         print("The fork is up to date.")
         return
     old, new = (changed_tree(each, rename_like_fork) for each in (base, upstream))
     is_left_out = find_left_out(old, new)
-    old, new = (changed_tree(x, lambda copy: slim_like_fork(copy, is_left_out)) for x in (old, new))
+
+    def stays_out(name: str) -> bool:
+        return is_left_out(name) and not name.startswith(restored)
+
+    old = changed_tree(old, lambda copy: slim_like_fork(copy, is_left_out))
+    new = changed_tree(new, lambda copy: slim_like_fork(copy, stays_out))
     merge(upstream, old, new)
     count = git("rev-list", "--count", f"{base}..{upstream}")
     print(f"Merged {count} commit(s). {git('diff', '--shortstat', 'HEAD^', 'HEAD')}")

@@ -181,6 +181,28 @@ def test_an_update_merges_without_a_conflict(template, fork, shares_history):
     assert "src/my_lab/net.py" in fork.read("docs/new.md")
 
 
+@pytest.mark.parametrize("is_up_to_date", [True, False])
+def test_a_restored_extra_is_the_templates_present_one(template, fork, is_up_to_date):
+    start_own_work(fork)
+    template.write(f"{EXTRAS}/gpt/new.py", "# new\n")
+    template.commit()
+    update = ("update", "UPSTREAM=../template")
+    if is_up_to_date:
+        fork.make(*update).succeeds()
+    assert "no extra gtp" in fork.make(*update, "RESTORE=gtp").exits(2)
+    fork.make(*update, "RESTORE=gpt report").succeeds()
+    assert fork.extras() == {"search", "report", "plots", "gpt", "text"}
+    assert not fork.git("status", "--porcelain")
+    listing = ("ls-files", "--stage", f"{EXTRAS}/gpt", f"{EXTRAS}/text/*.py")
+    assert "gpt/new.py" in fork.git(*listing) and fork.git(*listing) == template.git(*listing)
+    assert "tokenizers>=" in fork.read("pyproject.toml")
+
+    template.replace("README.md", "nanoGPT publishes", "nanoGPT states")
+    template.commit()
+    fork.make(*update).succeeds()
+    assert "nanoGPT states" in fork.read("README.md")
+
+
 def test_an_update_that_cannot_merge_loses_nothing(template, fork):
     fork.replace("conf/paths/default.yaml", "logs", "mine")
     template.replace("conf/paths/default.yaml", "logs", "theirs")
@@ -197,7 +219,7 @@ def test_an_update_that_cannot_merge_loses_nothing(template, fork):
     (fork.folder / "docs/new.md").unlink()
     assert "conf/paths/default.yaml" in fork.make(*update).exits(2)
     assert all(x in fork.read("conf/paths/default.yaml") for x in ("mine", "theirs", "<<<<<<<"))
-    fork.git("merge", "--abort")
+    fork.git("reset", "--merge")
     assert not fork.git("status", "--porcelain") and "mine" in fork.read("conf/paths/default.yaml")
 
 

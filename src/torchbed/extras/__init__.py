@@ -59,6 +59,6 @@ def refuse_deleted(asked: str) -> None:
 
 def _deleted(asked: str, name: str) -> UsageError:
     return UsageError(
-        f"{asked} belongs to extras/{name}, which has been deleted. To get it back, restore that "
-        "folder from git: see docs/forking.md."
+        f"{asked} belongs to extras/{name}, which has been deleted. To get it back: "
+        f"make update UPSTREAM=URL_OR_PATH RESTORE={name}"
     )
