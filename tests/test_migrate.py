@@ -157,6 +157,11 @@ def test_a_moved_target_or_import_is_refused_with_its_new_name(shell):
     shell.train(typed[0], "model.net._target_=mine.Generator").is_refused("extras.gan.nets")
 
 
+def test_a_lost_target_names_the_line_that_would_find_it(shell):
+    refused = shell.train("model=classifier", "model.net._target_=torchbed.nets.tiny.Tiny")
+    refused.is_refused("`torchbed.nets.tiny.Tiny: NEW.NAME`", "conf/renamed.yaml")
+
+
 def test_a_renamed_forks_targets_follow_but_those_of_a_root_of_ones_own_do_not():
     def targets(root):
         config = {

@@ -27,7 +27,8 @@ def build(key: str, factory: Callable[..., Any], *args: Any, **offered: Any) -> 
     try:
         signature.bind(*args, **wanted)
     except TypeError as error:
-        raise UsageError(f"{key}: {error}. Set it, or choose data that tells it.") from None
+        hint = f" Only these are filled in, where known: {', '.join(offered)}." if offered else ""
+        raise UsageError(f"{key}: {error}. Set it in the config.{hint}") from None
     try:
         return factory(*args, **wanted)
     except Exception as error:

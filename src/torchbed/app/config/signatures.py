@@ -63,7 +63,8 @@ def _not_found(key: str, parts: list[str], wrong: int) -> UsageError:
     near = nearest(parts[wrong], names)
     mended = ".".join([*parts[:wrong], near or "", *parts[wrong + 1 :]])
     advice = f"Did you mean {mended}?" if near else f"There is no {parts[wrong]} to import."
-    return UsageError(f"{key}={'.'.join(parts)} can't be found. {advice}")
+    if_moved = f"If you moved it, add `{'.'.join(parts)}: NEW.NAME` to conf/renamed.yaml."
+    return UsageError(f"{key}={'.'.join(parts)} can't be found. {advice} {if_moved}")
 
 
 def defined_as(target: Any) -> str:
