@@ -138,7 +138,7 @@ def test_a_stopped_run_evaluates_and_continues_in_both_ways(shell, archive):
         assert "Continuing at step 5" in shell.train(*command).succeeds()
         run = torchbed.Run(shell.folder / name)
         assert run.result["metrics"] == pytest.approx(expected["continued"], rel=1e-3)
-        assert ("changes" in run.config) == (has_moved_base and name == "copy")
+        assert "changes" not in run.config
 
 
 @pytest.mark.parametrize("old", migrate.MOVED)

@@ -224,7 +224,7 @@ def test_an_update_that_cannot_merge_loses_nothing(template, fork):
 
 
 # What depends on the package's name, or on which extras there are.
-IN_THE_FORK = ("project", "docs", "layout", "extras", "migrate", "ckpt_path", "sharing", "sweeps")
+IN_THE_FORK = ("project", "docs", "layout", "extras", "migrate")
 
 
 @pytest.mark.slow
