@@ -81,9 +81,8 @@ def adopt(stored: Config, composed: Config, hydra: DictConfig) -> Config:
     foreign = _stored_part(config, composed, own_keys)
     check_trust(foreign, config["trusted_targets"])
     check_kinds(foreign)
-    make_absolute(
-        config, hydra.runtime.cwd, only=[*own_keys, *_NEVER_TAKEN]
-    )  # a stored name stays a name
+    # A stored name stays a name.
+    make_absolute(config, hydra.runtime.cwd, only=[*own_keys, *_NEVER_TAKEN])
     drop_outputs(config, own_keys, composed)
     return config
 
