@@ -48,9 +48,3 @@ def trained(tmp_path_factory):
         top_k = "callbacks.model_checkpoint.save_top_k=-1"
         opened.train("seed=0", "trainer.max_epochs=3", top_k, "hydra.run.dir=run").succeeds()
         return opened.folder / "run"
-
-
-@pytest.fixture(autouse=True)
-def _restore_torch():
-    yield
-    torch.use_deterministic_algorithms(False)

@@ -5,6 +5,7 @@
 #SBATCH --nodes=1
 #SBATCH --ntasks-per-node=2
 #SBATCH --gpus-per-node=2
+#SBATCH --cpus-per-task=4
 #SBATCH --time=04:00:00
 #SBATCH --signal=USR1@120
 #SBATCH --requeue
@@ -13,8 +14,9 @@
 # A requeued job keeps its id, so it finds its folder and continues. On preemption Slurm sends
 # SIGTERM: the ranks save while this script waits for them.
 trap : TERM
-srun --wait=20 "${PYTHON:-.venv/bin/python}" train.py "$@" \
-    "hydra.run.dir=logs/slurm/$SLURM_JOB_ID"
+# Some versions of srun don't take the number of CPUs from the job, and give each rank one.
+srun --wait=20 --cpus-per-task="$SLURM_CPUS_PER_TASK" \
+    "${PYTHON:-.venv/bin/python}" train.py "$@" "hydra.run.dir=logs/slurm/$SLURM_JOB_ID"
 status=$?
 
 # SIGUSR1 came ahead of the time limit, and the run has saved.

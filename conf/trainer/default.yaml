@@ -13,7 +13,9 @@ shard_within_node: false # for fsdp: each node holds a whole copy
 activation_checkpointing: false # recomputes the blocks in the backward pass, to save memory
 precision: 32 # 32, 64, bf16-mixed or 16-mixed
 compile: false # true, or reduce-overhead or max-autotune for CUDA graphs
-deterministic: false # deterministic kernels; turns off TF32 and cuDNN's autotuning
+deterministic: false # true: deterministic kernels, and no TF32 unless tf32 is true
+tf32: null # true: faster float32 products on a GPU, with 10 bits of mantissa; null: as torch is set
+cudnn_benchmark: null # true: cuDNN times its kernels for each input shape; null: as torch is set
 find_unused_parameters: false # for ddp and fsdp, if a step leaves some parameters out
 sync_batchnorm: false # BatchNorm over all GPUs' samples
 timeout: 1800 # how long a rank waits for the others before the job fails; like max_time

@@ -7,12 +7,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torchvision
-from harness import assert_identical, checkpoint_of, on_ranks
+from harness import assert_identical, checkpoint_of, need_extra, on_ranks
 from parts import Toy, points, trainer
 from torch import nn
 from torch.nn.utils.parametrizations import spectral_norm
 
-from torchbed.engine import Data, UsageError
+from torchbed.engine import Data, UsageError, rng
 from torchbed.engine.blocks import find_blocks
 from torchbed.engine.meta import MetaInit
 from torchbed.engine.shards import whole
@@ -153,11 +153,17 @@ def with_change(change):
     return make
 
 
-def test_initialising_outside_reset_parameters_is_reported(caplog):
-    filled(Tied), filled(lambda: nn.LSTM(2, 2)), filled(lambda: encoder(2))
-    assert not caplog.text
-    filled(with_change(lambda net: nn.init.zeros_(net.layers[1].linear1.weight)))
-    assert "initialises layers.1.linear1.weight in a way" in caplog.text
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.MultiheadAttention(4, 2),
+        lambda: nn.MultiheadAttention(4, 2, add_bias_kv=True, kdim=3),
+        lambda: nn.Transformer(4, 2, 1, 1, 6, batch_first=True),
+    ],
+)
+def test_attention_starts_as_its_constructor_makes_it(make):
+    torch.manual_seed(rng.derive(0, "meta", ""))
+    assert_identical(make().state_dict(), filled(make).state_dict())
 
 
 def test_a_meta_tensor_that_is_no_buffer_is_refused():
@@ -209,11 +215,11 @@ def fit_on_meta(strategy, **options):
     return {name: whole(each) for name, each in task.state_dict().items()}
 
 
-def test_any_ranks_start_from_the_same_weights():
-    alone = fit_on_meta("ddp")
-    for size, strategy in ((3, "fsdp"), (2, "ddp")):
-        weights = on_ranks(size, fit_on_meta, strategy)[0]
-        torch.testing.assert_close(weights, alone, rtol=0, atol=1e-5)
+@pytest.mark.parametrize(("size", "strategy"), [(2, "ddp"), (3, "fsdp")])
+def test_any_ranks_start_from_the_same_weights(size, strategy):
+    need_extra(*{strategy} - {"ddp"})
+    weights = on_ranks(size, fit_on_meta, strategy)[0]
+    torch.testing.assert_close(weights, fit_on_meta("ddp"), rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.long, torch.bool])

@@ -1,20 +1,15 @@
-"""Choosing and describing GPUs, and `trainer=dp`. torch's answers about GPUs are stand-ins here."""
+"""Choosing and describing GPUs. torch's answers about GPUs are stand-ins here."""
 
 from types import SimpleNamespace
 
 import pytest
 import torch
-from harness import assert_same_run, copy_project
-from parts import fit_with_stops, trainer
-from torch import nn
-from torch.nn.functional import cross_entropy
-from torch.nn.utils.rnn import pack_sequence, unpack_sequence
-from torch.utils.data import TensorDataset
+from harness import copy_project
+from parts import trainer
+from torch.nn.utils.rnn import pack_sequence
 from torchvision import tv_tensors
 
-from torchbed.engine import Data, Task, devices
-from torchbed.engine.parallel.data_parallel import WeightedDataParallel
-from torchbed.engine.parallel.division import divide
+from torchbed.engine import devices
 from torchbed.engine.placement import Placement, describe_placements, own_placement
 from torchbed.engine.runtime import Runtime
 from torchbed.utils.errors import UsageError
@@ -124,80 +119,3 @@ def test_moving_keeps_packed_sequences_and_subclasses():
     assert packed.data.is_meta and packed.sorted_indices.is_meta
     assert packed.data.dtype == torch.float64 and packed.batch_sizes.tolist() == [2, 1, 1]
     assert boxes.is_meta and boxes.canvas_size == (8, 9)
-
-
-@pytest.mark.parametrize("size", [4, 5])
-def test_dp_divides_lists_of_images_and_packed_sequences(size):
-    images = [torch.full((4, 5 + index, 6), index) for index in range(size)]
-    targets = [{"boxes": torch.full((4, 4), index)} for index in range(size)]
-    packed = pack_sequence([torch.full((n + 1,), n) for n in range(size)], enforce_sorted=False)
-    parts = divide((images, targets, packed), [CPU] * 2)
-    for part, own in zip(parts, [range(2), range(2, size)], strict=True):
-        torch.testing.assert_close(part[:2], ([images[n] for n in own], [targets[n] for n in own]))
-        assert [each.tolist() for each in unpack_sequence(part[2])] == [[n] * (n + 1) for n in own]
-
-
-def test_dp_leaves_whole_what_it_cannot_divide():
-    time_first = (torch.ones(7, 4, 3), torch.ones(4))
-    torch.testing.assert_close(divide(time_first, [CPU] * 2), [time_first])
-    all_time_first = (torch.ones(8, 4, 3), torch.ones(8, 4))
-    assert len(divide(all_time_first, [CPU] * 2, samples=4)) == 1
-
-
-@pytest.fixture
-def three_devices(monkeypatch):
-    """The CPU three times. Only the copying of the task and its threads are left out."""
-    build = WeightedDataParallel.__init__
-
-    def init(self, module, device_ids):
-        build(self, module)
-        self.device_ids, self.output_device, self.src_device_obj = [0, 1, 2], CPU, CPU
-
-    def apply(self, replicas, inputs, kwargs):
-        return [step(*x, **own) for step, x, own in zip(replicas, inputs, kwargs, strict=True)]
-
-    monkeypatch.setattr(WeightedDataParallel, "__init__", init)
-    monkeypatch.setattr(WeightedDataParallel, "replicate", lambda _, x, ids: [x] * len(ids))
-    monkeypatch.setattr(WeightedDataParallel, "parallel_apply", apply)
-    monkeypatch.setattr(
-        Runtime, "_own_devices", lambda x: [CPU] * (3 if x.settings.strategy == "dp" else 1)
-    )
-
-
-class Recurrent(Task):
-    def __init__(self):
-        super().__init__()
-        torch.manual_seed(0)
-        self.lstm, self.head = nn.LSTM(2, 3, 2, batch_first=True), nn.Linear(3, 2)
-
-    def training_step(self, batch, hidden=None):
-        states, hidden = self.lstm(batch[0], hidden)
-        logits = self.head(states)
-        outputs = {"hits": [logits.argmax(2) == batch[1]], "more": {"count": len(logits)}}
-        loss = cross_entropy(logits.transpose(1, 2), batch[1])
-        return {"loss": loss, "hidden": hidden, "outputs": outputs}
-
-    def reduce_epoch(self, stage, means, outputs):
-        hits = sum(each["hits"][0].sum() for each in outputs)
-        return {"hits": hits, "count": sum(each["more"]["count"] for each in outputs)}
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), 0.5)
-
-
-@pytest.mark.parametrize("steps", [None, 4])
-def test_dp_carries_hidden_states_and_nested_outputs(tmp_path, three_devices, steps):
-    inputs = torch.randn(19, 10, 2, generator=torch.Generator().manual_seed(0))
-
-    def make():
-        return Recurrent(), Data(TensorDataset(inputs, inputs.argmax(2)), batch_size=7), []
-
-    def fit(name, strategy, stops=()):
-        options = {"strategy": strategy, "truncated_bptt_steps": steps}
-        return fit_with_stops(tmp_path / name, make, stops, **options)
-
-    (one, expected), (three, result) = fit("one", "ddp"), fit("three", "dp")
-    torch.testing.assert_close(three.state_dict(), one.state_dict())
-    assert result.metrics == pytest.approx(expected.metrics, rel=1e-6)
-    fit("broken", "dp", stops=[1, 5])
-    assert_same_run(tmp_path / "three", tmp_path / "broken")

@@ -7,15 +7,25 @@ from contextlib import suppress
 
 import pytest
 import torch
-from harness import on_ranks
-from parts import Noisy, SignalAt, Stream, Toy, points, rank, trainer
+from harness import assert_identical, checkpoint_of, on_ranks
+from parts import (
+    CountCollectives,
+    Noisy,
+    SignalAt,
+    Stream,
+    Toy,
+    fit_with_stops,
+    points,
+    rank,
+    trainer,
+)
 from sklearn.metrics import accuracy_score, f1_score, log_loss, roc_auc_score
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from torchmetrics.classification import MulticlassAUROC, MulticlassF1Score
 
 from torchbed.callbacks.freeze import Freeze
-from torchbed.engine import Data
+from torchbed.engine import Callback, Data
 from torchbed.engine.devices import find_devices
 from torchbed.tasks.classifier import Classifier
 from torchbed.utils.errors import Interrupted, UsageError
@@ -163,20 +173,46 @@ def test_a_loader_that_is_not_sharded_gets_a_warning():
     assert not on_ranks(2, warnings_about, True)[0]
 
 
-def unfreeze_within_a_step():
-    class Thawing(Toy):
-        def training_step(self, batch):
-            next(self.parameters()).requires_grad_(self.progress.step > 0)
-            return super().training_step(batch)
+class Thawing(Toy):
+    def __init__(self):
+        super().__init__()
+        self.net[0].weight.requires_grad_(False)
 
-    next((task := Thawing()).parameters()).requires_grad_(False)
-    with pytest.raises(UsageError) as caught:
-        trainer().fit(task, Data(points()))
-    return str(caught.value)
+    def training_step(self, batch):
+        self.net[0].weight.requires_grad_(self.progress.step > 0)
+        return super().training_step(batch)
 
 
-def test_unfreezing_within_a_step_is_refused():
-    assert all("can't unfreeze weights" in x for x in on_ranks(2, unfreeze_within_a_step))
+class InitialisedByTheBatch(Toy):
+    def training_step(self, batch):
+        if self.progress.step == 0:
+            self.net[0].bias.data -= self.net[0](batch[0]).mean(0)
+        return super().training_step(batch)
+
+
+class Renormed(Toy):
+    def __init__(self):
+        super().__init__()
+        self.net.append(nn.Identity())
+        self.net[-1].table = nn.Embedding(3, 3, max_norm=0.1)
+
+    def training_step(self, batch):
+        return super().training_step(batch) + self.net[-1].table(batch[1][:1] * 0 + rank()).sum()
+
+
+def drift(folder):
+    found = []
+    for task in (InitialisedByTheBatch(), Renormed(), Thawing()):
+        with pytest.raises(UsageError, match="ranks hold different values") as caught:
+            trainer().fit(task, Data(points(), batch_size=10), folder=folder)
+        found.append((str(caught.value).split()[6], len(task.seen)))
+    return found
+
+
+def test_ranks_whose_weights_differ_end_the_run_before_a_save(tmp_path):
+    for found in on_ranks(2, drift, tmp_path):
+        assert found == [("net.0.bias,", 1), ("net.5.table.weight,", 1), ("net.0.weight,", 10)]
+    assert not list(tmp_path.rglob("*.ckpt"))
 
 
 def train_with_spare_layer(find_unused):
@@ -205,15 +241,74 @@ def test_unfrozen_parameters_join_the_sum_of_gradients():
         torch.testing.assert_close(weights, train_unfreezing(), rtol=0, atol=1e-5)
 
 
-def stop_step():
+class StopAt(Callback):
+    def __init__(self, step, ranks):
+        self.step, self.ranks = step, ranks
+
+    def on_step_end(self, context):
+        if context.progress.step == self.step and rank() in self.ranks:
+            context.request_stop()
+
+
+def stop_steps():
     task = Toy()
     with pytest.raises(Interrupted) as caught:
         trainer().fit(task, Data(points(), batch_size=8), callbacks=[SignalAt([3], on_rank=1)])
-    return len(task.seen), caught.value.signum
+    steps = [
+        trainer().fit(Toy(), Data(points(), batch_size=8), callbacks=[stop]).global_step
+        for stop in (StopAt(3, [0, 1]), StopAt(3, [0]), StopAt(7, [1]))
+    ]
+    return len(task.seen), caught.value.signum, steps
 
 
-def test_a_signal_to_one_rank_stops_all_at_the_same_step():
-    assert on_ranks(2, stop_step) == [(3, signal.SIGTERM)] * 2
+def test_all_ranks_stop_at_one_step_and_late_only_if_some_did_not_ask():
+    assert on_ranks(2, stop_steps) == [(4, signal.SIGTERM, [3, 4, 7])] * 2
+
+
+def stop_streams_anywhere(folder):
+    """The streams run out at different steps, and each rank gets a signal at every other one."""
+
+    def make():
+        stream = Stream(numbered(40), [range(5), range(5, 16), range(16, 24)][rank()])
+        return Toy(batch_norm=True), Data(stream, batch_size=6), []
+
+    options = {"accumulate_grad_batches": 2, "max_epochs": 3}
+    fit_with_stops(folder / "unbroken", make, **options)
+    for signalled in range(3):
+        for step in (1, 2):
+            task, data, _ = make()
+            run = folder / f"{signalled}-{step}"
+            callbacks = [SignalAt([step], on_rank=signalled)]
+            with pytest.raises(Interrupted):
+                trainer(**options).fit(task, data, callbacks=callbacks, folder=run, seed=0)
+            fit_with_stops(run, make, **options)
+
+
+def test_a_late_stop_on_unequal_streams_continues_bit_for_bit(tmp_path):
+    on_ranks(3, stop_streams_anywhere, tmp_path)
+    runs = [checkpoint_of(run)["state_dict"] for run in tmp_path.iterdir()]
+    assert_identical(runs, runs[:1] * 7)
+
+
+class Tokens(Toy):
+    def training_step(self, batch):
+        return {"loss": super().training_step(batch), "weight": (batch[1] > 0).sum()}
+
+
+def count_collectives():
+    counts = []
+    for split in (points(400), DataLoader(points(400), 4, sampler=DistributedSampler(points(400)))):
+        for micro_batches in (1, 4):
+            counter = CountCollectives(3, 6)
+            fitting = trainer(max_steps=7, accumulate_grad_batches=micro_batches)
+            fitting.fit(Tokens(), Data(split, batch_size=8), callbacks=[counter])
+            counts.append([name.removeprefix("c10d::") for name, _ in counter.calls])
+    return counts
+
+
+def test_an_update_has_two_small_collectives_beside_the_gradients():
+    update = ["allgather_", "allreduce_", "allreduce_"]  # the status, the weights, the gradients
+    assert on_ranks(2, count_collectives) == [[3 * update] * 4] * 2
 
 
 def test_asking_for_too_many_devices_says_what_there_is():

@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 from experiments import CASES, EXTRAS, SHORT, WITHOUT_FORWARD, Job, prepare
-from harness import ROOT, assert_same_run, checkpoint_of, column_of, result_of
+from harness import ROOT, assert_same_run, checkpoint_of, column_of, need_extra, result_of
 from parts import trainer
 
 from torchbed.data.digits import Digits
@@ -39,7 +39,6 @@ def test_a_run_continues_bit_for_bit(shell, precision):
         ["trainer=gpu"],
         ["trainer=gpu", "trainer.compile=reduce-overhead"],
         pytest.param(["trainer=ddp"], marks=two_gpus),
-        pytest.param(["trainer=dp"], marks=two_gpus),
     ],
 )
 def test_the_weights_are_the_cpus(shell, options):
@@ -48,13 +47,6 @@ def test_the_weights_are_the_cpus(shell, options):
     weights = [checkpoint_of(run)["state_dict"] for run in (cpu, gpu)]
     torch.testing.assert_close(*weights, rtol=0, atol=1e-3)
     assert result_of(gpu)["metrics"] == pytest.approx(result_of(cpu)["metrics"], abs=0.01)
-
-
-@two_gpus
-def test_data_parallel_continues_bit_for_bit(shell):
-    options = ("trainer=dp", "model.net.dropout=0.2", "trainer.precision=bf16-mixed")
-    train(shell, "broken", *options, "trainer.max_steps=27")
-    assert_same_run(train(shell, "unbroken", *options), train(shell, "broken", *options))
 
 
 def test_the_host_never_waits_between_logging_steps():
@@ -118,6 +110,7 @@ def test_the_peak_memory_holds_weights_gradients_and_state(shell):
 
 @pytest.mark.parametrize("precision", ["32", "bf16-mixed", "16-mixed"])
 def test_a_sharded_gpt_continues_bit_for_bit_and_opens_on_one_gpu(shell, precision):
+    need_extra("fsdp")
     job, options = GPUJob(shell, 2), [*prepare(shell.folder, "gpt"), *ON_GPU]
     options += ["trainer.strategy=fsdp", "model.meta_init=true", "callbacks=[default,ema]"]
     options += ["trainer.activation_checkpointing=true", f"trainer.precision={precision}"]

@@ -133,9 +133,10 @@ ZOO = {
     "pruned": lambda: prune.l1_unstructured(linear(), "weight", 0.5),
     "checkpointed": lambda: checkpoint_wrapper(linear()),
     "compiled": lambda: torch.compile(linear(), backend="eager"),
-    "scripted": lambda: torch.jit.script(linear()),
     "data parallel": lambda: nn.DataParallel(linear()),
 }
+if hasattr(torch.jit, "script"):  # It is gone from torch 2.16.
+    ZOO["scripted"] = lambda: torch.jit.script(linear())
 # These depend on how a batch is divided, or on the number of forward passes.
 BY_THE_BATCH = {"shared", "lazy norm", "changing", "spectral norm", "old spectral norm"}
 OPTIMIZERS = {

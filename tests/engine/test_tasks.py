@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 import torch
 from harness import assert_identical, assert_same_run, checkpoint_of, column_of, on_ranks
-from parts import Rows, Toy, fit_with_stops, points, rank, small_net, trainer
+from parts import CountCollectives, Rows, Toy, fit_with_stops, points, rank, small_net, trainer
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.optim import LBFGS, SGD, AdamW
@@ -21,7 +21,6 @@ from torchbed.callbacks.model_checkpoint import ModelCheckpoint
 from torchbed.callbacks.model_summary import ModelSummary
 from torchbed.data.custom import Custom
 from torchbed.engine import Data, Mean, Optimization, Sum, Task, UsageError
-from torchbed.engine.parallel.data_parallel import WeightedDataParallel
 from torchbed.tasks.classifier import Classifier
 from torchbed.tasks.schedulers import WarmupCosine
 
@@ -176,15 +175,6 @@ def test_a_fit_without_an_update_is_an_error(step, data, words):
         trainer().fit(task, data)
 
 
-def test_data_parallel_joins_means_sums_and_skips():
-    def output(value, weight):
-        return {"loss": Mean(torch.tensor(value), weight), "n": Sum(weight), "weight": 1}
-
-    joined = WeightedDataParallel.gather(None, [output(1.0, 3), None, output(5.0, 1)], "cpu")
-    assert joined == {"loss": Mean(2.0, 4), "n": Sum(4), "weight": 2}
-    assert WeightedDataParallel.gather(None, [None], "cpu") is None
-
-
 class Annealed(Toy):
     """Its loss grows with the run, so the first checkpoint is the best."""
 
@@ -312,6 +302,18 @@ def test_gathering_equals_one_process(size):
         torch.testing.assert_close(results, expected, rtol=0, atol=1e-5)
     tensor = torch.ones(2)
     assert Task().all_gather(tensor) is tensor
+
+
+def collectives_while_gathering():
+    counter = CountCollectives(1, 3)
+    data = Data(numbered(), batch_size=9, shuffle=False)
+    trainer(accumulate_grad_batches=2).fit(TwoTowers(skips=True), data, callbacks=[counter])
+    return counter.calls
+
+
+def test_collectives_have_one_order_on_ranks_that_gather_skip_and_idle():
+    first, *others = on_ranks(3, collectives_while_gathering)
+    assert len(first) > 10 and others == [first, first]
 
 
 class WithTeacher(Toy):

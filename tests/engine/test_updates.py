@@ -21,7 +21,6 @@ from torchbed.callbacks.gradient_norm import GradientNorm
 from torchbed.callbacks.learning_rate import LearningRate
 from torchbed.engine import Data, Optimization, Task
 from torchbed.engine.containers import cut_along_time, map_leaves
-from torchbed.engine.parallel.data_parallel import WeightedDataParallel, divide
 from torchbed.tasks.classifier import Classifier
 from torchbed.tasks.schedulers import WarmupCosine
 from torchbed.utils.errors import UsageError
@@ -382,21 +381,6 @@ def test_plateau_follows_the_validation_loss():
         expected.append(optimizer.param_groups[0]["lr"])
         plain.step(loss)
     assert list(rows.column("lr").values()) == expected and expected[-1] < 0.5
-
-
-@pytest.mark.parametrize(("size", "sizes"), [(1, [1]), (7, [2, 2, 3]), (9, [2, 2, 2, 3])])
-def test_data_parallel_gives_no_device_a_lone_sample(size, sizes):
-    batch = {"x": torch.arange(size), "names": list("abcdefghi"[:size]), "scale": torch.tensor(2)}
-    parts = divide(batch, [torch.device("cpu")] * 4)
-    assert [len(part["x"]) for part in parts] == sizes
-    assert torch.equal(torch.cat([part["x"] for part in parts]), batch["x"])
-    assert [name for part in parts for name in part["names"]] == batch["names"]
-    assert all(part["scale"] == 2 for part in parts)
-
-
-def test_data_parallel_joins_outputs_by_weight():
-    outputs = [{"loss": torch.tensor(1.0), "weight": 3}, {"loss": torch.tensor(5.0), "weight": 1}]
-    assert WeightedDataParallel.gather(None, outputs, "cpu") == {"loss": 2.0, "weight": 4}
 
 
 @pytest.mark.parametrize(

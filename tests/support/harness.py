@@ -46,7 +46,7 @@ FORKS.set_forkserver_preload(
         "torchbed.callbacks.progress_bar",
         "torchbed.callbacks.provenance",
         "torchbed.data.digits",
-        "torchbed.engine.parallel.fsdp",
+        "torchbed.extras.fsdp.strategy",  # One that is missing is passed over.
         "torchbed.loggers.tensorboard",
         "torchbed.tasks.classifier",
         "torchvision",

@@ -109,6 +109,25 @@ class SignalAt(Callback):
             os.kill(os.getpid(), self.signum)
 
 
+class CountCollectives(Callback):
+    """Notes each collective's name and shapes, between the ends of two updates."""
+
+    def __init__(self, first, last):
+        self.first, self.last, self.is_counting = first, last, False
+
+    def on_step_end(self, context):
+        if context.progress.step == self.first:
+            self.profile, self.is_counting = torch.profiler.profile(record_shapes=True), True
+            self.profile.start()
+        if context.progress.step == self.last:
+            self.profile.stop()
+            self.is_counting = False
+            events = sorted(self.profile.events(), key=lambda each: each.time_range.start)
+            # gloo's reduce-scatter calls another collective.
+            outermost = [x for x in events if not (x.cpu_parent and "c10d::" in x.cpu_parent.name)]
+            self.calls = [(x.name, x.input_shapes) for x in outermost if "c10d::" in x.name]
+
+
 class Tripwire(Classifier):
     """Acts once as $TRIP says: STAGE:CALL:RANK:ACTION. The config stays that of a normal run."""
 

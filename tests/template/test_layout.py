@@ -41,7 +41,7 @@ def test_imports_point_down():
         assert found - ALSO_IMPORTS.get(path.name, set()) <= MAY_IMPORT.get(layer, found), path
         assert layer in ("app", "extras") or not found & {"app", "hydra", "omegaconf"}, path
         may_communicate = path.name in ("rendezvous.py", "ranks.py", "runtime.py")
-        may_communicate |= path.name in ("shards.py", "sharded.py") or path.parent.name == "fsdp"
+        may_communicate |= path.parent.name == "fsdp"
         assert "torch.distributed" not in path.read_text("utf-8") or may_communicate
 
 

@@ -1,7 +1,6 @@
 from typing import Literal
 
 from torchbed.engine import Callback, Context
-from torchbed.engine.gradients import total_norm
 from torchbed.utils.hints import Amount
 
 
@@ -17,7 +16,7 @@ class GradientNorm(Callback):
         named = context.task.named_parameters()
         gradients = {name: p.grad for name, p in named if p.grad is not None}
         prefix = f"grad_norm/{context.objective}" if context.objective else "grad_norm"
-        context.log(prefix, total_norm(gradients.values(), self.order))
+        context.log(prefix, context.total_norm(gradients.values(), self.order))
         if self.per_parameter:
             for name, gradient in gradients.items():
-                context.log(f"grad_norm/{name}", total_norm([gradient], self.order))
+                context.log(f"grad_norm/{name}", context.total_norm([gradient], self.order))

@@ -22,11 +22,11 @@ class ModelSummary(Callback):
         self.depth = depth
 
     def on_fit_start(self, context: Context) -> None:
-        if not context.is_main:
-            return
         task = context.task
         parts = {n: part for n, part in task.named_modules() if n and n.count(".") < self.depth}
-        shapes = _trace_shapes(task, parts)
+        shapes = _trace_shapes(task, parts)  # Ranks may need each other to run the network.
+        if not context.is_main:
+            return
         rows = [["name", "type", "parameters", "trainable", "input", "output"]]
         for name, part in parts.items():
             counts = f"{_count(part):,}", f"{_count_trainable(part):,}"

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from torchbed.engine.contracts import Data
 from torchbed.engine.feeds import (
     Feed,
     FeedOptions,
+    MicroBatch,
     RecordedFeed,
     can_read_whole,
     make_feed,
@@ -105,10 +106,11 @@ class Evaluator:
         outputs = []
         with self.evaluating({}):
             for feed in self.feeds("test").values():
-                own = [
-                    (each.position, Prediction(on_host(x), None if each.is_guessed else each.size))
-                    for each, x in self._outputs(self.task.predict_step, feed)
-                ]
+                own = []
+                with closing(self._batches(self.task.predict_step, feed)) as batches:
+                    for each, output in self.strategy.run_steps(self.task.predict_step, batches):
+                        size = None if each.is_guessed else each.size
+                        own.append((each.position, Prediction(on_host(output), size)))
                 outputs += self._in_order(own)
         return outputs
 
@@ -128,7 +130,6 @@ class Evaluator:
                 try:
                     with torch.no_grad(), rng.isolated(seed, runtime.device):
                         yield
-                    runtime.meet()  # another rank may still need these weights
                 finally:
                     self.strategy.end_evaluation()
         finally:
@@ -140,8 +141,12 @@ class Evaluator:
         objects = MetricObjects(self.task.metrics, self.runtime)
         done: list[tuple[int, StepResult]] = []
         pending: list[tuple[int, StepResult]] = []  # still on the device
-        with closing(self._outputs(step, feed)) as outputs:
-            for micro_batch, output in outputs:
+
+        def has_enough() -> bool:
+            return len(done) + len(pending) == max_batches
+
+        with closing(self._batches(step, feed, has_enough)) as batches:
+            for micro_batch, output in self.strategy.run_steps(step, batches):
                 if output is None:
                     continue
                 objects.update(output)
@@ -149,8 +154,6 @@ class Evaluator:
                 if len(pending) == READ_EVERY:
                     done += [(position, result.on_host()) for position, result in pending]
                     pending = []
-                if len(done) + len(pending) == max_batches:
-                    break
         done += [(position, result.on_host()) for position, result in pending]
         if not (results := self._in_order(done)):
             raise UsageError(
@@ -164,8 +167,10 @@ class Evaluator:
         extra = self.task.reduce_epoch(stage, dict(values), means.outputs)
         return loggables_of({**values, **extra}, prefix)
 
-    def _outputs(self, step: Callable[[Any], Any], feed: Any) -> Any:
-        """Each of this rank's batches, with what the step returns for it."""
+    def _batches(
+        self, step: Callable[[Any], Any], feed: Any, has_enough: Callable[[], bool] = bool
+    ) -> Generator[MicroBatch, None, None]:
+        """This rank's batches that have samples, until a signal comes."""
         due = time.monotonic() + SAY_EVERY
         with closing(feed.batches(0)) as batches:
             for done, micro_batch in enumerate(batches):
@@ -174,13 +179,13 @@ class Evaluator:
                 if time.monotonic() >= due:
                     due = time.monotonic() + SAY_EVERY
                     log.info("%s: %d/%s batches", step.__name__, done, feed.length or "?")
-                output = self.strategy.evaluation_step(step, micro_batch)
                 if micro_batch.size:
-                    yield micro_batch, output
+                    yield micro_batch
+                if has_enough():
+                    return
 
     def _in_order(self, own: list[tuple[int, Any]]) -> list[Any]:
-        """All ranks' items by position. Ranks wait for each other only here, so none can hang."""
-        self.strategy.wait_for_gathers()
+        """All ranks' items by position."""
         ranks = self.runtime.all_gather_object((signals.received, own))
         if signum := max(signum for signum, _ in ranks):
             raise Interrupted(signum)

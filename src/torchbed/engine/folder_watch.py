@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from torchbed.engine.contracts import Context
-from torchbed.engine.ranks import Ranks
-from torchbed.utils.errors import FolderGone, UsageError
+from torchbed.utils.errors import FolderGone
 from torchbed.utils.files import write_text
 from torchbed.utils.links import own_folder
 
@@ -21,8 +20,8 @@ class FolderWatch:
 
     def __init__(self, context: Context) -> None:
         self.folder, self.parent = context.folder if context.is_main else None, context.parent
-        self._checkpoints: Any = context.folder and context.folder / "checkpoints"
-        self._marker: Path | None = None
+        self.checkpoints: Any = context.folder and context.folder / "checkpoints"
+        self.marker: Path | None = None
 
     def __enter__(self) -> None:
         if self.folder:
@@ -32,35 +31,20 @@ class FolderWatch:
             for stale in checkpoints.glob(".in-use-*"):
                 stale.unlink()
             write_text(marker := checkpoints / f".in-use-{uuid.uuid4().hex[:8]}", "")
-            self._marker = marker
+            self.marker = marker
 
     def __exit__(self, *error: object) -> None:
         self.check()  # it also explains whatever failed for lack of the folder
-        if marker := self._marker:
-            self._marker = None
+        if marker := self.marker:
+            self.marker = None
             with suppress(OSError):
                 marker.unlink()
                 marker.parent.rmdir()  # if nothing was saved
 
     def check(self) -> None:
-        if self._marker and not self._marker.exists():
-            checkpoints = self._marker.parent
+        if self.marker and not self.marker.exists():
+            checkpoints = self.marker.parent
             raise _gone(checkpoints if checkpoints.parent.exists() else checkpoints.parent)
-
-    def check_shared(self, ranks: Ranks) -> None:
-        """For a run of which every rank writes a share. Every rank calls this."""
-        checkpoints, marker = ranks.from_main((self._checkpoints, self._marker))
-        is_seen = False
-        with suppress(OSError):
-            if ranks.is_main:
-                own_folder(checkpoints / "shards", keep="*")
-            checkpoints.mkdir(exist_ok=True)  # NFS may remember that it wasn't there
-            is_seen = checkpoints == self._checkpoints and marker in checkpoints.iterdir()
-        if ranks.all_reduce_max(not is_seen)[0]:
-            raise UsageError(
-                f"Not every rank sees {checkpoints}, where each must write its share. Put the "
-                "run's folder on a file system that all nodes share."
-            )
 
 
 def _gone(folder: Path) -> FolderGone:

@@ -1,4 +1,4 @@
-"""Measuring and scaling gradients, also sparse and sharded ones."""
+"""Measuring and scaling gradients, also sparse ones."""
 
 from collections.abc import Iterable
 
@@ -6,27 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adagrad, Optimizer, SparseAdam
 
-from torchbed.engine.shards import is_sharded, local, of_all_shares
+from torchbed.engine.shards import local
 
 
 def total_norm(gradients: Iterable[Tensor], order: float = 2.0) -> Tensor:
-    """If they are sharded, every rank must call this."""
     values = [each.coalesce().values() if each.is_sparse else each for each in gradients]
-    if sharded := [each for each in values if is_sharded(each)]:
-        own = total_norm(map(local, sharded), order).to(local(sharded[0]))
-        values = [
-            *(each for each in values if not is_sharded(each)),
-            of_all_shares(own, sharded[0]),
-        ]
     return torch.nn.utils.get_total_norm([each for each in values if each.numel()], order)
-
-
-def clip_by_norm(parameters: list[Tensor], max_norm: float) -> None:
-    norm = total_norm(p.grad for p in parameters if p.grad is not None)
-    if any(map(is_sharded, parameters)):  # torch's kernel can't mix them with whole ones
-        scale_gradients(parameters, (max_norm / (norm + 1e-6)).clamp(max=1))
-    else:
-        torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
 
 
 def scale_gradients(parameters: Iterable[Tensor], factor: float | Tensor) -> None:

@@ -12,7 +12,7 @@ from torchbed.engine import rng
 from torchbed.engine.contracts import Callback, Context
 from torchbed.engine.loggable import scalars_of
 from torchbed.engine.modules import sampling_undone, unchanged, with_aliases
-from torchbed.engine.runtime import Runtime
+from torchbed.engine.parallel import Strategy
 from torchbed.engine.spectral_norm import with_spectral_vectors
 from torchbed.utils.errors import UsageError, suggest
 
@@ -21,9 +21,10 @@ HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
 
 class Hooks:
     def __init__(
-        self, callbacks: Mapping[str, Callback], context: Context, runtime: Runtime, seed: int
+        self, callbacks: Mapping[str, Callback], context: Context, strategy: Strategy, seed: int
     ) -> None:
-        self.callbacks, self.context, self.runtime, self.seed = callbacks, context, runtime, seed
+        self.callbacks, self.context, self.seed = callbacks, context, seed
+        self.strategy, self.runtime = strategy, strategy.runtime
         for callback in callbacks.values():
             _refuse_unknown_hooks(callback)
         # Only the hooks that a callback overrides, so that the others cost nothing.
@@ -43,9 +44,8 @@ class Hooks:
         """For the hooks that take part in training. They share its randomness."""
         context, task = self.context, self.context.task
         for context.caller, method in self._listeners[hook].items():
-            method(context)
-            if context.world_size > 1:
-                self.runtime.meet()  # it may have run the network on one rank only
+            with self.strategy.running_callback():
+                method(context)
             if not task.training:  # it has sampled, and left eval mode on
                 task.train()
 
@@ -54,9 +54,12 @@ class Hooks:
         context = self.context
         for context.caller, method in self._listeners[hook].items():
             seed = rng.derive(self.seed, hook, context.caller, context.progress.step)
-            with rng.isolated(seed, self.runtime.device), sampling_undone(context.task):
+            with (
+                rng.isolated(seed, self.runtime.device),
+                sampling_undone(context.task),
+                self.strategy.running_callback(),
+            ):
                 method(context)
-            self.runtime.meet()
 
     def evaluate(self, stage: str, batches: Callable[[Any], Iterator[Any]]) -> dict[str, Any]:
         """What `on_evaluate` logs. All ranks get the main rank's scalars."""
@@ -69,9 +72,12 @@ class Hooks:
         for context.caller, method in self._listeners["on_evaluate"].items():
             # The same draws each time, so that equal weights get equal scores.
             seed = rng.derive(self.seed, stage, context.caller)
-            with rng.isolated(seed, self.runtime.device), unchanged(context.task):
+            with (
+                rng.isolated(seed, self.runtime.device),
+                unchanged(context.task),
+                self.strategy.running_callback(),
+            ):
                 method(context)
-            self.runtime.meet()
         self.context.save_requested |= context.save_requested
         logged = {re.sub("^(val/|test/)?", f"{stage}/", n): x for n, x in context.row.items()}
         own_scalars = scalars_of(logged)

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchbed.engine import timing
-from torchbed.engine.checkpoints import Checkpoint, Checkpointer
+from torchbed.engine.checkpoints import Checkpoint
+from torchbed.engine.checkpoints.checkpointer import Checkpointer
 from torchbed.engine.contracts import Context
 from torchbed.engine.evaluate import Evaluator
 from torchbed.engine.feeds import Cursor
@@ -17,9 +18,10 @@ from torchbed.engine.metric_buffer import MetricBuffer
 from torchbed.engine.metrics import of_stage
 from torchbed.engine.modules import warn_of_eval_parts
 from torchbed.engine.optim.schedule import Schedule
+from torchbed.engine.parallel import Strategy
 from torchbed.engine.preflight import Preflight
 from torchbed.engine.profiler import Profiler
-from torchbed.engine.runtime import Runtime
+from torchbed.engine.status import Wishes
 from torchbed.engine.update import UpdaterLike, Window
 from torchbed.utils import signals
 from torchbed.utils.errors import Interrupted
@@ -44,7 +46,7 @@ class Loop:
     """`Trainer.fit` builds these parts and calls `fit`."""
 
     context: Context  # what callbacks see
-    runtime: Runtime  # the device and the ranks
+    strategy: Strategy  # spreads the task over the devices
     cursor: Cursor  # the position in the training data
     updater: UpdaterLike  # forward, backward, clip, step
     schedules: list[Schedule]  # the optimizers with their schedulers
@@ -57,11 +59,12 @@ class Loop:
     seed: int
 
     def __post_init__(self) -> None:
+        self.runtime = self.strategy.runtime  # the device and the ranks
         self.settings, self.progress = self.runtime.settings, self.context.progress
         self.task_progress = self.context.task.trainer_progress
         self.step_schedules = [each for each in self.schedules if each.interval == "step"]
         self.epoch_schedules = [each for each in self.schedules if each.interval == "epoch"]
-        self.has_unsaved_changes = True
+        self.has_unsaved_changes = self.is_first_update = True
         self.clock = time.monotonic()  # when `progress.seconds` was last brought up to date
 
     def fit(self, saved: Checkpoint | None, test: bool) -> Result:
@@ -120,7 +123,7 @@ class Loop:
         self._save()
 
     def _train_epochs(self) -> None:
-        while not self._save_and_check_stop():
+        while not self._save_and_check_stop(wait=True):
             if self.progress.epoch_done:
                 self._start_epoch()
             self._set_task_progress()
@@ -128,7 +131,7 @@ class Loop:
                 self._train_step(window)
                 if self.settings.val_check_interval:
                     self._validate_if_due()
-                if not self.cursor.exhausted and self._save_and_check_stop():
+                if not self.cursor.exhausted and self._save_and_check_stop(wait=False):
                     return
             self._end_epoch()
 
@@ -157,6 +160,9 @@ class Loop:
 
         results = self.updater.update(window)
 
+        if self.is_first_update:
+            self.is_first_update = False
+            self.strategy.check_weights()
         self.task_progress.finish_step()
         self.metrics.add(results, self.cursor.samples)
         if context.logging:  # the only updates at which the host waits for the device
@@ -202,16 +208,15 @@ class Loop:
         self.metrics.flush()  # raises `Diverged` if a loss wasn't finite
         return self.evaluator.run("val", self.hooks.evaluation_weights())
 
-    def _save_and_check_stop(self) -> bool:
+    def _save_and_check_stop(self, wait: bool) -> bool:
         """Saves if a callback asked, raises if a signal came, and says whether to stop."""
         # Only the main rank's time counts, since that is the one in the checkpoints.
         seconds = self._seconds() if self.settings.max_time and self.runtime.is_main else 0
         has_ended = timing.ended_by(self.settings, self.progress, seconds) is not None
         stop = has_ended or not self.settings.limit_train_batches
         # Ranks notice signals and clocks at different steps, so they have to agree.
-        signum, save, any_rank_stops = self.runtime.all_reduce_max(
-            signals.received, self.context.save_requested, stop
-        )
+        wishes = Wishes(signals.received, self.context.save_requested, stop)
+        signum, save, any_rank_stops = self.runtime.status.agree(wishes, wait)
         if signum:
             raise Interrupted(signum)
         if save:
@@ -225,6 +230,7 @@ class Loop:
         self.metrics.flush()
         self.context.save_requested = False
         if self.has_unsaved_changes:
+            self.strategy.check_weights()
             self.progress.seconds, self.clock = self._seconds(), time.monotonic()
             self.checkpointer.save()
             self.has_unsaved_changes = False

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from torchbed.engine import rng
 from torchbed.engine.blocks import Blocks
 from torchbed.engine.modules import inside_out
-from torchbed.engine.replaced import Attachments, retire
+from torchbed.engine.replaced import retire, successor
 from torchbed.utils.errors import UsageError
 from torchbed.utils.nested import join_key
 from torchbed.utils.text import list_some
@@ -31,11 +32,6 @@ class MetaInit:
             if tensor.is_meta:
                 self._names.setdefault(tensor, []).append(name)
         self._unset: set[Tensor] = set()
-        # torch counts the writes to a tensor, also on the meta device.
-        self._writes_when_built: dict[Tensor, int] = {
-            x: x._version for x in self._names if isinstance(x, nn.Parameter)
-        }
-        self._init_lost: set[Tensor] = set()  # their constructors wrote more than the resets do
         self._resets = list(_reset_methods(task)) if self._names else []
 
     def fill(self) -> None:
@@ -69,12 +65,8 @@ class MetaInit:
 
     def check_set(self, loaded: Collection[str]) -> None:
         """`loaded` names what a checkpoint supplies."""
-
-        def not_loaded(tensors: set[Tensor]) -> list[str]:
-            found = [names for each, names in self._names.items() if each in tensors]
-            return [names[0] for names in found if not any(name in loaded for name in names)]
-
-        if unset := not_loaded(self._unset):
+        found = [names for each, names in self._names.items() if each in self._unset]
+        if unset := [names[0] for names in found if not any(name in loaded for name in names)]:
             raise UsageError(
                 f"Nothing gives values to {list_some(unset)}, built on the meta device. Set them "
                 "in their module's reset_parameters method."
@@ -84,11 +76,10 @@ class MetaInit:
                 f"Nothing gives values to {list_some(plain)}, built on the meta device. Make them "
                 "buffers, and set them in their module's reset_parameters method."
             )
-        if lost := not_loaded(self._init_lost):
-            log.warning(
-                "A constructor initialises %s in a way that no reset_parameters method repeats. "
-                "On the meta device that has no effect: move it into such a method.",
-                list_some(lost),
+        if self._names and not loaded:
+            log.info(
+                "The meta device's weights come from the modules' reset_parameters methods. What "
+                "a constructor initialises beyond those has no effect."
             )
 
     def _unsaved_buffers(self) -> set[Tensor]:
@@ -102,14 +93,11 @@ class MetaInit:
 
     def _draw(self, own: list[Tensor], seed: int) -> dict[Tensor, Tensor]:
         self._put({each: _unset_like(each) for each in own})
-        writes = self._writes_when_built
-        expected = {x: self._present(x)._version + writes[x] for x in own if x in writes}
         # An outer part's method may reach into any block, but only this one is real.
         with rng.isolated(seed), torch.no_grad():
             for reset, tensors in self._resets:
                 if not tensors.isdisjoint(own):
                     reset()
-        self._init_lost |= {x for x in expected if self._present(x)._version < expected[x]}
         values = {each: self._take(each) for each in own}
         self._put({each: each for each in own})
         return values
@@ -117,8 +105,7 @@ class MetaInit:
     def _put(self, values: Mapping[Tensor, Tensor]) -> None:
         for meta, value in values.items():
             if isinstance(meta, nn.Parameter) and value is not meta:
-                value = nn.Parameter(value, meta.requires_grad)
-                Attachments.of(meta).put_on(value)
+                value = successor(meta, value)
             for name in self._names[meta]:
                 setattr(*self._place(name), value)
 
@@ -141,10 +128,27 @@ class MetaInit:
 def _reset_methods(task: nn.Module) -> Iterator[tuple[Any, set[Tensor]]]:
     """The parts' methods, in the order in which their constructors would end."""
     for part in inside_out(task):
-        # torch's attention and transformer have the second name.
-        reset = getattr(part, "reset_parameters", None) or getattr(part, "_reset_parameters", None)
+        reset = getattr(part, "reset_parameters", None)
+        if not reset and isinstance(part, nn.MultiheadAttention | nn.Transformer):
+            reset = partial(_reset_attention, part)
         if reset and all(each.is_meta for each in part.parameters()):
             yield reset, set(_tensors(part))
+
+
+def _reset_attention(part: nn.Module) -> None:
+    """These two of torch's modules have no public method. This draws as their constructors do."""
+    if isinstance(part, nn.Transformer):
+        weights = [each for each in part.parameters() if each.ndim > 1]
+    else:
+        weights = [x for name, x in part.named_parameters(recurse=False) if "weight" in name]
+    for weight in weights:
+        nn.init.xavier_uniform_(weight)
+    if isinstance(part, nn.MultiheadAttention) and part.in_proj_bias is not None:
+        nn.init.zeros_(part.in_proj_bias)
+        nn.init.zeros_(part.out_proj.bias)
+    for name in ("bias_k", "bias_v"):
+        if (bias := getattr(part, name, None)) is not None:
+            nn.init.xavier_normal_(bias)
 
 
 def _meta_attributes(task: nn.Module) -> Iterator[str]:

@@ -18,8 +18,9 @@ T = TypeVar("T")
 
 
 class Ranks:
-    """Its collectives run over gloo, so that they never wait for a GPU. Each starts with `meet`."""
+    """Its collectives run over gloo, so that they never wait for a GPU."""
 
+    exchanges = 0  # how many of the collectives below this process has begun
     _timeout: float = 1800  # of the process group, which all instances share
 
     def __init__(self) -> None:
@@ -33,19 +34,11 @@ class Ranks:
         if joined and dist.get_backend() != "gloo":
             self._host_group = dist.new_group(backend="gloo")
 
-    def meet(self) -> None:
-        """Under FSDP, helps the ranks that still run the network, until all are here."""
-
-    def lowest(self, number: int) -> int:
-        """Of the ranks' numbers. FSDP's `meet` is made of this."""
-        dist.all_reduce(value := torch.tensor(number), dist.ReduceOp.MIN, self._host_group)
-        return int(value)
-
     def all_gather_object(self, value: T) -> list[T]:
         """Every rank's value, in rank order, on every rank."""
         if self.world_size == 1:
             return [value]
-        self.meet()
+        Ranks.exchanges += 1
         values: list[Any] = [None] * self.world_size
         dist.all_gather_object(values, value, group=self._host_group)
         return values
@@ -57,7 +50,7 @@ class Ranks:
     def from_rank(self, value: T, source: int) -> T:
         if self.world_size == 1:
             return value
-        self.meet()
+        Ranks.exchanges += 1
         file, is_source = io.BytesIO(), self.rank == source
         if is_source:
             torch.save(value, file)  # plain pickle can't restore all of torch's dtypes
@@ -88,7 +81,7 @@ class Ranks:
 
     def start_gathering(self, *numbers: float) -> Callable[[], list[list[float]]]:
         """Returns a function that waits for every rank's numbers, in rank order."""
-        self.meet()
+        Ranks.exchanges += 1
         own = torch.tensor(numbers, dtype=torch.float64)
         rows = [torch.empty_like(own) for _ in range(self.world_size)]
         work: Any = dist.all_gather(rows, own, group=self._host_group, async_op=True)

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from torchbed.engine import rng
 from torchbed.engine.blocks import Blocks
-from torchbed.engine.containers import map_leaves
+from torchbed.engine.containers import leaves, map_leaves
 from torchbed.utils.errors import UsageError
 
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
@@ -73,8 +73,11 @@ def _checkpoint_exactly(block: nn.Module, run: Callable[..., Any], args: Any, kw
         finally:
             present.restore()
 
-    # From the inputs, torch learns the device, and notices one that was changed in place.
-    return checkpoint(run_alike, *args, use_reentrant=False)
+    # torch looks at positional tensors only. From them it learns which device's generator and
+    # autocast to repeat, and it notices one that was changed in place.
+    inputs = [each for each in leaves((args, kwargs)) if isinstance(each, Tensor)]
+    on_device = torch.empty(0, device=next(block.parameters()).device)
+    return checkpoint(run_alike, on_device, *inputs, use_reentrant=False)
 
 
 def _snapshot(tree: Any, copies: dict[int, Any]) -> Any:

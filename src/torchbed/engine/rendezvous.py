@@ -67,7 +67,7 @@ def set_timeout(group: Any, seconds: float) -> None:
 
 @contextmanager
 def connecting(backend: str) -> Iterator[None]:
-    """Encloses a backend's first use, where a wrong network interface shows."""
+    """Encloses a backend's first use, where a wrong network interface or a broken machine shows."""
     try:
         yield
     except RuntimeError as error:
@@ -79,11 +79,16 @@ def connecting(backend: str) -> Iterator[None]:
         else:
             used = "an interface of its own choice (NCCL_DEBUG=INFO shows it)"
         interfaces = ", ".join(name for _, name in socket.if_nameindex())
-        raise SystemFault(
-            f"Rank {os.environ.get('RANK')} could not connect to the others: {backend} used "
-            f"{used}. Set {variable} to the one that links the machines; this one has "
-            f"{interfaces}.\n{_first_line(error)}"
-        ) from error
+        advice = f"{variable} to the one that links the machines; this one has {interfaces}."
+        failure = f"Rank {os.environ.get('RANK')} could not connect to the others"
+        if backend == "gloo":
+            message = f"{failure}: gloo used {used}. Set {advice}\n{_first_line(error)}"
+        else:  # NCCL ends its message with the cause, which is often not the network.
+            message = (
+                f"{failure}. NCCL says:\n{str(error).strip()}\nIt used {used}. If that is the "
+                f"cause, set {advice}"
+            )
+        raise SystemFault(message) from error
 
 
 def _call_roll(shared: Any, size: int, seconds: float) -> str:

@@ -1,37 +1,32 @@
-"""Sharding, and filling a meta network, put new parameters in the place of the task's own."""
+"""For code that puts new parameters in the place of the task's own, as filling a meta one does."""
 
-from typing import Any, NamedTuple, NoReturn, Self
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
 from torchbed.utils.errors import UsageError
 
-_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")  # torch lists them nowhere else
+HOOK_METHODS = ("register_hook", "register_post_accumulate_grad_hook")
 
 
-class Attachments(NamedTuple):
-    """What code may have put on a parameter, such as `_no_weight_decay` or a gradient mask."""
-
-    attributes: dict[str, Any]
-    hooks: dict[str, Any]
-
-    @classmethod
-    def of(cls, parameter: Tensor) -> Self:
-        hooks = {kind: found for kind in _HOOKS if (found := getattr(parameter, kind))}
-        return cls(dict(vars(parameter)), hooks)
-
-    def put_on(self, parameter: Tensor) -> None:
-        vars(parameter).update(self.attributes)
-        for kind, hooks in self.hooks.items():
-            setattr(parameter, kind, hooks)
+def hooks_of(parameter: Tensor, method: str) -> list[Callable[..., Any]]:
+    """Those that this method has registered. Only a hook's handle leads to the others."""
+    if not parameter.requires_grad:
+        return []
+    handle = getattr(parameter, method)(lambda _: None)
+    handle.remove()
+    return list(handle.hooks_dict_ref().values())
 
 
-def run_hooks(parameter: Tensor, gradient: Tensor) -> Tensor:
-    """Those of `register_hook`, for a gradient that autograd gives to a copy of the parameter."""
-    for hook in list((parameter._backward_hooks or {}).values()):
-        if (changed := hook(gradient)) is not None:
-            gradient = changed
-    return gradient
+def successor(parameter: Tensor, value: Tensor) -> nn.Parameter:
+    """A parameter with this value, and with the other's attributes and hooks."""
+    new = nn.Parameter(value, parameter.requires_grad)
+    vars(new).update(vars(parameter))
+    for method in HOOK_METHODS:
+        for hook in hooks_of(parameter, method):
+            getattr(new, method)(hook)
+    return new
 
 
 def retire(parameter: Tensor) -> None:

@@ -2,10 +2,10 @@
 
 import copy
 import os
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
-from functools import cached_property
 from typing import Any, Self
 
 import torch
@@ -19,12 +19,14 @@ from torchbed.engine.placement import describe_placements, own_placement
 from torchbed.engine.precision import in_32_bits, in_64_bits
 from torchbed.engine.ranks import Ranks
 from torchbed.engine.rendezvous import connecting
+from torchbed.engine.status import StatusExchange
 from torchbed.utils.errors import UsageError, say_once
-from torchbed.utils.settings import Settings
+from torchbed.utils.settings import Settings, is_one_process
 
 _AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 _SENDABLE = {torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64, torch.complex64}
 _SENDABLE |= {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex128}
+_BUCKET_BYTES = 2**25
 NO_CONTEXT = nullcontext()
 
 
@@ -40,19 +42,16 @@ class Runtime(Ranks):
         super().__init__()
         self.settings = settings
         self.set_timeout(settings.timeout_seconds)
+        self.status = StatusExchange(self)
         self.devices = self._own_devices()
         self.device = self.devices[0]
         if settings.accelerator != "cpu":
             describe_placements(self.all_gather_object(own_placement(self.devices)))
         self.has_float64 = devices.has_float64(self.device)
         self.dtype = torch.float64 if settings.precision == 64 else None
-        self._autocast = _AUTOCAST.get(str(settings.precision))
-        self.caches_casts = True
-        self.may_shard = settings.strategy == "fsdp" and self.world_size > 1
+        self.autocast_dtype = _AUTOCAST.get(str(settings.precision))
         self._needs_moving = self.device.type != "cpu" or self.dtype is not None
         self.device_group = self._host_group  # for tensors on the device: NCCL on GPUs
-        if torch.are_deterministic_algorithms_enabled() != settings.deterministic:
-            torch.use_deterministic_algorithms(settings.deterministic)
         if self.device.type == "cuda":
             self._set_up_cuda()
         elif settings.sync_batchnorm and self.world_size > 1:
@@ -72,8 +71,8 @@ class Runtime(Ranks):
                 )
             return [found[self.local_rank % len(found)]]
         found = devices.find_devices(settings.accelerator, settings.devices)
-        if len(found) > 1 and (settings.strategy != "dp" or found[0].type == "cpu"):
-            name = "fsdp" if settings.strategy == "fsdp" else "ddp"
+        if len(found) > 1 and (not is_one_process(settings.strategy) or found[0].type == "cpu"):
+            name = "ddp" if is_one_process(settings.strategy) else settings.strategy
             raise UsageError(
                 f"trainer.devices={settings.devices} needs {len(found)} processes. Use "
                 f"train.py with trainer={name} or trainer={name}_sim, or start a script with "
@@ -82,13 +81,9 @@ class Runtime(Ranks):
         return found
 
     def _set_up_cuda(self) -> None:
-        fast = not self.settings.deterministic
-        if not fast:
+        if self.settings.deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.cuda.set_device(self.device)
-        torch.backends.cudnn.benchmark = fast
-        torch.backends.cudnn.allow_tf32 = fast
-        torch.backends.cuda.matmul.allow_tf32 = fast
         if self.world_size > 1 and dist.is_nccl_available():
             self.device_group = self.new_group("nccl")
             with connecting("nccl"):
@@ -124,19 +119,18 @@ class Runtime(Ranks):
         return leaf.to(self.device, non_blocking=to_gpu)
 
     def autocast(self) -> AbstractContextManager[Any]:
-        if not self._autocast:
+        if not self.autocast_dtype:
             return NO_CONTEXT
-        return torch.autocast(self.device.type, self._autocast, cache_enabled=self.caches_casts)
+        return torch.autocast(self.device.type, self.autocast_dtype)
 
-    def all_reduce_sum(self, value: float | Tensor) -> float | Tensor:
-        """The sum over the ranks. It stays on the device, so the host doesn't wait."""
-        if self.world_size == 1:
-            return value
-        self.meet()
+    def all_gather_numbers(self, *numbers: float | Tensor) -> Tensor:
+        """A row of numbers for each rank. They stay on the device, so the host doesn't wait."""
         dtype = torch.float64 if self.has_float64 else torch.float32
-        total = torch.zeros((), dtype=dtype, device=self.device) + value
-        dist.all_reduce(total, group=self.device_group)
-        return total
+        rows = torch.zeros(self.world_size, len(numbers), dtype=dtype, device=self.device)
+        for place, number in zip(rows[self.rank], numbers, strict=True):
+            place.add_(number.squeeze() if isinstance(number, Tensor) else float(number))
+        dist.all_reduce(rows, group=self.device_group)
+        return rows
 
     def all_gather_rows(self, own: Tensor, counts: list[int]) -> Tensor:
         """All ranks' rows in rank order. `counts` says how many each has."""
@@ -145,26 +139,18 @@ class Runtime(Ranks):
         parts = [torch.empty_like(padded) for _ in counts]
         if padded.numel():
             as_bytes = [part.flatten().view(torch.uint8) for part in [padded, *parts]]
-            dist.all_gather(as_bytes[1:], as_bytes[0], group=self._rows_group)
+            dist.all_gather(as_bytes[1:], as_bytes[0], group=self.device_group)
         return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
 
-    def all_reduce_rows(self, rows: Tensor) -> Tensor:
-        self.meet()
-        total = rows.clone(memory_format=torch.contiguous_format)
+    def all_reduce_sum(self, tensor: Tensor) -> Tensor:
+        total = tensor.clone(memory_format=torch.contiguous_format)
         if total.numel():
-            dist.all_reduce(total, group=self._rows_group)
+            dist.all_reduce(total, group=self.device_group)
         return total
-
-    @cached_property
-    def _rows_group(self) -> Any:
-        """A group of its own, since ranks reach these sums and DDP's in different orders."""
-        return self.new_group(dist.get_backend(self.device_group))
 
     def broadcast(self, tensors: Iterable[Tensor], source: int = 0, receive: bool = True) -> None:
         """Overwrites the tensors with those of the rank `source`, on each rank that receives."""
-        if sent := list(filter(can_broadcast, tensors)):
-            self.meet()
-        for batch in _in_batches(sent):
+        for batch in _in_buckets(filter(can_broadcast, tensors)):
             passed = torch.cat([each.detach().flatten() for each in batch])
             dist.broadcast(passed, source, group=self.device_group)
             if receive and self.rank != source:
@@ -174,12 +160,14 @@ class Runtime(Ranks):
                     tensor.data.copy_(part.view(tensor.shape))
 
 
-def _in_batches(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
-    """Large tensors singly, and the small ones of each dtype together, which saves round trips."""
-    small: dict[torch.dtype, list[Tensor]] = {}
-    for tensor in tensors:
-        if tensor.numel() > 10_000:
-            yield [tensor]
-        elif tensor.numel():
-            small.setdefault(tensor.dtype, []).append(tensor)
-    yield from small.values()
+def _in_buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+    """Tensors of one dtype are sent together, which saves round trips."""
+    buckets: dict[torch.dtype, list[Tensor]] = defaultdict(list)
+    sizes: Counter[torch.dtype] = Counter()
+    for tensor in filter(torch.numel, tensors):
+        buckets[tensor.dtype].append(tensor)
+        sizes[tensor.dtype] += tensor.nbytes
+        if sizes[tensor.dtype] >= _BUCKET_BYTES:
+            del sizes[tensor.dtype]
+            yield buckets.pop(tensor.dtype)
+    yield from buckets.values()

@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 from torchbed.engine import checkpoints, rng
 from torchbed.engine.checkpoints import Checkpoint
 from torchbed.engine.checkpoints.parts import ProgressState
-from torchbed.engine.checkpoints.resharding import fetch_own
+from torchbed.engine.checkpoints.storage import Storage
 from torchbed.engine.contracts import Callback, Context, Data, Progress, Spec, Task
 from torchbed.engine.feeds import Cursor, make_cursor, open_reader, training_options
 from torchbed.engine.lightning_habits import check_habits
 from torchbed.engine.parallel import Strategy, make_strategy
 from torchbed.engine.runtime import Runtime
-from torchbed.engine.shards import mesh_of
+from torchbed.engine.switches import torch_switches
 from torchbed.utils.errors import forget_messages
 
 T = TypeVar("T")
@@ -69,10 +69,11 @@ def set_up_task(task: Task, spec: Spec, seed: int) -> None:
 
 
 def make_context(
-    task: Task, data: Data, runtime: Runtime, callbacks: Callbacks, config: dict[str, Any] | None
+    strategy: Strategy, data: Data, callbacks: Callbacks, config: dict[str, Any] | None
 ) -> Context:
+    runtime = strategy.runtime
     return Context(
-        task=task,
+        task=strategy.task,
         optimizers=[],
         progress=Progress(),
         config=config or {},
@@ -83,6 +84,7 @@ def make_context(
         max_epochs=runtime.settings.max_epochs,
         callbacks=named(callbacks),
         data=data,
+        total_norm=strategy.total_norm,
     )
 
 
@@ -90,19 +92,20 @@ def make_context(
 def placed(task: Task, runtime: Runtime, seed: int) -> Iterator[Strategy]:
     strategy = make_strategy(task, runtime, seed)
     try:
-        with strategy.in_force:
+        with torch_switches(runtime.settings, runtime.device), strategy.in_force:
+            strategy.setup()
             yield strategy
     finally:
         strategy.teardown()
 
 
-def restore_callbacks(context: Context, saved: Checkpoint) -> None:
+def restore_callbacks(context: Context, saved: Checkpoint, storage: Storage) -> None:
     parts: dict[str, Any] = {f"callback/{name}": x for name, x in context.callbacks.items()}
     parts["progress"] = ProgressState(context)
     parameters = dict(context.task.named_parameters(remove_duplicate=False))
     for name, state in saved.get("state", {}).items():
         if name in parts:
-            parts[name].load_state_dict(fetch_own(state, mesh_of(context.task), parameters))
+            parts[name].load_state_dict(storage.fetch(state, parameters))
 
 
 def named(parts: Sequence[T] | Mapping[str, T]) -> dict[str, T]:

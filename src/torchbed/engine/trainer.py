@@ -9,7 +9,9 @@ from typing import Any
 import torch
 
 from torchbed.engine import checkpoints, timing
-from torchbed.engine.checkpoints import BackgroundWriter, Checkpoint, Checkpointer
+from torchbed.engine.checkpoints import Checkpoint, load_matching_weights
+from torchbed.engine.checkpoints.background import BackgroundWriter
+from torchbed.engine.checkpoints.checkpointer import Checkpointer
 from torchbed.engine.contracts import Context, Data, Logger, Task
 from torchbed.engine.evaluate import Evaluator, Prediction
 from torchbed.engine.feeds import Cursor, TimeChunkCursor
@@ -76,17 +78,22 @@ class Trainer(Settings):
         runtime = Runtime(self)
         folder = Path(folder).resolve() if folder else None
         parent = checkpoints.find_parent(ckpt_path, folder)
-        saved = checkpoints.read(parent, lazily=runtime.may_shard) if parent else None
+        saved = checkpoints.read(parent, lazily=True) if parent else None
         seed = _choose_seed(seed, saved, runtime)
         with signals.listening(), explaining_members():
             cursor = set_up_training(task, data, runtime, seed, saved["spec"] if saved else None)
             with placed(task, runtime, seed) as strategy:
                 build_lazy_modules(strategy, cursor, seed)
-                loaded = list(saved["state_dict"]) if saved else []
-                if weights_path and not saved:
-                    loaded = checkpoints.load_matching_weights(task, weights_path, weights_prefix)
+                storage, loaded = strategy.storage, []
+                if parent:
+                    saved = storage.read(parent)
+                    loaded = list(saved["state_dict"])
+                elif weights_path:
+                    loaded = load_matching_weights(
+                        task, weights_path, weights_prefix, storage.fetch
+                    )
                 strategy.meta.check_set(loaded)
-                context = make_context(task, data, runtime, callbacks, config)
+                context = make_context(strategy, data, callbacks, config)
                 context.folder, context.parent = folder, parent
                 loop = _make_loop(context, cursor, strategy, seed, named(loggers))
                 result = loop.fit(saved, test)
@@ -138,14 +145,14 @@ class Trainer(Settings):
         runtime = Runtime(self)
         saved, seed = set_up_evaluation(task, data, runtime, ckpt_path)
         with placed(task, runtime, seed) as strategy, explaining_members():
-            context = make_context(task, data, runtime, callbacks, saved and saved["config"])
+            context = make_context(strategy, data, callbacks, saved and saved["config"])
             context.folder = Path(folder).resolve() if folder else None
             strategy.meta.check_set(saved["state_dict"] if saved else ())
             if saved:
-                checkpoints.load_trained(task, saved)
-                restore_callbacks(context, saved)
+                checkpoints.load_trained(task, saved, strategy.storage.fetch)
+                restore_callbacks(context, saved, strategy.storage)
             del saved  # it keeps the file's weights in memory
-            hooks = Hooks(context.callbacks, context, runtime, seed)
+            hooks = Hooks(context.callbacks, context, strategy, seed)
             hooks.observe("on_setup")
             evaluator = Evaluator(data, strategy, hooks)
             if not evaluator.feeds(stage):
@@ -175,7 +182,7 @@ def _make_loop(
         callbacks = {EVALUATION_POINT: EvaluationPoint(schedule_free, cursor, trial), **callbacks}
     if background := BackgroundWriter(runtime) if settings.save_in_background else None:
         callbacks = {BACKGROUND_WRITER: background, **callbacks}
-    hooks = Hooks(callbacks, context, runtime, seed)
+    hooks = Hooks(callbacks, context, strategy, seed)
     monitors = Monitors(callbacks, schedules)
     profiler = Profiler(runtime)
     scaler = strategy.make_scaler()
@@ -194,7 +201,7 @@ def _make_loop(
     parts |= {f"callback/{name}": callback for name, callback in context.callbacks.items()}
     parts |= {f"logger/{name}": logger for name, logger in metrics.loggers.items()}
     checkpointer = Checkpointer(
-        context, runtime, hooks, seed, parts, {"cursor": cursor}, folder_watch, background
+        context, hooks, seed, parts, {"cursor": cursor}, folder_watch, background
     )
 
     profiler.time_iteration(cursor, windows="data")
@@ -202,7 +209,7 @@ def _make_loop(
     profiler.time_methods(checkpointer, write="saving")
     return Loop(
         context=context,
-        runtime=runtime,
+        strategy=strategy,
         cursor=cursor,
         updater=updater,
         schedules=schedules,
@@ -222,7 +229,7 @@ def restore(task: Task, data: Data, runtime: Runtime, ckpt_path: Location) -> in
     with placed(task, runtime, seed) as strategy:
         strategy.meta.check_set(saved["state_dict"] if saved else ())
         if saved:
-            checkpoints.load_trained(task, saved)
+            checkpoints.load_trained(task, saved, strategy.storage.fetch)
     return seed
 
 

@@ -2,13 +2,14 @@
 
 import inspect
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch.nn.parameter import is_lazy
 
 from torchbed.engine import rng
 from torchbed.engine.contracts import StepOutput, Task
-from torchbed.engine.feeds import Cursor
+from torchbed.engine.feeds import Cursor, MicroBatch
 from torchbed.engine.modules import unchanged
 from torchbed.engine.parallel import Strategy
 from torchbed.utils.errors import UsageError
@@ -24,11 +25,12 @@ class Trial:
     def steps(self, batch: Any) -> dict[str | None, StepOutput]:
         """One forward pass for each objective. Every rank calls this, with None for no batch."""
         outputs = {}
+        batches = [] if batch is None else [MicroBatch(batch, 1, 0)]
         for objective in self.objectives:
             kwargs = {} if objective is None else {"objective": objective}
-            if batch is not None:
-                outputs[objective] = self.strategy.call(self.task.training_step, batch, **kwargs)
-            self.strategy.wait_for_gathers()
+            step = partial(self.task.training_step, **kwargs)
+            for _, output in self.strategy.run_steps(step, iter(batches)):
+                outputs[objective] = output
         return outputs
 
 

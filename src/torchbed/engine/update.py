@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from torchbed.engine.accumulation import weigh_loss
+from torchbed.engine.accumulation import Weighting
 from torchbed.engine.contracts import Context
 from torchbed.engine.feeds import MicroBatch
-from torchbed.engine.gradients import clip_by_norm, make_dense, needing_dense
+from torchbed.engine.gradients import make_dense, needing_dense
 from torchbed.engine.hooks import Hooks
 from torchbed.engine.optim.optimizers import parameters_of
 from torchbed.engine.optim.stepping import step_optimizer
@@ -49,7 +49,6 @@ class Updater:
         reads_gradients = self.settings.gradient_clip_val or self._has_listeners
         self._scales = self.scaler.is_enabled()
         self._unscales = self._scales and (reads_gradients or not is_half)
-        self._is_plain = self.runtime.world_size == self.settings.accumulate_grad_batches == 1
 
     def update(self, window: Window) -> list[StepResult]:
         results, has_loss = self.forward_backward(window)
@@ -65,38 +64,24 @@ class Updater:
     def forward_backward(self, window: Window) -> tuple[list[StepResult], bool]:
         """Leaves the gradient of the mean loss over the whole window, the same on all ranks."""
         self.zero_grad()  # a validation or a callback may have called `backward`
-        self.strategy.start_update(self.objective)
-        if self._is_plain:  # one batch, in one process
-            loss, result, _ = self.forward(window[0])
-            if type(result.weight) is not int or result.weight == 0:  # it may count for nothing
-                loss = weigh_loss(loss, result.weight, [result], 1, self.task_parameters, 1)
-            self.backward(loss)
-            results, has_loss = [result], not result.is_skipped
-        else:
-            results, has_loss = self._accumulate(window)
+        self.strategy.start_update(self.objective, window)
+        weighting = Weighting(self.strategy, self.task_parameters, len(window))
+        results = []
+        for number, micro_batch in enumerate(window, 1):
+            with self.strategy.sync_gradients(enabled=number == len(window)):
+                loss, result = self.forward(micro_batch)
+                self.backward(self.strategy.complete_loss(weighting.weigh(loss, result)))
+            results.append(result)
         if self._needs_dense:
             make_dense(self._needs_dense)
-        return results, has_loss
+        has_loss = not all(result.is_skipped for result in results)
+        return results, has_loss or self.strategy.others_have_loss()
 
-    def _accumulate(self, window: Window) -> tuple[list[StepResult], bool]:
-        results, pooled, has_loss = [], [], False
-        size, parameters, ranks = len(window), self.task_parameters, self.runtime.world_size
-        for number, micro_batch in enumerate(window, 1):
-            with self.strategy.sync_gradients(enabled=number == size):
-                loss, result, of_all_ranks = self.forward(micro_batch)
-                results.append(result)
-                pooled.append(of_all_ranks)
-                has_loss = has_loss or not of_all_ranks.is_skipped
-                self.backward(weigh_loss(loss, result.weight, pooled, size, parameters, ranks))
-        return results, has_loss
-
-    def forward(self, micro_batch: MicroBatch) -> tuple[Tensor, StepResult, StepResult]:
-        """The loss, this rank's result, and the batch's weight over all ranks."""
+    def forward(self, micro_batch: MicroBatch) -> tuple[Tensor | None, StepResult]:
+        """The loss, unless the batch is skipped, and this rank's values."""
         output = self.strategy.training_step(micro_batch, self.objective)
         loss = None if output is None else loss_of(output)
-        result = read_output(output, micro_batch, self.objective)
-        loss, of_all_ranks = self.strategy.end_forward(loss, result, micro_batch)
-        return loss, result, of_all_ranks
+        return loss, read_output(output, micro_batch, self.objective)
 
     def backward(self, loss: Tensor) -> None:
         (self.scaler.scale(loss) if self._scales else loss).backward()
@@ -113,7 +98,7 @@ class Updater:
 
     def clip_gradients(self) -> None:
         if max_norm := self.settings.gradient_clip_val:
-            clip_by_norm(self.optimized_parameters, max_norm)
+            self.strategy.clip_gradients(self.optimized_parameters, max_norm)
 
     def step(self) -> None:
         for optimizer in self.optimizers:

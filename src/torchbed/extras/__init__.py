@@ -5,6 +5,9 @@ The core names no extra. It finds what a folder has by its place:
 - `conf/` holds options, which are typed like those of the core.
 - `cli.py` has the `main` of the command `torchbed-FOLDER`.
 - `after_sweep.py` has a `run`, which gets the folder of each sweep that ends.
+- `strategy.py` has a `make_strategy`, for the `trainer.strategy` that `STRATEGY` in the folder's
+  `__init__.py` names. `ONE_PROCESS` there says that it needs no process for each device.
+- `checkpoint_format.py` reads checkpoints that are an index to other files, and looks after those.
 """
 
 import re
@@ -12,8 +15,10 @@ import sys
 import tomllib
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
-from torchbed.utils.errors import UsageError
+from torchbed.utils.errors import UsageError, suggest
 
 FOLDER = Path(__file__).resolve().parent
 
@@ -34,10 +39,26 @@ def targets() -> set[str]:
     return {name.decode() for text in texts for name in pattern.findall(text)}
 
 
+def modules(name: str) -> list[ModuleType]:
+    """The module of this name, of each extra that has one."""
+    return [import_module(f"{__name__}.{each}.{name}") for each in _having(name)]
+
+
 def after_sweep(folder: Path) -> None:
-    for name in present():
-        if (FOLDER / name / "after_sweep.py").exists():
-            import_module(f"{__name__}.{name}.after_sweep").run(folder)
+    for module in modules("after_sweep"):
+        module.run(folder)
+
+
+def with_strategy(name: str) -> ModuleType | None:
+    """The extra that has this `trainer.strategy`, or None for the core's own."""
+    if name == "ddp":
+        return None
+    packages = [import_module(f"{__name__}.{each}") for each in _having("strategy")]
+    by_name = {package.STRATEGY: package for package in packages}
+    if name not in by_name:
+        refuse_deleted(f"trainer={name}")
+        raise UsageError(f"trainer.strategy={name} is unknown. {suggest(name, ['ddp', *by_name])}")
+    return by_name[name]
 
 
 def command() -> None:
@@ -51,10 +72,25 @@ def command() -> None:
 
 def refuse_deleted(asked: str) -> None:
     """Raises if an option like "model=NAME", or a dotted name, belongs to a deleted extra."""
-    index = tomllib.loads((FOLDER / "index.toml").read_text(encoding="utf-8"))
-    for name in index.keys() - set(present()):
-        if asked in index[name].get("options", ()) or f"{asked}.".startswith(f"{__name__}.{name}."):
+    for name, entry in _index_of_deleted().items():
+        if asked in entry.get("options", ()) or f"{asked}.".startswith(f"{__name__}.{name}."):
             raise _deleted(asked, name)
+
+
+def refuse_deleted_format(version: int, asked: str) -> None:
+    """Raises if only a deleted extra reads checkpoints of this version."""
+    for name, entry in _index_of_deleted().items():
+        if version in entry.get("formats", ()):
+            raise _deleted(asked, name)
+
+
+def _index_of_deleted() -> dict[str, Any]:
+    index = tomllib.loads((FOLDER / "index.toml").read_text(encoding="utf-8"))
+    return {name: index[name] for name in index.keys() - set(present())}
+
+
+def _having(module: str) -> list[str]:
+    return sorted(path.parent.name for path in FOLDER.glob(f"*/{module}.py"))
 
 
 def _deleted(asked: str, name: str) -> UsageError:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, get_type_hints
 
+from torchbed import extras
 from torchbed.utils.errors import UsageError
 from torchbed.utils.hints import Amount, Count, Fraction, Positive, Range, check_value
 from torchbed.utils.roles import ACTS_AT_START, DECIDES_SCORES, Role
@@ -27,13 +28,15 @@ class Settings:
 
     accelerator: Annotated[Literal["auto", "cpu", "gpu", "mps"], Role.HARDWARE] = "auto"
     devices: Annotated[Positive | Literal[-1] | list[Count], Role.HARDWARE] = 1
-    strategy: Annotated[Literal["ddp", "fsdp", "dp"], Role.HARDWARE] = "ddp"
+    strategy: Annotated[str, Role.HARDWARE] = "ddp"
     blocks: Annotated[list[str] | None, Role.HARDWARE] = None
     shard_within_node: Annotated[bool, Role.HARDWARE] = False
     activation_checkpointing: Annotated[bool, Role.NEUTRAL] = False
     precision: Literal[32, 64, "bf16-mixed", "16-mixed"] = 32
     compile: bool | Literal["reduce-overhead", "max-autotune"] = False
     deterministic: bool = False
+    tf32: bool | None = None
+    cudnn_benchmark: bool | None = None
     find_unused_parameters: bool = False
     sync_batchnorm: bool = False
     timeout: Annotated[Duration, Role.NEUTRAL] = 1800
@@ -59,6 +62,7 @@ class Settings:
     def __post_init__(self) -> None:
         for name, hint in get_type_hints(Settings, include_extras=True).items():
             check_value(f"trainer.{name}", getattr(self, name), hint)
+        extras.with_strategy(self.strategy)  # It refuses an unknown name.
         self.max_seconds = _seconds("max_time", self.max_time)
         self.timeout_seconds = min(_seconds("timeout", self.timeout) or FOREVER, FOREVER)
         self.stop_seconds = _seconds("stop_timeout", self.stop_timeout) or FOREVER
@@ -67,20 +71,21 @@ class Settings:
                 f"trainer.min_epochs={self.min_epochs} is more than "
                 f"trainer.max_epochs={self.max_epochs}. Raise the second."
             )
-        if self.strategy == "dp" and (self.sync_batchnorm or self.compile or self.precision == 64):
+        if self.deterministic and self.cudnn_benchmark:
             raise UsageError(
-                "trainer=dp can't do sync_batchnorm, compile or precision=64. Use trainer=ddp."
-            )
-        if self.strategy == "fsdp" and (self.sync_batchnorm or isinstance(self.compile, str)):
-            raise UsageError(
-                "trainer=fsdp can't do sync_batchnorm, or compile with CUDA graphs. Use "
-                "trainer.compile=true, or trainer=ddp."
+                "trainer.cudnn_benchmark chooses kernels by the clock, which "
+                "trainer.deterministic rules out. Set one of them to false."
             )
         if isinstance(self.compile, str) and self.accumulate_grad_batches > 1:
             raise UsageError(
                 f"trainer.compile={self.compile} uses CUDA graphs, which overwrite accumulated "
                 "gradients. Use trainer.compile=true with trainer.accumulate_grad_batches."
             )
+
+
+def is_one_process(strategy: str) -> bool:
+    """Whether the strategy drives all of its devices from one process."""
+    return getattr(extras.with_strategy(strategy), "ONE_PROCESS", False)
 
 
 def time_limits(trainer: Mapping[str, Any]) -> Settings:

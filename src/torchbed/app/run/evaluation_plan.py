@@ -86,11 +86,11 @@ def _refuse_plug_ins(typed: list[str], callbacks: Config, are_chosen: bool) -> N
 
 
 def _for_evaluation(saved: Config, name: str, callbacks: Config) -> Config:
-    """On this machine's best device, unless the run chose the CPU. Never sharded."""
+    """On this machine's best device, unless the run chose the CPU. It needs no extra's strategy."""
     trainer = saved["trainer"]
     if trainer.get("accelerator") != "cpu":
         trainer = {**trainer, "accelerator": "auto", "devices": 1, "strategy": "ddp"}
-    elif trainer.get("strategy") == "fsdp":
+    elif trainer.get("strategy", "ddp") != "ddp":
         trainer = {**trainer, "devices": 1, "strategy": "ddp"}
     return {**saved, "name": name, "trainer": trainer, "callbacks": callbacks, "logger": {}}
 

@@ -17,7 +17,7 @@ from torchbed.app.launch.outcome import Outcome, outcome_of
 from torchbed.app.run.plan import Plan
 from torchbed.utils import imports, signals
 from torchbed.utils.nested import is_below, nodes
-from torchbed.utils.settings import time_limits
+from torchbed.utils.settings import is_one_process, time_limits
 from torchbed.utils.text import redact
 
 log = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ def count_ranks(plan: Plan) -> int:
     """How many processes the job needs this one to start. With 1, it may be this one itself."""
     trainer = plan.graph()["trainer"]
     accelerator, asked = trainer.get("accelerator", "auto"), trainer.get("devices", 1)
-    if asked == 1 or trainer.get("strategy") == "dp" or cluster.world_size() > 1:
+    if asked == 1 or is_one_process(trainer.get("strategy", "ddp")) or cluster.world_size() > 1:
         return 1
     if accelerator == "cpu" and isinstance(asked, int):
         return max(asked, 1)

@@ -1,11 +1,8 @@
 """Checkpoints: collecting a run's state, and writing, naming and reading it."""
 
-from torchbed.engine.checkpoints.background import BackgroundWriter
-from torchbed.engine.checkpoints.checkpointer import Checkpointer
-from torchbed.engine.checkpoints.files import Checkpoint, read, read_trained
+from torchbed.engine.checkpoints.files import Checkpoint, fetch, read, read_trained
 from torchbed.engine.checkpoints.matching import load_matching_weights
 from torchbed.engine.checkpoints.names import add_name, find_parent, remove
-from torchbed.engine.checkpoints.sharded import fetch
 from torchbed.engine.checkpoints.weights import (
     load_trained,
     load_weights,
@@ -15,9 +12,7 @@ from torchbed.engine.checkpoints.weights import (
 from torchbed.utils.runs import checkpoint_path
 
 __all__ = [
-    "BackgroundWriter",
     "Checkpoint",
-    "Checkpointer",
     "add_name",
     "checkpoint_path",
     "fetch",

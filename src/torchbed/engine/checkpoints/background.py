@@ -71,13 +71,13 @@ class BackgroundWriter(Callback):
         """After an error, when the other ranks may be anywhere."""
         if self._pending:
             (writing, then), self._pending = self._pending, None
-            self.ranks.meet = lambda: None  # type: ignore[method-assign]
             if writing.exception() is None and self.ranks.is_main:
                 with suppress(Exception):  # the first error is the one to report
                     then()
 
     def on_step_end(self, context: Context) -> None:
-        if self._pending:
+        # Several ranks ask each other only at logging steps, where they wait anyway.
+        if self._pending and (context.logging or context.world_size == 1):
             is_done = (writing := self._pending[0]).done()
             has_failed = is_done and writing.exception() is not None
             any_is_busy, any_has_failed = self.ranks.all_reduce_max(not is_done, has_failed)

@@ -1,26 +1,23 @@
 """Collects a run's state from its named parts, and hands it back to them."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torchbed.engine import rng
-from torchbed.engine.checkpoints import files, names, shard_folders, sharded
+from torchbed.engine.checkpoints import files, names
 from torchbed.engine.checkpoints.background import BackgroundWriter
 from torchbed.engine.checkpoints.files import Checkpoint
 from torchbed.engine.checkpoints.parts import ProgressState, TaskState
-from torchbed.engine.checkpoints.resharding import fetch_own, refuse_plain_rows
 from torchbed.engine.checkpoints.weights import progress_of
 from torchbed.engine.containers import on_host, without_numpy
 from torchbed.engine.contracts import Context, Progress
 from torchbed.engine.folder_watch import FolderWatch
 from torchbed.engine.hooks import Hooks
 from torchbed.engine.optim.optimizers import parameters_of
-from torchbed.engine.runtime import Runtime
-from torchbed.engine.shards import mesh_of
 from torchbed.utils.errors import Diverged, Interrupted
 from torchbed.utils.runs import checkpoint_path, run_folder_of
 
@@ -42,7 +39,6 @@ class Checkpointer:
     def __init__(
         self,
         context: Context,
-        runtime: Runtime,
         hooks: Hooks,
         seed: int,
         shared: dict[str, Any],
@@ -50,21 +46,19 @@ class Checkpointer:
         folder_watch: FolderWatch,
         background: BackgroundWriter | None = None,
     ) -> None:
-        self.context, self.runtime, self.hooks, self.seed = context, runtime, hooks, seed
+        self.context, self.hooks, self.seed = context, hooks, seed
+        self.runtime, self.storage = hooks.runtime, hooks.strategy.storage
         self._task_state = TaskState(context.task)
         self.shared = {"task": self._task_state, "progress": ProgressState(context), **shared}
         self.per_rank, self.folder_watch, self.background = per_rank, folder_watch, background
         self._absent_loggers: dict[str, Any] = {}  # kept, since they may come back to their files
-        self._mesh = mesh_of(context.task)
-        # Ranks write shards through a group of their own, which a thread can use meanwhile.
-        self._group = None if self._mesh is None else runtime.new_group("gloo")
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """Encloses a fit's saves. However it ends, a save that has begun is completed."""
         with self.folder_watch:
-            if self._mesh is not None and self.context.folder:
-                self.folder_watch.check_shared(self.runtime)
+            if self.context.folder:
+                self.storage.check_folder(self.folder_watch)
             self._remove_retired()
             try:
                 yield
@@ -86,7 +80,11 @@ class Checkpointer:
         context, background = self.context, self.background
         self._wait()
         checkpoint = self._collect()
-        write = self._writer(background.snapshot(checkpoint) if background else checkpoint, path)
+        if background:
+            checkpoint = background.snapshot(checkpoint)
+        if self.runtime.is_main:
+            names.retire(path)
+        write = self.storage.writer(checkpoint, path)
         if background:
             then = copy.copy(context.progress), dict(context.metrics)
             background.start(write, partial(self._announce_as_of, *then))
@@ -142,14 +140,11 @@ class Checkpointer:
         runtime = self.runtime
         if not (path := runtime.from_main(self.context.best_path)):
             return None
-        weights, rest = {}, None
-        if runtime.is_main or self._mesh is not None:  # under DDP, only one need see the folder
+        rest: Any = None
+        if runtime.is_main:
             saved = files.read(path, lazily=True)
-            weights = sharded.fetch(saved["state_dict"], self._mesh)
             rest = saved["global_step"], saved["state"]["progress"]["metrics"], progress_of(saved)
-        if self._mesh is None:
-            weights = runtime.weights_from_main(weights)
-        return Best(weights, *runtime.from_main(rest))  # type: ignore[misc]
+        return Best(self.storage.read_weights(path), *runtime.from_main(rest))
 
     def _collect(self) -> Checkpoint:
         """Empty on a rank that has nothing to write."""
@@ -159,13 +154,12 @@ class Checkpointer:
             raise Diverged(f"The weights are no longer finite after step {progress.step}.")
         own = on_host(_states_of(self.per_rank))
         ranks = runtime.all_gather_object({**own, "rng": rng.get_state(runtime.device)})
-        if not runtime.is_main and self._mesh is None:
+        if not self.storage.writes:
             return {}
         state = _states_of(self.shared)
-        if self._mesh is not None:
-            refuse_plain_rows(state, task, runtime)
+        self.storage.check_state(state)
         checkpoint = {
-            "format_version": (files if self._mesh is None else sharded).FORMAT_VERSION,
+            "format_version": self.storage.version,
             "revision": files.REVISION,
             "config": self.context.config,
             "state_dict": {**state["task"]["weights"], **evaluation_weights},
@@ -178,17 +172,6 @@ class Checkpointer:
             "ranks": ranks,
         }
         return without_numpy(checkpoint)
-
-    def _writer(self, checkpoint: Checkpoint, path: Path) -> Callable[[], None]:
-        if self.runtime.is_main:
-            shard_folders.retire(path)
-        if self._mesh is not None:
-            name = shard_folders.new_name()
-            if self.runtime.is_main:  # A kill may leave the shards without an index.
-                shard_folders.mark(path, name)
-            name = self.runtime.from_main(name)
-            return partial(sharded.write, checkpoint, path, name, self._group)
-        return partial(files.write, on_host(checkpoint), path) if checkpoint else lambda: None
 
     def _wait(self) -> None:
         if self.background:
@@ -212,15 +195,13 @@ class Checkpointer:
 
     def _remove_retired(self) -> None:
         if self.context.folder and self.context.is_main:
-            shard_folders.remove_retired(self.context.folder / "checkpoints")
+            names.remove_retired(self.context.folder)
 
     def _fetch(self, name: str, state: Any) -> Any:
-        if not self.runtime.may_shard:  # else the checkpoint was read lazily
-            return state
         parameters: Any = dict(self.context.task.named_parameters(remove_duplicate=False))
         if name.startswith("optimizer/"):
             parameters = dict(enumerate(parameters_of([self.shared[name].optimizer])))
-        return fetch_own(state, self._mesh, parameters)
+        return self.storage.fetch(state, parameters)
 
     def _own_state(self, saved: Checkpoint) -> dict[str, Any] | None:
         ranks = saved["ranks"]

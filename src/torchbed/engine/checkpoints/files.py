@@ -1,4 +1,4 @@
-"""Checkpoint files: written atomically, and read without running code. See also `sharded.py`."""
+"""Checkpoint files: written atomically, and read without running code."""
 
 import codecs
 import json
@@ -6,14 +6,15 @@ import logging
 import os
 import pickle
 import zipfile
-from functools import lru_cache
+from collections.abc import Callable
+from functools import cache, lru_cache
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
 
-from torchbed import migrate
-from torchbed.engine.checkpoints import sharded
+from torchbed import extras, migrate
 from torchbed.engine.containers import detached
 from torchbed.utils.errors import UsageError
 from torchbed.utils.files import replacing
@@ -21,11 +22,12 @@ from torchbed.utils.runs import find_checkpoint
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1  # of a run that doesn't shard
+FORMAT_VERSION = 1  # of a checkpoint that is one file. Later versions are an index to more files.
 REVISION = 1  # counts corrections within the format; `migrate.py` applies them to older files
 _REQUIRED_KEYS = {"format_version", "config", "state_dict", "epoch", "global_step"}
 
 Checkpoint = dict[str, Any]
+Fetch = Callable[[Any], Any]  # `fetch`, or a strategy's that reads only this rank's share
 
 
 class ForeignFile(UsageError):
@@ -73,6 +75,19 @@ def read_trained(run: str | Path, lazily: bool = False) -> Checkpoint:
     return checkpoint
 
 
+def fetch(tree: Any) -> Any:
+    """Reads the tensors that `read` has left on disk."""
+    for each in index_formats():
+        tree = each.fetch(tree)
+    return tree
+
+
+@cache
+def index_formats() -> list[ModuleType]:
+    """The extras' formats. Such a checkpoint is a JSON index to files that hold its tensors."""
+    return extras.modules("checkpoint_format")
+
+
 def _load(path: Path, lazily: bool) -> Checkpoint:
     foreign = ForeignFile(f"{path} is not a torchbed checkpoint.")
     try:
@@ -83,15 +98,13 @@ def _load(path: Path, lazily: bool) -> Checkpoint:
             raise foreign
         checkpoint = json.loads(path.read_bytes()) if is_index else _load_archive(path, lazily)
         version = checkpoint.get("format_version") if isinstance(checkpoint, dict) else None
-        if isinstance(version, int) and version > sharded.FORMAT_VERSION:
-            raise UsageError(
-                f"{path} has the newer format {version}, and this torchbed reads up to "
-                f"{sharded.FORMAT_VERSION}. Update torchbed."
-            )
-        if version != (sharded.FORMAT_VERSION if is_index else FORMAT_VERSION):
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            reader = _index_format(path, version)
+            if not is_index:
+                raise foreign
+            checkpoint = reader.open_index(path, checkpoint)
+        elif is_index or version != FORMAT_VERSION:
             raise foreign
-        if is_index:
-            checkpoint = sharded.open_index(path, checkpoint)
     except (zipfile.BadZipFile, EOFError, ValueError, NotImplementedError):
         raise UsageError(f"{path} is truncated or damaged.") from None
     except (pickle.UnpicklingError, RuntimeError, LookupError, TypeError):
@@ -101,10 +114,18 @@ def _load(path: Path, lazily: bool) -> Checkpoint:
     if not checkpoint.keys() >= _REQUIRED_KEYS:
         raise foreign
     if not lazily:
-        checkpoint = sharded.fetch(checkpoint)
+        checkpoint = fetch(checkpoint)
     elif "spec" in checkpoint:
-        checkpoint["spec"] = detached(sharded.fetch(checkpoint["spec"]))
+        checkpoint["spec"] = detached(fetch(checkpoint["spec"]))
     return migrate.checkpoint(checkpoint)
+
+
+def _index_format(path: Path, version: int) -> ModuleType:
+    for each in index_formats():
+        if version == each.FORMAT_VERSION:
+            return each
+    extras.refuse_deleted_format(version, f"The format of {path}")
+    raise UsageError(f"{path} has the newer format {version}. Update torchbed.")
 
 
 def _load_archive(path: Path, lazily: bool) -> Any:

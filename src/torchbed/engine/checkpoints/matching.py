@@ -10,12 +10,10 @@ from typing import Any
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from torchbed.engine.checkpoints.files import ForeignFile, read
+from torchbed.engine.checkpoints.files import Fetch, ForeignFile, fetch, read
 from torchbed.engine.checkpoints.foreign import read_state_dict
-from torchbed.engine.checkpoints.sharded import fetch
 from torchbed.engine.checkpoints.weights import fits, overlay_weights
 from torchbed.engine.contracts import Task
-from torchbed.engine.shards import mesh_of
 from torchbed.utils.errors import UsageError
 from torchbed.utils.text import list_some, printable
 
@@ -24,14 +22,16 @@ log = logging.getLogger(__name__)
 Prefixes = tuple[str, str]  # the file's, and the task's that takes its place
 
 
-def load_matching_weights(task: Task, run: str | Path, prefix: str | None = None) -> list[str]:
+def load_matching_weights(
+    task: Task, run: str | Path, prefix: str | None = None, fetch: Fetch = fetch
+) -> list[str]:
     """Loads and names the weights that fit. The rest, such as a head of another size, stay.
 
     With a `prefix` of "encoder:net", the file's `encoder.*` are the task's `net.*`.
     """
     try:
         saved = read(run, lazily=True)
-        weights = fetch(saved["state_dict"], mesh_of(task))
+        weights = fetch(saved["state_dict"])
     except ForeignFile:
         saved, weights = {}, read_state_dict(Path(run))
     own = task.state_dict()

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from torchbed.engine.checkpoints.shard_folders import bring_along, retire
+from torchbed.engine.checkpoints.files import index_formats
 from torchbed.utils.errors import UsageError
 from torchbed.utils.files import link
 from torchbed.utils.runs import checkpoint_path, find_checkpoint, is_newest, real_path
@@ -10,7 +10,9 @@ from torchbed.utils.runs import checkpoint_path, find_checkpoint, is_newest, rea
 
 def add_name(checkpoint: Path, folder: Path, name: str) -> None:
     """Makes the checkpoint the one called `name` in a run's folder, in one atomic step."""
-    bring_along(checkpoint, target := checkpoint_path(folder, name))
+    target = checkpoint_path(folder, name)
+    for each in index_formats():
+        each.bring_along(checkpoint, target)
     retire(target)
     link(checkpoint, target)
 
@@ -19,6 +21,18 @@ def remove(folder: Path, name: str) -> None:
     """Removes the name, if it is there. The state stays under its other names."""
     retire(path := checkpoint_path(folder, name))
     path.unlink(missing_ok=True)
+
+
+def retire(path: Path) -> None:
+    """Call it before a checkpoint is replaced or removed: an index leaves other files behind."""
+    for each in index_formats():
+        each.retire(path)
+
+
+def remove_retired(folder: Path) -> None:
+    """Removes those files, unless another name still needs them. No write may be under way."""
+    for each in index_formats():
+        each.remove_retired(folder / "checkpoints")
 
 
 def find_parent(ckpt_path: str | Path | None, folder: Path | None) -> Path | None:

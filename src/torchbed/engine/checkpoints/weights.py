@@ -8,11 +8,9 @@ from typing import Any
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from torchbed.engine.checkpoints.files import Checkpoint
-from torchbed.engine.checkpoints.sharded import fetch
+from torchbed.engine.checkpoints.files import Checkpoint, Fetch, fetch
 from torchbed.engine.contracts import Task
 from torchbed.engine.modules import is_plain
-from torchbed.engine.shards import is_sharded, mesh_of, shard_like, whole
 from torchbed.utils.errors import UsageError
 from torchbed.utils.text import list_some
 
@@ -34,9 +32,9 @@ def load_weights(task: Task, weights: dict[str, Any]) -> None:
     overlay_weights(task, weights)
 
 
-def load_trained(task: Task, checkpoint: Checkpoint) -> None:
+def load_trained(task: Task, checkpoint: Checkpoint, fetch: Fetch = fetch) -> None:
     """Loads the weights for evaluation, with the progress at which they were saved."""
-    load_weights(task, fetch(checkpoint["state_dict"], mesh_of(task)))
+    load_weights(task, fetch(checkpoint["state_dict"]))
     task.trainer_progress.set(**progress_of(checkpoint))
 
 
@@ -51,8 +49,7 @@ def overlay_weights(task: Task, weights: Mapping[str, Any]) -> None:
         if isinstance(value, Tensor) and _is_buffer(task, name):
             _make_room(task, name, value)
     own = task.state_dict()  # it carries the modules' versions, without which some won't load
-    for name, value in weights.items():
-        own[name] = shard_like(value, own[name]) if is_sharded(own.get(name)) else whole(value)
+    own.update(weights)
     task.load_state_dict(own)
 
 

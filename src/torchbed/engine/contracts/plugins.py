@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from torchbed.engine.contracts.data import Data
 from torchbed.engine.contracts.progress import Progress
 from torchbed.engine.contracts.task import Task
+from torchbed.engine.gradients import total_norm
 from torchbed.engine.loggable import as_loggable
 from torchbed.utils.errors import UsageError
 from torchbed.utils.monitor import Monitor
@@ -51,6 +52,8 @@ class Context:
     # For `on_evaluate`: "val" or "test", and all batches of "train", "val", "test" or a Dataset.
     stage: str | None = None
     batches: Callable[[Any], Iterator[Any]] = _outside_evaluation
+    # The norm of gradients under any strategy. Every rank must call it.
+    total_norm: Callable[..., Tensor] = total_norm
 
     def log(self, name: str, value: Any) -> None:
         """Sends the loggers a scalar, a text, a matplotlib figure or an image.

@@ -53,10 +53,9 @@ class Task(nn.Module):
         self.frozen_modules: set[str] = set()
         self.eval_parts: dict[str, int] = {}  # kept in eval mode; with their trainable tensors
         self.is_set_up = False
-        # The trainer uses these three names only, so a task may have a `progress` of its own.
+        # The trainer uses these two names only, so a task may have a `progress` of its own.
         self.trainer_progress = TaskProgress()
         self.trainer_gather: Callable[[Tensor], Tensor] | None = None
-        self.trainer_shards: Any = None  # once FSDP has sharded it
         if not hasattr(type(self), "progress") and "progress" not in vars(self):
             self.progress: Any = self.trainer_progress
 

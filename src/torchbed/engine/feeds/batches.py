@@ -17,16 +17,13 @@ class MicroBatch(NamedTuple):
     size: int
     position: int  # where the feed stands after this batch
     is_guessed: bool = False  # whether `size` may be wrong
-    global_size: int | None = None  # over all ranks, where that is planned beforehand
     kwargs: Mapping[str, Any] = {}  # further arguments for `training_step`
 
     @classmethod
-    def counted(
-        cls, batch: Any, asked: int, position: int, global_size: int | None = None
-    ) -> "MicroBatch":
+    def counted(cls, batch: Any, asked: int, position: int) -> "MicroBatch":
         """For what a user's function made of `asked` samples."""
         size, is_guessed = count_samples(batch, asked)
-        return cls(batch, size, position, is_guessed, global_size)
+        return cls(batch, size, position, is_guessed)
 
 
 class FeedOptions(NamedTuple):

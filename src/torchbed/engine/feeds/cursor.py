@@ -78,9 +78,10 @@ class Cursor(Stateful):
         while True:
             window = self._next_window(batches)
             has_samples: int = not self._is_stream or any(map(_SIZE, window))
+            self._announce(window)
             if self._is_stream and self.runtime.world_size > 1:
                 # A rank whose stream has run out gets empty batches until all have.
-                longest, has_samples = self.runtime.all_reduce_max(len(window), has_samples)
+                longest, has_samples = self.runtime.status.longest_window(self.window_size)
                 window += [MicroBatch(None, 0, self.position + longest)] * (longest - len(window))
             if not window:
                 return
@@ -92,6 +93,10 @@ class Cursor(Stateful):
                 yield window, is_last
             else:
                 self.position = window[-1].position
+
+    def _announce(self, window: list[MicroBatch]) -> None:
+        if self.runtime.world_size > 1:
+            self.runtime.status.announce(len(window), sum(each.size > 0 for each in window))
 
     def _next_window(self, batches: Iterator[MicroBatch]) -> list[MicroBatch]:
         return list(islice(batches, self.window_size))

@@ -59,16 +59,16 @@ class DatasetFeed(Stateful):
 
     def batches(self, epoch: int, position: int = 0) -> Generator[MicroBatch, None, None]:
         order = self._order(epoch)
-        loaded = self._load(order.take(own) for own, _, _ in self._shards(position) if own)
+        loaded = self._load(order.take(own) for own, _ in self._shards(position) if own)
         keeps_count = not (self.collate or isinstance(self.dataset, BatchedDataset))
-        for own, stop, global_size in self._shards(position):
+        for own, stop in self._shards(position):
             batch = next(loaded) if own else None
             if isinstance(batch, UsageError):
                 raise batch
             if keeps_count:
-                yield MicroBatch(batch, len(own), stop, False, global_size)
+                yield MicroBatch(batch, len(own), stop)
             else:
-                yield MicroBatch.counted(batch, len(own), stop, global_size)
+                yield MicroBatch.counted(batch, len(own), stop)
 
     def first_batch(self, epoch: int = 0) -> Any:
         indices = torch.arange(min(2, len(self.dataset)))
@@ -99,13 +99,13 @@ class DatasetFeed(Stateful):
         # A last batch that is too small for BatchNorm joins the one before.
         return starts[:-1] if len(starts) > 1 and self.end - starts[-1] < fewest else starts
 
-    def _shards(self, position: int) -> Iterator[tuple[range, int, int]]:
-        """For each batch: this rank's samples, the position after it, and all ranks' number."""
+    def _shards(self, position: int) -> Iterator[tuple[range, int]]:
+        """For each batch: this rank's samples, and the position after it."""
         starts = self._starts(position)
         for start in starts:
             takes_rest = start == starts[-1] and not self.drop_last
             stop = self.end if takes_rest else start + self.data.batch_size
-            yield own_share(range(start, stop), self.runtime, self.options), stop, stop - start
+            yield own_share(range(start, stop), self.runtime, self.options), stop
 
     def _load(self, requests: Iterator[tuple[Tensor, Tensor]]) -> Iterator[Any]:
         if self.on_device:

@@ -34,6 +34,7 @@ class TimeChunkCursor(Cursor):
                 if chunk is chunks[-1]:
                     self.position, self.exhausted = window[-1].position, is_last
                     self.chunks_done = 0
+                self._announce(chunk)
                 yield chunk
         self._end_epoch()
 

@@ -1,33 +1,32 @@
 """`trainer=ddp`: each process holds the whole task, and their gradients are averaged."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from torchbed.engine.contracts import StepOutput, Task
-from torchbed.engine.gradients import scale_gradients, sparse_parameters
-from torchbed.engine.parallel.gather import Gatherer
+from torchbed.engine.feeds import MicroBatch
+from torchbed.engine.gradients import sparse_parameters
+from torchbed.engine.parallel.batch_norm import synchronize_batch_norms
 from torchbed.engine.parallel.multi_rank import MultiRank
-from torchbed.engine.runtime import NO_CONTEXT, can_broadcast
+from torchbed.engine.runtime import can_broadcast
 from torchbed.utils.errors import UsageError
+from torchbed.utils.text import list_some
 
 
-class TrainingStep(nn.Module):
-    """DDP wraps a module's `forward`, and the task's own is for inference."""
+class Wrapped(nn.Module):
+    """What DDP wraps. It hooks into `forward`, and the task's own is for inference."""
 
-    def __init__(
-        self, task: Task, step: Callable[..., StepOutput], gatherer: Gatherer, find_unused: bool
-    ) -> None:
+    def __init__(self, task: Task, device: torch.device, find_unused: bool) -> None:
         super().__init__()
-        self.task, self.step, self.gatherer = task, step, gatherer
-        self.sparse = sparse_parameters(task)
+        self.task, self.sparse = task, sparse_parameters(task)
         # DDP needs one gradient from a rank without a loss. A zero for a parameter that no rank
         # used would let momentum move it, so this one stands in.
-        device = gatherer.runtime.device
         self.spare = nn.Parameter(torch.zeros((), device=device)) if find_unused else None
         self._ddp_params_and_buffers_to_ignore = [  # DDP has no public way to leave out a buffer
             name
@@ -35,16 +34,15 @@ class TrainingStep(nn.Module):
             if not can_broadcast(each)
         ]
 
-    def forward(self, batch: Any, **kwargs: Any) -> tuple[StepOutput, list[Tensor]]:
-        """The step's output, and zeros that make its backward pass meet the other ranks'."""
-        output = None if batch is None else self.step(batch, **kwargs)
-        zeros = self.gatherer.take_zeros()
-        if output is None:
-            trained = [p for p in self.task.parameters() if p.requires_grad]
-            if self.spare is not None:
-                trained = [self.spare, *(p for p in trained if p in self.sparse)]
-            zeros.append(torch.stack([self._zero(parameter) for parameter in trained]).sum())
-        return output, zeros
+    def forward(self, step: Callable[..., StepOutput], *args: Any, **kwargs: Any) -> StepOutput:
+        return step(*args, **kwargs)
+
+    def empty_step(self) -> Tensor:
+        """A loss whose backward pass adds nothing, and has DDP average the gradients."""
+        trained = [p for p in self.task.parameters() if p.requires_grad]
+        if self.spare is not None:
+            trained = [self.spare, *(p for p in trained if p in self.sparse)]
+        return torch.stack([self._zero(parameter) for parameter in trained]).sum()
 
     def _zero(self, parameter: Tensor) -> Tensor:
         if parameter in self.sparse:
@@ -58,58 +56,98 @@ class DDP(MultiRank):
 
     def setup(self) -> None:
         if self.settings.sync_batchnorm:
-            nn.SyncBatchNorm.convert_sync_batchnorm(self.task, self.runtime.device_group)
+            synchronize_batch_norms(self.task, self.runtime.device_group)
         super().setup()
         # For each objective: which parameters required gradients, and the wrapper for those.
         self._wrappers: dict[str | None, tuple[list[bool], DistributedDataParallel]] = {}
+        self._trained: set[int] = set()  # the places of the parameters that have had a gradient
 
-    def start_update(self, objective: str | None) -> None:
+    def start_update(self, objective: str | None, window: list[MicroBatch]) -> None:
         """A wrapper covers what required gradients when it was built, so unfreezing renews it."""
-        super().start_update(objective)
+        super().start_update(objective, window)
         trained = [parameter.requires_grad for parameter in self._parameters]
         if objective not in self._wrappers or self._wrappers[objective][0] != trained:
             self._wrappers[objective] = trained, self._wrap()
         self._wrapper = self._wrappers[objective][1]
-        # With several objectives, a step may unfreeze another's weights, which aren't stepped.
-        self._frozen = [] if objective else [x for x in self._parameters if not x.requires_grad]
 
     @contextmanager
     def sync_gradients(self, enabled: bool) -> Iterator[None]:
-        with NO_CONTEXT if enabled else self._wrapper.no_sync():
+        """DDP averages during the last backward pass, unless that has no loss or has gathered."""
+        with ExitStack() as self._pass:
+            self._syncs = True
+            if not enabled:
+                self._stop_syncing()
             yield
-        if any(each.requires_grad and each.grad is not None for each in self._frozen):
-            raise UsageError(
-                "Under DDP, training_step can't unfreeze weights: each rank would update them its "
-                "own way. Unfreeze them between steps, in a callback's on_step_end."
-            )
-        if (source := self._shares.confirm()) is not None:
-            # A step may change what no optimizer does, such as a teacher's weights or a queue.
-            frozen = [parameter for parameter in self._parameters if not parameter.requires_grad]
-            self.runtime.broadcast([*frozen, *self.task.buffers()], source, not self._had_samples)
-        if enabled:
+        if not enabled:
+            return
+        if self._syncs:
             self._check_all_reduced()
-            if (factor := self._shares.correction()) is not None:
-                scale_gradients(self._parameters, factor)
+        else:
+            self._sync_afterwards()
+        self._trained.update(n for n, x in enumerate(self._parameters) if x.grad is not None)
+        self._copy_to_idle_ranks()
 
-    def _forward(self, batch: Any, **kwargs: Any) -> StepOutput:
-        output, self._zeros = self._wrapper(batch, **kwargs)
+    def training_step(self, micro_batch: MicroBatch, objective: str | None) -> StepOutput:
+        output = self._wrapper(partial(self._step, micro_batch, objective))
+        self._losses.append(output is not None)
         return output
 
-    def _step_without_samples(self) -> StepOutput:
-        return self._forward(None)
+    @torch.no_grad()
+    def check_weights(self) -> None:
+        """Refuses trained weights that differ between the ranks by more than rounding."""
+        names = {parameter: name for name, parameter in self.task.named_parameters()}
+        places = sorted(set().union(*self.runtime.all_gather_object(self._trained)))
+        differing = []
+        for parameter in [self._parameters[place] for place in places]:
+            self.runtime.broadcast([mains := parameter.clone()])
+            if not torch.allclose(parameter, mains, rtol=1e-4, atol=1e-6, equal_nan=True):
+                differing.append(names[parameter])
+        if differing := max(self.runtime.all_gather_object(differing), key=len):
+            raise UsageError(
+                f"The ranks hold different values of {list_some(differing)}, so they no longer "
+                "train one model. Code that writes to a weight must write the same on every rank, "
+                "which an initialisation from the batch and an embedding's max_norm don't. "
+                "Unfreeze weights between steps, in a callback."
+            )
+
+    def _step(self, micro_batch: MicroBatch, objective: str | None) -> StepOutput:
+        output = super().training_step(micro_batch, objective)
+        # Ranks would reach a gather's backward pass and DDP's sums in different orders.
+        if output is None or self._gatherer.has_gathered:
+            self._stop_syncing()
+        return output
+
+    def _stop_syncing(self) -> None:
+        """DDP looks at this when the wrapper's forward pass ends."""
+        self._syncs = False
+        self._pass.enter_context(self._wrapper.no_sync())
+
+    def _sync_afterwards(self) -> None:
+        if any(self._losses) and self._unused() and not self.settings.find_unused_parameters:
+            self._refuse_unused()
+        self._wrapper(self._wrapper.module.empty_step).backward()
+
+    def _copy_to_idle_ranks(self) -> None:
+        """A step may change what no optimizer does, such as a teacher's weights or a queue."""
+        runtime = self.runtime
+        counts = [status.filled for status in runtime.status.statuses()]
+        if min(counts) < (most := max(counts)):
+            frozen = [parameter for parameter in self._parameters if not parameter.requires_grad]
+            tensors = [*frozen, *self.task.buffers()]
+            runtime.broadcast(tensors, counts.index(most), receive=counts[runtime.rank] < most)
 
     def _wrap(self) -> DistributedDataParallel:
         find_unused = self.settings.find_unused_parameters
         wrapper = DistributedDataParallel(
-            TrainingStep(self.task, self._compiled_step(), self._gatherer, find_unused),
+            Wrapped(self.task, self.runtime.device, find_unused),
             process_group=self.runtime.device_group,
             find_unused_parameters=find_unused,
+            init_sync=not self._wrappers,  # Later on, it would hide weights that differ.
         )
         # DDP reorders its buckets, and so its sums, after the first backward pass (but not with
         # find_unused_parameters). An empty pass makes that order the same in a continued run.
         if not find_unused:
-            _, (zero,) = wrapper(None)
-            zero.backward()
+            wrapper(wrapper.module.empty_step).backward()
             self.task.zero_grad()
         return wrapper
 
@@ -118,9 +156,13 @@ class DDP(MultiRank):
         try:
             self._wrapper._check_reducer_finalized()  # it has no public counterpart
         except RuntimeError:
-            named = self.task.named_parameters()
-            unused = [name for name, p in named if p.requires_grad and p.grad is None]
-            raise UsageError(
-                f"The loss leaves parameters unused ({', '.join(unused[:4]) or 'in one batch'}). "
-                "Freeze those, or set trainer.find_unused_parameters=true."
-            ) from None
+            self._refuse_unused()
+
+    def _unused(self) -> list[str]:
+        return [n for n, p in self.task.named_parameters() if p.requires_grad and p.grad is None]
+
+    def _refuse_unused(self) -> NoReturn:
+        raise UsageError(
+            f"The loss leaves parameters unused ({list_some(self._unused()) or 'in one batch'}). "
+            "Freeze those, or set trainer.find_unused_parameters=true."
+        ) from None

@@ -1,12 +1,12 @@
-"""`Task.all_gather` on several ranks.
+"""`Task.all_gather` on several ranks, and the reports that the ranks exchange for it.
 
-A rank may have no sample of a batch, skip it, or evaluate other batches than the rest. So every
-gather starts with a roll call, and a rank that is elsewhere joins it with no rows.
+A rank may have no sample of a batch, skip it, or evaluate other batches than the rest. So before
+each gather the ranks report where they are, and a rank that is further on joins it with no rows. A
+task that never gathers has one such exchange per update, which carries the weights of the losses.
 """
 
 import math
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,58 +14,71 @@ from torch import Tensor
 from torchbed.engine.runtime import Runtime
 from torchbed.utils.errors import UsageError
 
-# Positions past every batch's, for a rank whose step is over.
-WAITING = 2.0**60
-IN_BACKWARD = math.inf
+AFTER_FORWARD = 0.5  # added to a batch's position, which is a whole number
+
+
+class Report(NamedTuple):
+    """What a rank tells the others. After an exchange, each field is a tensor of all ranks'."""
+
+    position: Any = 0
+    waits: Any = True  # whether it reads the answers, and would join a gather
+    weight: Any = 0  # of its losses in this window so far
+    is_sum: Any = False
+    has_loss: Any = False
 
 
 class Gatherer:
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
         self.position: float = 0  # of the batch at hand; only the rows of one batch are joined
-        self.was_used = False
+        self.has_gathered = False  # in the present forward pass
         self._results: list[Tensor] = []  # of this pass's gathers that have a backward pass
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         if not tensor.ndim:
             raise UsageError("all_gather joins rows, so it needs a dimension: pass value[None].")
-        while self._earliest(self._roll_call(self.position)()) < self.position:
-            self._gather(None)
+        self._wait_for_all(Report(self.position))
+        self.has_gathered = True
         return self._gather(tensor)
 
-    def wait_for_all(self, *numbers: float) -> list[list[float]]:
-        """Joins the other ranks' gathers until all are here, and returns each rank's numbers."""
-        while True:
-            rows = self._roll_call(WAITING, *numbers)()
-            if self._earliest(rows) >= WAITING:
-                self.position = 0
-                return [row[1:] for row in rows]
-            self._gather(None)
+    def end_forward(self, own: Report, returned_loss: bool) -> Report:
+        """Exchanges the reports after a training step. The host waits only if `own` says so."""
+        own = own._replace(position=self.position + AFTER_FORWARD)
+        return self._wait_for_all(own, returned_loss) if own.waits else self._exchange(own)
 
-    def go_ahead(self, *numbers: float) -> Callable[[], list[list[float]]]:
-        """Like `wait_for_all`, where no rank should gather. It returns a function that waits."""
-        answers = self._roll_call(IN_BACKWARD, *numbers)
-        return lambda: [row[1:] for row in answers()]
+    def end_evaluation(self) -> None:
+        """Joins the gathers of the ranks that have batches left."""
+        self._wait_for_all(Report(math.inf))
+        self.take_zeros()  # No backward pass follows.
 
     def take_zeros(self) -> list[Tensor]:
-        """A zero for each gather since the last call. Added to the loss, it makes this rank take
-        part in that gather's backward pass."""
+        """Ends the pass, and returns a zero for each of its gathers.
+
+        Added to the loss, a zero makes this rank take part in that gather's backward pass.
+        """
         zeros, self._results = [result[:0].sum().real for result in self._results], []
+        self.has_gathered = False
         return zeros
 
-    def _roll_call(
-        self, position: float, first: float = 0, second: float = 0
-    ) -> Callable[[], list[list[float]]]:
-        return self.runtime.start_gathering(position, first, second)
+    def _exchange(self, own: Report) -> Report:
+        return Report(*self.runtime.all_gather_numbers(*own).T)
 
-    def _earliest(self, rows: list[list[float]]) -> float:
-        positions = [row[0] for row in rows]
-        if min(positions) < WAITING and IN_BACKWARD in positions:
-            raise UsageError("Ranks that return a loss must call all_gather equally often.")
-        return min(positions)
+    def _wait_for_all(self, own: Report, returned_loss: bool = False) -> Report:
+        """Helps the ranks that are at an earlier position, until none is."""
+        while True:
+            reports = self._exchange(own)
+            earliest, latest = float(reports.position.min()), float(reports.position.max())
+            has_missed_one = returned_loss and earliest == self.position
+            if has_missed_one or (earliest < latest and not reports.waits.all()):
+                raise UsageError("Ranks that return a loss must call all_gather equally often.")
+            if earliest == own.position:
+                return reports
+            if earliest % 1 != AFTER_FORWARD:
+                self._gather(None)
+            elif zeros := self.take_zeros():  # The others begin that batch's backward pass.
+                torch.autograd.backward(zeros)
 
     def _gather(self, own: Tensor | None) -> Tensor:
-        self.was_used = True
         needs_grad = own is not None and own.requires_grad and torch.is_grad_enabled()
         described = None if own is None else (len(own), (own.shape[1:], own.dtype), needs_grad)
         ranks = self.runtime.all_gather_object(described)
@@ -94,5 +107,5 @@ class _AllGather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        total = ctx.runtime.all_reduce_rows(gradient.to(ctx.runtime.device))
+        total = ctx.runtime.all_reduce_sum(gradient.to(ctx.runtime.device))
         return total[ctx.rows].to(ctx.device), None, None

@@ -1,19 +1,14 @@
 """What the strategies with one process per device share."""
 
-import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchbed.engine.feeds import MicroBatch
-from torchbed.engine.parallel.gather import Gatherer
-from torchbed.engine.parallel.shares import Shares
+from torchbed.engine.parallel.gather import Gatherer, Report
 from torchbed.engine.parallel.strategy import Strategy
-from torchbed.engine.step_output import StepResult
-
-log = logging.getLogger(__name__)
 
 
 class MultiRank(Strategy):
@@ -23,43 +18,51 @@ class MultiRank(Strategy):
         super().setup()
         self._parameters = list(self.task.parameters())
         self._gatherer = Gatherer(self.runtime)
-        self._shares = Shares(self._gatherer)
-        self._zeros: list[Tensor] = []  # make this rank's backward pass meet the others'
 
         def gather(tensor: Tensor) -> Tensor:  # a function, which copying the task doesn't enter
             return self._all_gather(tensor)
 
         is_compiled = self.settings.compile
         self.task.trainer_gather = torch.compiler.disable(gather) if is_compiled else gather
-        tables = [x for x in self.task.modules() if isinstance(x, nn.Embedding | nn.EmbeddingBag)]
-        if any(table.max_norm is not None for table in tables):
-            log.warning(
-                "An embedding's max_norm rescales only the rows that this rank looks up, so the "
-                "numbers depend on the ranks. Rescale the whole table in a callback instead."
-            )
 
-    def start_update(self, objective: str | None) -> None:
-        super().start_update(objective)
-        self._shares.start_window()
+    def start_update(self, objective: str | None, window: list[MicroBatch]) -> None:
+        super().start_update(objective, window)
+        self._gatherer.position = 0
+        self._losses: list[bool] = []  # Whether each batch so far had one. Subclasses append.
 
-    def end_forward(
-        self, loss: Tensor | None, result: StepResult, micro_batch: MicroBatch
-    ) -> tuple[Tensor, StepResult]:
-        pooled, self._had_samples = self._shares.pool(result, micro_batch), micro_batch.size > 0
-        terms = [*([] if loss is None else [loss]), *self._zeros, *self._gatherer.take_zeros()]
-        self._zeros = []
-        return sum(terms[1:], terms[0]), pooled
+    def pool_weights(self, weight: Any, is_last: bool) -> Any:
+        # A gather sends gradients between the ranks, so they then need one divisor.
+        if not (is_last or self._gatherer.has_gathered):
+            return None
+        return self._pool(weight)
+
+    def others_have_loss(self) -> bool:
+        return bool(self._reports.has_loss.any())
+
+    def complete_loss(self, loss: Tensor | None) -> Tensor:
+        self._gatherer.position += 1
+        return sum(self._gatherer.take_zeros(), super().complete_loss(loss))
 
     def start_evaluation(self) -> None:
         self.runtime.broadcast(self.task.buffers())
 
-    def evaluation_step(self, step: Callable[[Any], Any], micro_batch: MicroBatch) -> Any:
-        self._gatherer.position = micro_batch.position
-        return super().evaluation_step(step, micro_batch)
+    def run_steps(
+        self, step: Callable[[Any], Any], batches: Iterator[MicroBatch]
+    ) -> Iterator[tuple[MicroBatch, Any]]:
+        for micro_batch in batches:
+            self._gatherer.position = micro_batch.position
+            yield micro_batch, self._call(step, micro_batch.batch)
+        self._gatherer.end_evaluation()
 
-    def wait_for_gathers(self) -> None:
-        self._gatherer.wait_for_all()
-        self._gatherer.take_zeros()  # no backward pass follows
+    def _pool(self, weight: Any) -> Tensor:
+        is_sum, losses = weight is None, self._losses
+        # A rank that has missed a batch can't know whether the others gather in it.
+        waits = self._gatherer.has_gathered or not all(losses)
+        own = Report(
+            waits=waits, weight=0 if is_sum else weight, is_sum=is_sum, has_loss=any(losses)
+        )
+        self._reports = reports = self._gatherer.end_forward(own, returned_loss=losses[-1])
+        return reports.weight.sum().where(reports.is_sum.sum() == 0, 1) / self.runtime.world_size
 
     def _all_gather(self, tensor: Tensor) -> Tensor:
         return self._gatherer.all_gather(tensor)

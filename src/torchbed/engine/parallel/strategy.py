@@ -1,7 +1,7 @@
 """The interface of all strategies, as it is for a single device."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack
 from functools import cached_property
 from typing import Any
@@ -11,14 +11,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchbed.engine.blocks import find_blocks
+from torchbed.engine.checkpoints.storage import Storage
 from torchbed.engine.contracts import StepOutput, Task
 from torchbed.engine.feeds import MicroBatch
+from torchbed.engine.gradients import total_norm
 from torchbed.engine.meta import MetaInit
 from torchbed.engine.precision import to_32_bits, to_64_bits
 from torchbed.engine.recompute import recomputing
 from torchbed.engine.runtime import NO_CONTEXT, Runtime
-from torchbed.engine.shards import mesh_of
-from torchbed.engine.step_output import StepResult
+from torchbed.engine.shards import is_sharded
 from torchbed.utils.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -27,13 +28,14 @@ log = logging.getLogger(__name__)
 class Strategy:
     """Places the task and calls its steps.
 
-    Each rank calls each method but `call`, also for a batch of which it got no sample, so a
-    subclass may communicate in them.
+    Each rank calls each method, also for a batch of which it got no sample, so a subclass may
+    communicate in them.
     """
 
     def __init__(self, task: Task, runtime: Runtime, seed: int = 0) -> None:
         self.task, self.runtime, self.settings = task, runtime, runtime.settings
         self.blocks = find_blocks(task, self.settings.blocks)
+        self.storage = Storage(runtime)  # saves and loads
         self.in_force = ExitStack()  # what lasts as long as the fit or the evaluation
         self._seed = seed
 
@@ -50,10 +52,10 @@ class Strategy:
                 "Under autocast, cuDNN may run recurrent layers in float16, where small gradients "
                 "vanish. trainer.precision=16-mixed guards against that, and bf16-mixed doesn't."
             )
-        _refuse_own_sharding(task)
+        self._refuse_sharded_task()
         if not runtime.has_float64:
             to_32_bits(task)
-        if runtime.dtype and not task.trainer_shards:
+        if runtime.dtype:
             to_64_bits(task)
         self.meta = MetaInit(task, self.blocks, self._seed)
         self._place()
@@ -63,7 +65,8 @@ class Strategy:
             task.trainer_progress.keep_tensors_on(runtime.device)
 
     def check_optimizers(self, optimizers: list[Optimizer]) -> None:
-        _refuse_own_sharding(self.task)
+        """Called once they are built."""
+        self._refuse_sharded_task()
 
     def make_scaler(self) -> torch.amp.GradScaler:
         is_needed = self.settings.precision == "16-mixed"
@@ -73,7 +76,7 @@ class Strategy:
         """Leaves a task that works by itself."""
         self.task.trainer_gather = None
 
-    def start_update(self, objective: str | None) -> None:
+    def start_update(self, objective: str | None, window: list[MicroBatch]) -> None:
         """Called before a window's first forward pass, while there are no gradients."""
         if isinstance(self.settings.compile, str):
             torch.compiler.cudagraph_mark_step_begin()
@@ -84,7 +87,7 @@ class Strategy:
 
     def training_step(self, micro_batch: MicroBatch, objective: str | None) -> StepOutput:
         if not micro_batch.size:
-            return self._step_without_samples()
+            return None
         kwargs = micro_batch.kwargs
         if objective is not None:
             kwargs = {"objective": objective, **kwargs}
@@ -94,13 +97,38 @@ class Strategy:
         with autocast:
             return self._forward(batch, **kwargs)
 
-    def end_forward(
-        self, loss: Tensor | None, result: StepResult, micro_batch: MicroBatch
-    ) -> tuple[Tensor, StepResult]:
-        """A loss for `backward`, also of a skipped batch, and the batch's weight over all ranks."""
+    def pool_weights(self, weight: Any, is_last: bool) -> Any:
+        """The ranks' mean of the losses' `weight` in this window so far. A `Sum` weighs 1 in all.
+
+        Before the window's last batch it may be None, and each rank then goes by its own.
+        """
+        if not is_last:
+            return None
+        return 1 if weight is None else weight
+
+    def others_have_loss(self) -> bool:
+        """For a rank that has skipped all of its window. The host waits for the device."""
+        return False
+
+    def complete_loss(self, loss: Tensor | None) -> Tensor:
+        """What to call `backward` on, also for a skipped batch."""
         if loss is None:
-            loss = torch.zeros((), device=self.runtime.device, requires_grad=True)
-        return loss, result
+            return torch.zeros((), device=self.runtime.device, requires_grad=True)
+        return loss
+
+    def total_norm(self, gradients: Iterable[Tensor], order: float = 2.0) -> Tensor:
+        return total_norm(gradients, order)
+
+    def clip_gradients(self, parameters: list[Tensor], max_norm: float) -> None:
+        norm = self.total_norm(p.grad for p in parameters if p.grad is not None)
+        torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
+
+    def check_weights(self) -> None:
+        """Called after a start's first update, and before each save."""
+
+    def running_callback(self) -> AbstractContextManager[Any]:
+        """Encloses each call of a callback's hook."""
+        return NO_CONTEXT
 
     def start_evaluation(self) -> None:
         """Called before a validation, a test or a prediction, with its weights in place."""
@@ -108,17 +136,19 @@ class Strategy:
     def end_evaluation(self) -> None:
         """Called after one, also after an error, so it must not communicate."""
 
-    def evaluation_step(self, step: Callable[[Any], Any], micro_batch: MicroBatch) -> Any:
-        """Calls one of the task's evaluation steps. What an empty batch returns is ignored."""
-        return self.call(step, micro_batch.batch) if micro_batch.size else None
+    def run_steps(
+        self, step: Callable[[Any], Any], batches: Iterator[MicroBatch]
+    ) -> Iterator[tuple[MicroBatch, Any]]:
+        """Outside an update: yields each batch with what the step returns for it.
 
-    def call(self, step: Callable[..., Any], batch: Any, **kwargs: Any) -> Any:
-        """Calls one of the task's steps outside an update. Other ranks need not."""
+        The batches all have samples, and ranks may have unequal numbers of them. Read to the end.
+        """
+        for micro_batch in batches:
+            yield micro_batch, self._call(step, micro_batch.batch)
+
+    def _call(self, step: Callable[[Any], Any], batch: Any) -> Any:
         with self.runtime.autocast():
-            return step(self.runtime.move(batch), **kwargs)
-
-    def wait_for_gathers(self) -> None:
-        """Called after a task's steps outside an update, while other ranks may still gather."""
+            return step(self.runtime.move(batch))
 
     @cached_property
     def _forward(self) -> Callable[..., StepOutput]:
@@ -138,14 +168,11 @@ class Strategy:
             self.task.training_step, mode=None if mode is True else mode, dynamic=dynamic
         )
 
-    def _step_without_samples(self) -> StepOutput:
-        return None
-
-
-def _refuse_own_sharding(task: Task) -> None:
-    has_fsdp_1 = any(type(part).__name__ == "FullyShardedDataParallel" for part in task.modules())
-    if has_fsdp_1 or (mesh_of(task) is not None and not task.trainer_shards):
-        raise UsageError(
-            "The task shards its own weights, which the trainer would neither update nor save "
-            "correctly. Remove that, and use trainer=fsdp: trainer.blocks chooses the units."
-        )
+    def _refuse_sharded_task(self) -> None:
+        kinds = {type(part).__name__ for part in self.task.modules()}
+        if "FullyShardedDataParallel" in kinds or any(map(is_sharded, self.task.parameters())):
+            raise UsageError(
+                "The task is sharded already, so the trainer would neither update nor save it "
+                "correctly. If it shards itself, remove that and use trainer=fsdp. If an earlier "
+                "fit did, keep that fit's strategy, or load a checkpoint into a new task."
+            )

@@ -54,6 +54,10 @@ class TimmNet(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.backbone(images))
 
+    def use_sync_batchnorm(self) -> None:
+        """For `trainer.sync_batchnorm`. Many of timm's BatchNorm layers hold an activation."""
+        self.backbone = timm.layers.convert_sync_batchnorm(self.backbone)
+
     @staticmethod
     def data_needs(name: str = "resnet18", **others: Any) -> dict[str, Sequence[float]]:
         """The normalisation that the weights were trained with."""

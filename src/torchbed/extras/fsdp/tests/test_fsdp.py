@@ -1,28 +1,27 @@
-"""Sharded training gives one process's numbers, whatever path each rank takes."""
+"""Sharded training gives one process's numbers, also where a rank has no samples."""
 
 import copy
-import logging
 import os
-import re
+from collections import Counter
 from functools import cache, partial
-from logging.handlers import BufferingHandler
 
 import pytest
 import schedulefree
 import torch
 from harness import on_ranks
-from parts import Rows, Stream, points, rank, trainer
+from parts import CountCollectives, Rows, Stream, points, rank, trainer
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.parametrizations import spectral_norm
-from torch.utils.data import TensorDataset
+from torch.utils.data import DataLoader
 
 from torchbed.callbacks.ema import EMA
 from torchbed.callbacks.freeze import Freeze
 from torchbed.callbacks.gradient_norm import GradientNorm
 from torchbed.callbacks.model_summary import ModelSummary
-from torchbed.engine import Callback, Data, Optimization, Sum, Task, UsageError
+from torchbed.engine import Callback, Data, Mean, Optimization, Sum, Task, UsageError
 from torchbed.engine.shards import is_sharded, local, whole
+from torchbed.extras.fsdp.order import OrderCheck
 
 ADAM = partial(torch.optim.AdamW, lr=0.01, weight_decay=0.1, fused=True)
 OPTIONS = {}  # for every trainer of this process
@@ -92,13 +91,13 @@ class Scaled(Deep):
 
 
 class Routed(Deep):
-    """Each sample takes blocks of its own, and some take none."""
+    """The step number decides which blocks run, so it is the same on all ranks."""
 
     def forward(self, inputs):
         x = self.first(inputs)
         for index, block in enumerate(self.blocks):
-            if (chosen := inputs[:, index] > 0.8).any():
-                x = x.index_put((chosen,), block(x[chosen]))
+            if (self.progress.step + index) % 3:
+                x = block(x)
         return self.head(x)
 
 
@@ -118,16 +117,19 @@ class Mixture(Deep):
 
 
 class Filtering(Deep):
-    """A rank that has no sample left skips its batch, before the network or after it."""
+    """A rank that has no sample left returns a weight of 0. All ranks skip some updates."""
 
     def training_step(self, batch):
-        inputs, labels = batch
-        kept = inputs[:, 0] > 0.5
-        if not kept.any():
-            if inputs[0, 1] > 0:
-                self(inputs)
+        if self.training and self.progress.step % 4 == 1:
             return None
-        return {"loss": cross_entropy(self(inputs[kept]), labels[kept]), "weight": kept.sum()}
+        kept = batch[0][:, 0] > -0.2
+        losses = cross_entropy(self(batch[0]), batch[1], reduction="none")
+        return Mean(losses[kept].sum() / kept.sum().clamp(min=1), kept.sum())
+
+
+class Summing(Deep):
+    def training_step(self, batch):
+        return Sum(super().training_step(batch) * len(batch[1]) / 10)
 
 
 class Contrasting(Deep):
@@ -137,30 +139,23 @@ class Contrasting(Deep):
         return cross_entropy(logits - everyone.mean(0), batch[1])
 
 
-class Normalising(Block):
-    def forward(self, x):
-        if self.training:
-            self.up.weight.data = nn.functional.normalize(self.up.weight.data)
-            self.down.weight.data.clamp_(-0.5, 0.5)
-        return super().forward(x)
-
-
 class Distilling(Deep):
-    """The step writes to weights: within a block, and to a teacher's."""
-
-    block = Normalising
-
     def __init__(self):
         super().__init__()
         self.teacher = copy.deepcopy(nn.Sequential(self.first, self.blocks, self.head))
         self.teacher.requires_grad_(False).eval()
 
     def training_step(self, batch):
-        student = nn.Sequential(self.first, self.blocks, self.head)
-        for own, other in zip(self.teacher.parameters(), student.parameters(), strict=True):
-            own.data.lerp_(other.data, 0.3)
         logits = self(batch[0])
         return cross_entropy(logits, batch[1]) + (logits - self.teacher(batch[0])).square().mean()
+
+
+class Teaching(Callback):
+    def on_step_end(self, context):
+        task = context.task
+        student = nn.Sequential(task.first, task.blocks, task.head)
+        for own, other in zip(task.teacher.parameters(), student.parameters(), strict=True):
+            own.data.lerp_(other.data, 0.3)
 
 
 class TwoLosses(Deep):
@@ -174,14 +169,12 @@ class TwoLosses(Deep):
 
 
 class Generating(Deep):
-    """How often the network runs depends on the sample."""
+    """How often a prediction runs the network depends on the sample."""
 
-    def validation_step(self, batch):
-        total = 0
-        for x in batch[0]:
-            for _ in range(int(x[0].abs() * 3)):
-                total = total + self(x[None]).sum()
-        return {**super().validation_step(batch), "total": Sum(total / 100 + torch.zeros(()))}
+    def predict_step(self, batch):
+        counts = [int(x[0].abs() * 3) + 1 for x in batch[0]]
+        pairs = zip(batch[0], counts, strict=True)
+        return torch.stack([sum(self(x[None])[0] for _ in range(n)) / n for x, n in pairs])
 
     def reduce_epoch(self, stage, means, outputs):
         return {"probe": self.head(self.blocks[1](self.first(self.example_input()))).sum()}
@@ -231,31 +224,24 @@ class Gaussian(nn.Linear):
 
 
 class Marked(Deep):
-    """Hooks and attributes on parameters, and a step that freezes and unfreezes them."""
+    """Attributes on parameters."""
 
     def __init__(self):
         super().__init__()
-        self.head.weight.register_hook(torch.triu)
-        self.blocks[0].up.weight.register_hook(lambda gradient: gradient / 10)
         self.blocks[1].up.weight.decays = self.first.weight.decays = True
 
     def training_step(self, batch):
         assert self.first.weight.decays
-        self.head.bias.requires_grad_(self.progress.step > 2)
-        self.first.bias.requires_grad_(self.progress.step < 2)
-        self.blocks[2].requires_grad_(self.progress.step % 2 == 0)
         return super().training_step(batch)
 
     def configure_optimizers(self):
-        self.blocks[1].down.weight.register_hook(torch.tril)
         decays = {x: 0.5 * getattr(x, "decays", False) for x in self.parameters()}
         return SGD([{"params": [x], "weight_decay": decay} for x, decay in decays.items()])
 
 
-class OnMainAlone(Callback):
+class Probing(Callback):
     def on_step_end(self, context):
-        if context.is_main:
-            context.log("alone", context.task(context.task.example_input()).sum())
+        context.log("probe", context.task(context.task.example_input()).sum())
         context.log("norm", context.task.head.weight.norm())
         context.log("mean", sum(x.sum().item() for x in context.task.parameters()) / 10)
 
@@ -263,13 +249,12 @@ class OnMainAlone(Callback):
         context.task(context.task.example_input()).sum().backward()
 
     def on_evaluate(self, context):
-        if context.is_main:
-            context.log("first", context.task(next(context.batches("val"))[0]).mean())
+        context.log("first", context.task(next(context.batches("val"))[0]).mean())
 
 
-def fit(task, strategy, train=None, callbacks=(), **options):
+def fit(task, strategy, train=None, val=None, callbacks=(), **options):
     """49 samples in batches of 12 leave one for the last, so most ranks get none of it."""
-    data = Data(train=train or points(49), val=points(13, 1), test=points(26, 2), batch_size=12)
+    data = Data(train or points(49), val or points(13, 1), points(26, 2), batch_size=12)
     data.shuffle, rows = False, Rows()
     fitting = trainer(strategy=strategy, log_every_n_steps=1, **OPTIONS, **options)
     result = fitting.fit(task, data, callbacks=list(callbacks), loggers=[rows], seed=0)
@@ -295,15 +280,17 @@ CASES = {
     "thawed": lambda s: fit(Deep(), s, callbacks=[Freeze(["first", "blocks.0", "*.up"], 1)]),
     "routed": lambda s: fit(Routed(), s, accumulate_grad_batches=2),
     "experts": lambda s: fit(Mixture(), s, find_unused_parameters=True),
-    "skipping": lambda s: fit(Filtering(), s),
-    "gathering": lambda s: fit(Contrasting(SGD), s),
-    "writing to weights": lambda s: fit(Distilling(), s),
+    "skipping": lambda s: fit(Filtering(), s, accumulate_grad_batches=2),
+    "summing": lambda s: fit(Summing(SGD), s, accumulate_grad_batches=5),
+    "gathering": lambda s: fit(Contrasting(SGD), s, accumulate_grad_batches=2),
+    "a teacher": lambda s: fit(Distilling(), s, callbacks=[Teaching()]),
     "two losses": lambda s: fit(TwoLosses(), s),
-    "generating": lambda s: fit(Generating(), s, callbacks=[OnMainAlone(), EMA(0.5)]),
+    "generating": lambda s: fit(Generating(), s, callbacks=[Probing(), EMA(0.5)]),
     "views": lambda s: fit(Convolving(), s, callbacks=[EMA(0.5)]),
     "auxiliary losses": lambda s: fit(Auxiliary(), s),
     "marked parameters": lambda s: fit(Marked(), s),
     "stream": lambda s: fit(Deep(), s, train=Stream(points(49))),
+    "loader": lambda s: fit(Deep(), s, val=DataLoader(points(13, 1), 4)),
     "schedule-free": lambda s: fit(Deep(partial(schedulefree.AdamWScheduleFree, lr=0.01)), s),
 }
 
@@ -417,24 +404,48 @@ def whole_in_backward():
                 x.register_hook(
                     lambda _: seen.append([is_sharded(b.up.weight) for b in self.blocks])
                 )
-            return cross_entropy(self.head(self.blocks(x + self.blocks(x).detach())), batch[1])
+            with torch.no_grad():
+                target = self.blocks(x)
+            return cross_entropy(self.head(self.blocks(x + target)), batch[1])
 
     seen = []
     fit(Twice(), "fsdp", max_steps=2, train=points(48))
     return seen
 
 
-def test_a_pass_that_the_loss_does_not_use_is_not_gathered_again():
+def test_blocks_are_sharded_again_in_the_backward_pass():
     assert on_ranks(2, whole_in_backward)[0] == [[True] * 3] * 2
 
 
+class Normed(Block):
+    """These norms' kernels refuse 16-bit weights beside 32-bit inputs or statistics."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm, self.batch_norm = nn.LayerNorm(7), nn.BatchNorm1d(7).eval()
+
+    def train(self, mode=True):
+        return self
+
+    def forward(self, x):
+        self.dtypes = self.up.weight.dtype, x.dtype
+        return self.batch_norm(super().forward(self.norm(x.float()))).float()
+
+
 def mixed(strategy, *precisions):
-    options = {"gradient_clip_val": 1.0, "max_epochs": 1}
-    return {x: fit(Scaled(SGD), strategy, precision=x, **options) for x in precisions}
+    fits = {}
+    for precision in precisions:
+        task = type("Mixed", (Scaled,), {"block": Normed})(SGD)
+        options = {"gradient_clip_val": 1.0, "max_epochs": 1, "callbacks": [ModelSummary()]}
+        fits[precision] = fit(task, strategy, train=points(48), precision=precision, **options)
+        if strategy == "fsdp":
+            dtype = torch.float16 if precision == "16-mixed" else torch.bfloat16
+            assert task.blocks[1].dtypes == (dtype, torch.float32)
+            assert {each.dtype for each in task.parameters()} == {torch.float32}
+    return fits
 
 
-def test_mixed_precision_works():
-    """Ranks round other sums than one process. Under DDP, float16 overflows at other steps."""
+def test_mixed_precision_gathers_in_16_bits_and_rounds_as_autocast_does():
     sharded = on_ranks(2, mixed, "fsdp", "bf16-mixed", "16-mixed")[0]
     assert_close({"16-mixed": sharded.pop("16-mixed")}, mixed("ddp", "16-mixed"), 2e-3)
     assert_close(sharded, on_ranks(2, mixed, "ddp", "bf16-mixed")[0])
@@ -445,11 +456,10 @@ def overflow():
         """Only rows that the last rank holds overflow."""
 
         def training_step(self, batch):
-            return super().training_step(batch) + self.first.bias[-1] * 1e35
+            return super().training_step(batch) + self.first.bias[-1].float() * 1e35
 
-    task = Overflowing()
-    before = copy.deepcopy(task.state_dict())
-    return before, fit(task, "fsdp", precision="16-mixed", max_steps=2)[0]
+    fits = [fit(Overflowing(x), "fsdp", precision="16-mixed", max_steps=2) for x in (ADAM, SGD)]
+    return [Overflowing().state_dict()] * 2, [each[0] for each in fits]
 
 
 def test_all_ranks_skip_an_update_whose_gradient_overflows_on_one():
@@ -506,135 +516,27 @@ def test_other_optimizers_equal_one_process():
     assert_close(on_ranks(3, other_optimizers, "fsdp")[0], other_optimizers("ddp"))
 
 
-def changed(change, optimizer=ADAM):
-    task = Deep(optimizer)
-    change(task)
-    return task
+def count_collectives(blocks, micro_batches):
+    """Those of three updates, once the ranks know each other's order."""
+    task = Deep()
+    task.blocks = nn.Sequential(*(Block() for _ in range(blocks)))
+    counter = CountCollectives(4, 7)
+    options = {"accumulate_grad_batches": micro_batches, "max_steps": 8, "max_epochs": None}
+    data = Data(points(400), batch_size=4)
+    store_calls, ask = [], OrderCheck._ask
+    OrderCheck._ask = lambda *args: store_calls.append(counter.is_counting) or ask(*args)
+    trainer(strategy="fsdp", **options).fit(task, data, callbacks=[counter])
+    OrderCheck._ask = ask
+    assert store_calls and not any(store_calls)
+    return Counter(name for name, _ in counter.calls)
 
 
-def with_step(step):
-    return type("Stepping", (Deep,), {"training_step": step})()
+def count_all():
+    return {size: count_collectives(*size) for size in ((2, 2), (5, 2), (2, 4))}
 
 
-def penalty(task, batch):
-    inputs = batch[0].requires_grad_()
-    return torch.autograd.grad(task(inputs).sum(), inputs, create_graph=True)[0].square().mean()
-
-
-def rebind(task, batch):
-    weight = task.blocks[0].up.weight
-    weight.data = weight.data * 0.9
-    return Deep.training_step(task, batch)
-
-
-class ShardsItself(Deep):
-    def setup(self):
-        from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import fully_shard
-
-        fully_shard(self.blocks, mesh=init_device_mesh("cpu", (2,)))
-
-
-REFUSED = {
-    "shards its own weights": ShardsItself,
-    r"lazy weights \(head.weight": lambda: changed(
-        lambda x: x.add_module("head", nn.LazyLinear(3))
-    ),
-    r"sparse weights \(table": lambda: changed(
-        lambda x: x.add_module("table", nn.Embedding(4, 2, sparse=True))
-    ),
-    "complex weights": lambda: changed(
-        lambda x: x.add_module("wave", nn.Linear(2, 2, dtype=torch.complex64))
-    ),
-    "float32 and torch.float64": lambda: changed(lambda x: x.head.double()),
-    "parameters that decayed refers to": lambda: changed(
-        lambda x: setattr(x, "decayed", {"some": list(x.head.parameters())})
-    ),
-    "parameters that flipped refers to": lambda: changed(
-        lambda x: x.register_buffer("flipped", x.head.weight.detach().T)
-    ),
-    "two weights that share their memory": lambda: changed(
-        lambda x: setattr(x.blocks[0].up.weight, "data", x.blocks[1].up.weight.data)
-    ),
-    "kept a parameter that the trainer has since replaced": lambda: changed(
-        lambda x: setattr(x.head, "forward", partial(nn.functional.linear, weight=x.head.weight))
-    ),
-    "use LBFGS": lambda: Deep(torch.optim.LBFGS),
-    "build optimizers in configure_optimizers": lambda: changed(
-        lambda x: setattr(x, "optimizer", lambda _, built=ADAM(x.parameters()): built)  # noqa: B008
-    ),
-    "aren't the sharded task's": lambda: Deep(lambda x: ADAM([*x, nn.Parameter(torch.ones(1))])),
-    r"of blocks.2 unused \(.*never.weight.*find_unused": Mixture,
-    "backward pass through a block": lambda: with_step(penalty),
-    r"assigning to blocks.0.up.weight.data": lambda: with_step(rebind),
-    "outside that block's forward": lambda: with_step(
-        lambda task, batch: task(batch[0]).mean() + task.blocks[0].up.weight.square().sum()
-    ),
-    r"test_fsdp.py, line \d+, computes with sharded weights": lambda: with_step(
-        lambda task, batch: (task.first(batch[0]) @ task.blocks[0].up.weight.T).mean()
-    ),
-}
-
-
-def refusals():
-    class NoUpdate(Callback):
-        def on_gradients(self, context):
-            raise AssertionError("It got as far as an update.")
-
-    errors = {}
-    for expected, make in REFUSED.items():
-        with pytest.raises(UsageError) as caught:
-            same = TensorDataset(torch.ones(8, 4), torch.zeros(8, dtype=torch.long))
-            fit(make(), "fsdp", train=same, callbacks=[NoUpdate()])
-        errors[expected] = str(caught.value)
-    return errors
-
-
-def test_what_cannot_work_is_refused_before_the_first_update():
-    for expected, error in on_ranks(2, refusals)[0].items():
-        assert re.search(expected, error) and len(error) < 500, error
-
-
-def warnings_with_max_norm():
-    logging.getLogger("torchbed").addHandler(handler := BufferingHandler(100))
-    table = nn.Embedding(4, 2, max_norm=1.0).requires_grad_(False)
-    fit(changed(lambda x: x.add_module("table", table)), "fsdp", max_steps=1)
-    return [record.getMessage() for record in handler.buffer]
-
-
-@pytest.mark.slow
-def test_an_embedding_that_rescales_its_rows_gets_a_warning():
-    assert any("max_norm rescales only" in x for x in on_ranks(2, warnings_with_max_norm)[0])
-
-
-def read_on_main():
-    class Reading(Callback):
-        def on_step_end(self, context):
-            if context.is_main:
-                print(context.task.head.weight.norm().item())
-
-    fit(Deep(), "fsdp", callbacks=[Reading()])
-
-
-def test_reading_sharded_weights_on_one_rank_is_an_error_and_no_hang():
-    with pytest.raises(AssertionError, match="only some ranks read a value"):
-        on_ranks(2, read_on_main)
-
-
-def shard_under_ddp():
-    with pytest.raises(UsageError, match="shards its own weights"):
-        fit(ShardsItself(), "ddp")
-    fit(task := Deep(), "fsdp")
-    with pytest.raises(UsageError, match="An earlier fit has sharded"):
-        fit(task, "ddp")
-    return fit(Deep(), "fsdp", blocks=[])[1]
-
-
-def test_ddp_refuses_a_sharded_task():
-    assert on_ranks(2, shard_under_ddp)[0] == pytest.approx(alone("plain")[1], abs=1e-5)
-
-
-@pytest.mark.parametrize("options", [{"sync_batchnorm": True}, {"compile": "reduce-overhead"}])
-def test_settings_that_cannot_work_are_refused(options):
-    with pytest.raises(UsageError, match="trainer=fsdp can't"):
-        trainer(strategy="fsdp", **options)
+def test_only_torchs_own_collectives_grow_with_blocks_and_micro_batches():
+    for (blocks, passes), counts in on_ranks(2, count_all)[0].items():
+        torchs = [counts.pop("c10d::_allgather_base_"), counts.pop("c10d::_reduce_scatter_base_")]
+        assert torchs == [3 * passes * (2 * blocks + 1), 3 * passes * (blocks + 1)]
+        assert counts == {"c10d::allgather_": 3, "c10d::allreduce_": 3 * 2}

@@ -17,11 +17,24 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torchbed.engine.checkpoints import shard_folders, tagged_json
 from torchbed.engine.containers import leaves, map_leaves
-from torchbed.engine.shards import is_sharded, placements
+from torchbed.engine.shards import is_sharded
+from torchbed.extras.fsdp import shard_folders, tagged_json
+from torchbed.extras.fsdp.shard_folders import bring_along, remove_retired, retire
+from torchbed.extras.fsdp.tensors import placements
 from torchbed.utils.errors import SystemFault, UsageError
 from torchbed.utils.files import replacing
+
+# All but `write` are what the core asks of a format.
+__all__ = [
+    "FORMAT_VERSION",
+    "bring_along",
+    "fetch",
+    "open_index",
+    "remove_retired",
+    "retire",
+    "write",
+]
 
 FORMAT_VERSION = 2
 # safetensors builds each file in memory, so a rank writes its share in parts.

@@ -1,4 +1,4 @@
-"""`trainer=dp`: one process divides each batch among its GPUs."""
+"""Runs a training step on each GPU through `nn.DataParallel`, and joins the outputs."""
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
@@ -10,11 +10,20 @@ from torch import Tensor, nn
 from torchbed.engine.contracts import Mean, StepOutput, Sum, Task
 from torchbed.engine.feeds import MicroBatch
 from torchbed.engine.feeds.counting import count_samples
-from torchbed.engine.parallel.division import divide, even_counts, move_to
 from torchbed.engine.parallel.strategy import Strategy
 from torchbed.engine.runtime import Runtime
 from torchbed.engine.step_output import RESERVED, PerDevice
+from torchbed.extras.data_parallel.division import divide, even_counts, move_to
 from torchbed.utils.errors import UsageError
+
+
+def make_strategy(task: Task, runtime: Runtime, seed: int) -> Strategy | None:
+    settings = runtime.settings
+    if settings.sync_batchnorm or settings.compile or settings.precision == 64:
+        raise UsageError(
+            "trainer=dp can't do sync_batchnorm, compile or precision=64. Use trainer=ddp."
+        )
+    return DataParallel(task, runtime, seed) if len(runtime.devices) > 1 else None
 
 
 class DataParallel(Strategy):

@@ -1,30 +1,46 @@
-"""What would go wrong under FSDP, often silently. Each is refused before any weight is updated."""
+"""What would go wrong under FSDP, often silently. Each is refused before a score or a save."""
 
 import re
 import textwrap
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from torchbed.engine.blocks import Blocks
 from torchbed.engine.containers import leaves
 from torchbed.engine.gradients import sparse_parameters
 from torchbed.engine.optim.optimizers import needs_closure, parameters_of
+from torchbed.engine.replaced import HOOK_METHODS, hooks_of
 from torchbed.engine.shards import is_sharded
-from torchbed.utils.errors import UsageError
+from torchbed.extras.fsdp.order import RULE
+from torchbed.utils.errors import SystemFault, UsageError
 from torchbed.utils.nested import join_key
+from torchbed.utils.settings import Settings
 from torchbed.utils.text import list_some
 
 T = TypeVar("T")
 
 _OTHER_BLOCKS = "or leave that block out of trainer.blocks; with [], a step has all weights whole."
+_OF_EVERY_MODULE = set(vars(nn.Module()))
 _SHARD_ERRORS = re.compile("DTensor|sharding strategy|Sharding propagation|for tensor subclasses")
+
+
+def check_settings(settings: Settings) -> None:
+    if settings.sync_batchnorm or isinstance(settings.compile, str):
+        raise _refusal("do sync_batchnorm, or compile with CUDA graphs", "Turn them off")
+
+
+def check_precision(first: Settings, now: Settings) -> None:
+    if first.precision != now.precision:
+        raise UsageError(
+            f"The task was sharded for precision={first.precision}, which can't change. Load a "
+            "checkpoint into a new task."
+        )
 
 
 def check_task(task: nn.Module) -> None:
@@ -37,6 +53,8 @@ def check_task(task: nn.Module) -> None:
     for kind, fix, is_of_kind in kinds:
         if names := [name for name, each in named.items() if is_of_kind(each)]:
             raise _refusal(f"shard {kind} weights ({list_some(names)})", fix)
+    for method in HOOK_METHODS:
+        _refuse_hooks(named, method)
     if len(dtypes := {str(x.dtype) for x in named.values() if x.requires_grad and x.ndim}) > 1:
         raise _refusal(f"train weights in {' and '.join(sorted(dtypes))}", "Give them one dtype")
     if not any(each.ndim for each in named.values()):
@@ -48,13 +66,10 @@ def check_task(task: nn.Module) -> None:
             raise _refusal(f"shard the scripted {prefix}", "Leave it a plain module")
         if isinstance(part, nn.RNNBase):  # it renews its list by itself
             continue
-        for name, value in {**vars(part), **part._buffers}.items():
-            is_renewed = f"{name}_orig" in part._parameters  # by spectral norm, at each pass
-            if (
-                name not in ("_parameters", "_buffers")
-                and not is_renewed
-                and _holds(value, addresses)
-            ):
+        attributes = {name: x for name, x in vars(part).items() if name not in _OF_EVERY_MODULE}
+        for name, value in (*attributes.items(), *part.named_buffers(recurse=False)):
+            is_renewed = hasattr(part, f"{name}_orig")  # by spectral norm, at each pass
+            if not is_renewed and _holds(value, addresses):
                 raise _refusal(
                     f"replace the parameters that {join_key(prefix, name)} refers to",
                     "Keep their modules or their names there, and look them up when needed",
@@ -76,73 +91,79 @@ def check_optimizers(task: nn.Module, optimizers: list[Optimizer]) -> None:
 
 def checked_output(output: T) -> T:
     if any(map(is_sharded, leaves(output))):
-        raise UsageError(
-            "Under trainer=fsdp, a step computes with a block's weights outside that block's "
-            f"forward. Move that into the block, use the optimizer's weight_decay, {_OTHER_BLOCKS}"
-        )
+        refuse_reading()
     return output
 
 
+def refuse_reading() -> NoReturn:
+    raise UsageError(
+        "Under trainer=fsdp, a step computes with a block's weights outside that block's "
+        f"forward. Move that into the block, use the optimizer's weight_decay, {_OTHER_BLOCKS}"
+    )
+
+
+def inner_backward() -> UsageError:
+    return UsageError(
+        "Under trainer=fsdp, training_step can't run a backward pass through a block, as a "
+        f"gradient penalty does. Use trainer=ddp, {_OTHER_BLOCKS}"
+    )
+
+
+def check_writes(units: list[str]) -> None:
+    if units:
+        raise UsageError(
+            f"Under trainer=fsdp, a step can't write to weights, and it has to those of "
+            f"{list_some(units)}. An embedding's max_norm does so too. Write between steps, in a "
+            "callback's on_step_end, or use trainer=ddp."
+        )
+
+
 class Guard:
-    """For what shows only when the task's code runs."""
+    """For what code may do to a sharded parameter at any time, and would have no effect."""
 
-    def __init__(self, task: nn.Module, blocks: Blocks) -> None:
-        self.blocks = blocks
-        named = task.named_parameters()
-        self._storages = [(n, x, x.untyped_storage()) for n, x in named if is_sharded(x)]
-        self._is_in_step = False
+    def __init__(self, task: nn.Module) -> None:
+        self._named = {name: each for name, each in task.named_parameters() if is_sharded(each)}
+        self._storages = {name: each.untyped_storage() for name, each in self._named.items()}
 
-    def around(self, step: Callable[..., T]) -> Callable[..., T]:
-        def guarded(*args: Any, **kwargs: Any) -> T:
-            self._is_in_step = True
-            try:
-                return checked_output(step(*args, **kwargs))
-            finally:
-                self._is_in_step = False
-
-        return guarded
-
-    def check_assignments(self) -> None:
-        """Such an assignment replaces the `DTensor`'s empty storage, and leaves its rows."""
-        for name, parameter, storage in self._storages:
-            if parameter.untyped_storage() is not storage:
+    def check(self) -> None:
+        _refuse_hooks(self._named, "register_hook")
+        for name, parameter in self._named.items():
+            # Such an assignment replaces the `DTensor`'s empty storage, and leaves its rows.
+            if parameter.untyped_storage() is not self._storages[name]:
                 raise UsageError(
-                    f"Under trainer=fsdp, assigning to {name}.data has no effect. Write in place, "
-                    "as with parameter.data.copy_(...) or lerp_(...)."
+                    f"Under trainer=fsdp, assigning to {name}.data has no effect. Write in place "
+                    "and between steps, as with parameter.data.copy_(...) or lerp_(...)."
                 )
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for block in self.blocks.values():
-                hook = torch.compiler.disable(self._watch_backward)
-                stack.enter_context(block.register_forward_hook(hook))
-            try:
-                yield
-            except (RuntimeError, NotImplementedError, AssertionError) as error:
-                is_from_shards = _modules(error)[-1].startswith("torch.distributed.tensor")
-                if not (is_from_shards or _SHARD_ERRORS.search(str(error))):
-                    raise
-                raise _explain(error) from error
 
-    def _watch_backward(self, block: nn.Module, args: Any, output: Any) -> None:
-        if self._is_in_step:
-            for each in leaves(output):
-                if isinstance(each, Tensor) and each.requires_grad:
-                    each.register_hook(self._refuse_inner_backward)
+@contextmanager
+def explaining_errors() -> Iterator[None]:
+    try:
+        yield
+    except SystemFault as error:
+        if "trainer.timeout" not in str(error):
+            raise
+        raise SystemFault(f"{error} {RULE}, and compute alike with sharded weights.") from error
+    except (RuntimeError, NotImplementedError, AssertionError) as error:
+        is_from_shards = _modules(error)[-1].startswith("torch.distributed.tensor")
+        if not (is_from_shards or _SHARD_ERRORS.search(str(error))):
+            raise
+        raise _explain(error) from error
 
-    def _refuse_inner_backward(self, gradient: Tensor) -> None:
-        if self._is_in_step:
-            raise UsageError(
-                "Under trainer=fsdp, training_step can't run a backward pass through a block, as a "
-                f"gradient penalty does. Use trainer=ddp, {_OTHER_BLOCKS}"
-            )
+
+def _refuse_hooks(named: dict[str, Any], method: str) -> None:
+    if names := [name for name, each in named.items() if each.ndim and hooks_of(each, method)]:
+        raise _refusal(
+            f"run the gradient hooks of {list_some(names)}",
+            "Change the gradients in a callback's on_gradients",
+        )
 
 
 def _explain(error: Exception) -> UsageError:
     frames = list(traceback.walk_tb(error.__traceback__))
     modules = _modules(error)
-    outside = [x for x, n in zip(frames, modules, strict=True) if not n.startswith("torch.")]
+    skipped = ("torch.", "torchbed.extras.fsdp.reading")
+    outside = [x for x, n in zip(frames, modules, strict=True) if not n.startswith(skipped)]
     frame, line = outside[-1]
     reason = textwrap.shorten(str(error), 110, placeholder=" ...") or type(error).__name__
     if "torch.optim.optimizer" in modules:

@@ -1,0 +1,3 @@
+"""`trainer=fsdp`: each rank holds some rows of every weight, gradient and optimizer state."""
+
+STRATEGY = "fsdp"

@@ -1,0 +1,117 @@
+"""Checks FSDP's rule: all ranks run the same blocks in the same order.
+
+torch doesn't check it. Ranks that break it hang, crash, or mix the weights of two blocks. So each
+rank notes every collective before it starts. While it repeats what all ranks did the last time,
+that takes no communication. Before anything else, it asks the others.
+"""
+
+import json
+import threading
+import time
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from torchbed.engine.ranks import Ranks
+from torchbed.engine.runtime import Runtime
+from torchbed.utils.errors import UsageError
+
+RULE = "Under trainer=fsdp, all ranks must run the same blocks in the same order"
+STALL_SECONDS = 0.5
+
+
+class Event(NamedTuple):
+    text: str  # It completes the sentence "Rank 1 ...".
+    fix: str = ""  # for ranks that differ here
+
+
+class OrderCheck:
+    """Ranks ask through a store, since a rank that didn't ask is stuck in a collective by then."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.rank, self.world_size = runtime.rank, runtime.world_size
+        self.timeout = runtime.settings.timeout_seconds
+        self._store = runtime.new_group("gloo").get_group_store()
+        self._history: dict[Hashable, list[Event]] = {}  # each section's latest events
+        self._expected: list[Event] | None = None  # those of the present section
+        self._index = 0  # in that list
+        self._events = 0  # in all
+        self._asked: list[tuple[int, Event]] = []
+        self._store.set(f"asked/{self.rank}", "[]")
+        self._store.set(f"stalled/{self.rank}", "0")
+        runtime.barrier()
+
+    @contextmanager
+    def section(self, name: Hashable) -> Iterator[None]:
+        """For code that all ranks are known to enter, and that tends to repeat itself."""
+        outer = self._expected, self._index
+        self._expected, self._index = self._history.setdefault(name, []), 0
+        try:
+            yield
+            self.note(Event("runs no further block"))
+        finally:
+            self._expected, self._index = outer
+
+    def note(self, event: Event) -> None:
+        """Returns if no rank does something else here. Outside a section, it always asks."""
+        expected = [] if self._expected is None else self._expected
+        place = slice(self._index, self._index + 1)
+        if expected[place] != [event]:
+            self._ask(event, *expected[place])
+            expected[place] = [event]
+        self._index += 1
+        self._events += 1
+
+    @contextmanager
+    def answering(self) -> Iterator[None]:
+        """Meanwhile a thread says how far this rank has come, whenever it stands still."""
+        is_over = threading.Event()
+
+        def tell_stalls() -> None:
+            before = told = None
+            with suppress(RuntimeError):  # The rank that holds the store may have ended.
+                while not is_over.wait(STALL_SECONDS):
+                    if (position := self._position()) == before and position != told:
+                        self._store.set(f"stalled/{self.rank}", str(told := position))
+                    before = position
+
+        thread = threading.Thread(target=tell_stalls, name="order check", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            is_over.set()
+            thread.join()
+
+    def _position(self) -> int:
+        """A rank that goes on to one of the trainer's own exchanges has also left this point."""
+        return self._events + Ranks.exchanges
+
+    def _ask(self, own: Event, expected: Event = Event("doesn't")) -> None:  # noqa: B008
+        position, start = self._position(), time.monotonic()
+        # Another rank may not have read the previous question yet.
+        self._asked = [*self._asked[-1:], (position, own)]
+        self._store.set(f"asked/{self.rank}", json.dumps(self._asked))
+        waiting = [rank for rank in range(self.world_size) if rank != self.rank]
+        while waiting := [rank for rank in waiting if not self._agrees(rank, own, expected)]:
+            if (seconds := time.monotonic() - start) > self.timeout:
+                raise self._error(own, waiting[0], Event("didn't within trainer.timeout"))
+            time.sleep(min(seconds / 10 + 1e-4, 0.1))
+
+    def _agrees(self, rank: int, own: Event, expected: Event) -> bool:
+        """False if that rank isn't here yet."""
+        position = self._position()
+        has_passed = int(self._store.get(f"stalled/{rank}")) > position
+        answer = dict(json.loads(self._store.get(f"asked/{rank}"))).get(position)
+        if answer is None and not has_passed:
+            return False
+        if (other := expected if answer is None else Event(*answer)) != own:
+            raise self._error(own, rank, other)
+        return True
+
+    def _error(self, own: Event, rank: int, other: Event) -> UsageError:
+        fix = own.fix or other.fix or "Let the step number decide, and not the data or a draw"
+        return UsageError(
+            f"{RULE}. Here rank {self.rank} {own.text}, and rank {rank} {other.text}. {fix}, or "
+            "use trainer=ddp."
+        )

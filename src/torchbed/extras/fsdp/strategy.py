@@ -1,0 +1,247 @@
+"""The strategy: it runs the task's steps through the sharded root, with fillers on idle ranks."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from torchbed.engine import rng
+from torchbed.engine.containers import on_host
+from torchbed.engine.contracts import Mean, StepOutput, Sum, Task
+from torchbed.engine.feeds import MicroBatch
+from torchbed.engine.gradients import scale_gradients
+from torchbed.engine.parallel import Strategy
+from torchbed.engine.parallel.multi_rank import MultiRank
+from torchbed.engine.runtime import NO_CONTEXT, Runtime
+from torchbed.engine.shards import is_sharded
+from torchbed.engine.step_output import loss_of, read_output
+from torchbed.extras.fsdp import optimizers as optim
+from torchbed.extras.fsdp import refusals
+from torchbed.extras.fsdp.mesh import make_mesh, ranks_by_node
+from torchbed.extras.fsdp.order import Event
+from torchbed.extras.fsdp.reading import ReadingWhole
+from torchbed.extras.fsdp.sharded_task import ShardedTask
+from torchbed.extras.fsdp.storage import ShardedStorage
+from torchbed.utils.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+SHARDED = "trainer_shards"  # the task's attribute that keeps its `ShardedTask`
+
+_READ = Event("reads sharded weights", "Read them on every rank, and ask for context.is_main later")
+_SKIP = Event("skips its batch", "In place of None, return Mean(loss * 0, 0)")
+
+
+def make_strategy(task: Task, runtime: Runtime, seed: int) -> Strategy | None:
+    refusals.check_settings(runtime.settings)
+    rows = ranks_by_node(runtime)
+    return FSDP(task, runtime, seed, rows) if len(rows[0]) > 1 else None
+
+
+class FSDP(MultiRank):
+    """The task stays sharded after a fit, since no rank may have room for all of it."""
+
+    def __init__(self, task: Task, runtime: Runtime, seed: int, rows: list[list[int]]) -> None:
+        super().__init__(task, runtime, seed)
+        self._rows = rows
+        self._fillers: dict[int, MicroBatch] = {}  # by their places in the window
+        self._is_filler = False
+        self._may_gather = True  # whether the ranks are on their shares of one batch
+        self._is_first_step = True
+        self._evaluation = ExitStack()
+
+    def setup(self) -> None:
+        super().setup()
+        self.order, self.storage = self.sharded.order, ShardedStorage(self.runtime, self.sharded)
+        self._reading = partial(ReadingWhole, partial(self.order.note, _READ))
+        self._guard = refusals.Guard(self.task)
+        self.in_force.enter_context(refusals.explaining_errors())
+        self.in_force.enter_context(self.order.answering())
+
+    def check_optimizers(self, optimizers: list[Optimizer]) -> None:
+        refusals.check_optimizers(self.task, optimizers)
+        self.sharded.find_unused(self.settings.find_unused_parameters)
+        for each in optimizers:
+            if optim.lacks_fused_kernel(each):
+                self.in_force.enter_context(
+                    optim.enclosing_steps(each, partial(optim.unfused, each))
+                )
+            if not type(each).__module__.startswith("torch."):
+                self.in_force.enter_context(optim.enclosing_steps(each, self._own_optimizer_step))
+
+    def make_scaler(self) -> torch.amp.GradScaler:
+        return optim.ShardedScaler(self.runtime)
+
+    def start_update(self, objective: str | None, window: list[MicroBatch]) -> None:
+        super().start_update(objective, window)
+        self._objective = objective
+        self._fillers = self._borrow_fillers(window)
+        self.runtime.broadcast(self.task.buffers())  # as DDP does
+        for unit in self.sharded.units:
+            unit.used.clear()
+            unit.writes.start_update()
+
+    @contextmanager
+    def sync_gradients(self, enabled: bool) -> Iterator[None]:
+        """Every pass is reduced, or each rank would hold whole gradients until the last."""
+        with self.sharded.stepping(("training", self._objective)):
+            yield
+        if enabled:
+            for unit in self.sharded.units:
+                unit.writes.end_update()
+            self._complete_gradients()
+
+    def training_step(self, micro_batch: MicroBatch, objective: str | None) -> StepOutput:
+        filler = self._fillers.get(len(self._losses))
+        self._is_filler, self._may_gather = filler is not None, True
+        step = partial(super().training_step, filler or micro_batch, objective)
+        # Watching every operation is too slow for all steps.
+        is_watched = self._is_first_step and not self.settings.compile
+        with ReadingWhole(refusals.refuse_reading) if is_watched else NO_CONTEXT:
+            output = refusals.checked_output(self.sharded.run_training(step))
+        self._is_first_step = False
+        self.order.note(_SKIP if output is None else Event("returns a loss"))
+        self._losses.append(output is not None)
+        if filler is None or output is None:
+            return output
+        zero = loss_of(output) * 0
+        return Sum(zero) if read_output(output, filler).weight is None else Mean(zero, 0)
+
+    def pool_weights(self, weight: Any, is_last: bool) -> Any:
+        # Every pass is reduced, so the ranks need one divisor from the first loss on.
+        is_first_loss = self._losses[-1] and sum(self._losses) == 1
+        return self._pool(weight) if is_first_loss else super().pool_weights(weight, is_last)
+
+    def complete_loss(self, loss: Tensor | None) -> Tensor:
+        return super().complete_loss(loss) + torch.stack(self.sharded.step.zeros).sum()
+
+    def total_norm(self, gradients: Iterable[Tensor], order: float = 2.0) -> Tensor:
+        return optim.total_norm(gradients, order)
+
+    def clip_gradients(self, parameters: list[Tensor], max_norm: float) -> None:
+        norm = self.total_norm(p.grad for p in parameters if p.grad is not None)
+        scale_gradients(parameters, (max_norm / (norm + 1e-6)).clamp(max=1))
+
+    def check_weights(self) -> None:
+        written = [unit.name for unit in self.sharded.units if unit.writes.has_found]
+        refusals.check_writes(max(self.runtime.all_gather_object(written), key=len))
+        self._guard.check()
+
+    def running_callback(self) -> AbstractContextManager[Any]:
+        return self._reading()
+
+    def start_evaluation(self) -> None:
+        super().start_evaluation()
+        self.check_weights()
+        self._evaluation.enter_context(self.sharded.root_in_use())
+        self.sharded.root.unshard()
+        self._evaluation.enter_context(self._reading())
+
+    def end_evaluation(self) -> None:
+        self._evaluation.close()
+
+    def run_steps(
+        self, step: Callable[[Any], Any], batches: Iterator[MicroBatch]
+    ) -> Iterator[tuple[MicroBatch, Any]]:
+        """The ranks go in step, until the last of them has run out of batches."""
+        runtime = self.runtime
+        while True:
+            own = next(batches, None)
+            answers = runtime.start_gathering(own.position if own else -1)()
+            positions = {rank: row[0] for rank, row in enumerate(answers) if row[0] >= 0}
+            if not positions:
+                return
+            if step == self.task.predict_step:
+                output = self._predict_together(own, positions)
+            else:
+                lent: Any = own
+                if len(positions) < len(answers):
+                    lent = self._lend(own, min(positions))
+                self._is_filler = own is None
+                self._may_gather = len(set(positions.values())) == 1
+                output = self._call(step, (own or lent).batch)
+            if own:
+                yield own, output
+
+    def _predict_together(self, own: MicroBatch | None, positions: dict[int, float]) -> Any:
+        """All ranks run each rank's batch, since a text that is generated has no fixed length."""
+        self._is_filler, self._may_gather, kept = False, False, None
+        for rank, position in positions.items():
+            with rng.isolated(rng.derive(self._seed, rank, position), self.runtime.device):
+                output = self._call(self.task.predict_step, self._lend(own, rank).batch)
+            kept = output if rank == self.runtime.rank else kept
+        return kept
+
+    def _call(self, step: Callable[[Any], Any], batch: Any) -> Any:
+        self._gatherer.position = 0
+        with self.sharded.stepping(getattr(step, "__name__", None)):
+            output = self.sharded.run(partial(super()._call, step, batch))
+        self._gatherer.take_zeros()  # No backward pass follows.
+        return refusals.checked_output(output)
+
+    def _borrow_fillers(self, window: list[MicroBatch]) -> dict[int, MicroBatch]:
+        """A rank without samples runs another's batch, and so takes the same path."""
+        if all(status.filled == len(window) for status in self.runtime.status.statuses()):
+            return {}
+        fillers, of_ranks = {}, self.runtime.all_gather_object([x.size > 0 for x in window])
+        for place, have in enumerate(zip(*of_ranks, strict=True)):
+            if any(have) and not all(have):
+                lent = self._lend(window[place], have.index(True))
+                if not window[place].size:
+                    fillers[place] = lent._replace(kwargs=self.runtime.move(lent.kwargs))
+        return fillers
+
+    def _lend(self, own: MicroBatch | None, lender: int) -> Any:
+        return self.runtime.from_rank(on_host(own) if self.runtime.rank == lender else None, lender)
+
+    def _complete_gradients(self) -> None:
+        """Averages those of the whole parameters, and drops the zeros of what no rank has used."""
+        runtime = self.runtime
+        whole = [x for x in self._parameters if x.requires_grad and not is_sharded(x)]
+        used: dict[Tensor, bool] = {each: each.grad is not None for each in whole}
+        if self.settings.find_unused_parameters:
+            for unit in self.sharded.units:
+                used |= {each: place in unit.used for place, each in enumerate(unit.parameters)}
+        if not used:
+            return
+        own = [x.new_zeros(x.numel()) if x.grad is None else x.grad.flatten() for x in whole]
+        if whole:
+            means = runtime.all_reduce_sum(torch.cat(own)) / runtime.world_size
+            for parameter, mean in zip(whole, means.split([*map(len, own)]), strict=True):
+                parameter.grad = mean.view_as(parameter).to(parameter.dtype, copy=True)
+        for parameter, is_used in zip(used, runtime.all_reduce_max(*used.values()), strict=True):
+            if not is_used:  # A zero would let momentum move it.
+                parameter.grad = None
+
+    @contextmanager
+    def _own_optimizer_step(self) -> Iterator[None]:
+        with self.order.section("optimizer"), self._reading():
+            yield
+
+    def _all_gather(self, tensor: Tensor) -> Tensor:
+        if not self._may_gather:
+            raise UsageError(
+                "Under trainer=fsdp, all_gather works neither in predict_step nor where ranks take "
+                "a loader's batches in turns. Pass the loader's Dataset, or use trainer=ddp."
+            )
+        self.order.note(Event("calls all_gather"))
+        return super()._all_gather(tensor[:0] if self._is_filler and tensor.ndim else tensor)
+
+    def _place(self) -> None:
+        task, runtime = self.task, self.runtime
+        if SHARDED not in vars(task):
+            refusals.check_task(task)
+            mesh = make_mesh(runtime, self._rows)
+            vars(task)[SHARDED] = ShardedTask(task, self.blocks, self.meta, mesh, runtime)
+            log.info("%s", vars(task)[SHARDED].describe())
+        self.sharded: ShardedTask = vars(task)[SHARDED]
+        refusals.check_precision(self.sharded.runtime.settings, self.settings)
+
+    def _refuse_sharded_task(self) -> None:
+        if SHARDED not in vars(self.task):
+            super()._refuse_sharded_task()
