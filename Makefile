@@ -6,8 +6,9 @@ TESTED = ".[$(shell $(PYTHON) -c 'import tomllib; \
 	groups = tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]; \
 	print(*groups.keys() - {"bench"}, sep=",")')]"
 FLOORS := .venv-floors
+LATEST := .venv-latest
 
-.PHONY: train test test-all test-floors lint rename slim update
+.PHONY: train test test-all test-floors test-latest lint rename slim update
 
 train: .venv/.base  ## make train ARGS="model=cnn"
 	$(BIN)/python train.py $(ARGS)
@@ -21,6 +22,11 @@ test-all: .venv/.dev
 test-floors: $(FLOORS)/.installed  ## needs Python 3.11: some floors have no wheels for later ones
 	$(FLOORS)/bin/tensorboard --version
 	$(FLOORS)/bin/python -m pytest --numprocesses 2 -m "not slow" $(ARGS)
+
+test-latest:  ## with the newest versions that pyproject.toml allows
+	test -d $(LATEST) || $(PYTHON) -m venv $(LATEST)
+	$(LATEST)/bin/python -m pip install --quiet --upgrade --upgrade-strategy eager --editable $(TESTED)
+	$(LATEST)/bin/python -m pytest --numprocesses 2 -m "not slow" $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -1,11 +1,13 @@
 """A step under `trainer=fsdp_sim` against a hand-written FSDP2 loop, in the same two processes."""
 
 import os
+import statistics
 import sys
 import tempfile
 import time
 from argparse import Namespace
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,16 +17,14 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.functional import cross_entropy
 from torch.utils.data import TensorDataset
 
-from benchmarks.clock import Clock
-from benchmarks.measure import compare, run_python
+from benchmarks.measure import run_python, spread
 from torchbed.app.launch.cluster import loopback_only
-from torchbed.callbacks.model_checkpoint import ModelCheckpoint
-from torchbed.engine import Data, Trainer
+from torchbed.engine import Callback, Context, Data, Trainer
 from torchbed.engine.rendezvous import join_ranks, leave_ranks
 from torchbed.tasks.classifier import Classifier
 
-BATCH, LENGTH, STEPS = 8, 64, 6
-WIDTHS = (512, 128)
+BATCH, LENGTH, STEPS = 8, 64, 2
+EPOCHS = {512: 4, 128: 20}  # for each width, per round
 
 
 class Transformer(nn.Module):
@@ -38,39 +38,67 @@ class Transformer(nn.Module):
         return self.head(self.blocks(self.embedding(tokens)).mean(1))
 
 
-def by_hand(width: int, tokens: Tensor, labels: Tensor) -> float:
-    net, mesh = Transformer(width), init_device_mesh("cpu", (2,))
-    for part in [*net.blocks, net]:
-        fully_shard(part, mesh=mesh)
-    optimizer = torch.optim.Adam(net.parameters(), fused=True)
-    dist.barrier()
-    start = time.perf_counter()
-    for batch in torch.arange(len(tokens)).split(BATCH):
-        own = batch.chunk(2)[dist.get_rank()]
-        cross_entropy(net(tokens[own]), labels[own]).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    return (time.perf_counter() - start) / STEPS
+class ByHand:
+    def __init__(self, width: int, tokens: Tensor, labels: Tensor) -> None:
+        self.net, self.tokens, self.labels = Transformer(width), tokens, labels
+        mesh = init_device_mesh("cpu", (2,))
+        for part in [*self.net.blocks, self.net]:
+            fully_shard(part, mesh=mesh)
+        self.optimizer = torch.optim.Adam(self.net.parameters(), fused=True)
+
+    def epoch(self) -> float:
+        start = time.perf_counter()
+        for batch in torch.arange(len(self.tokens)).split(BATCH):
+            own = batch.chunk(2)[dist.get_rank()]
+            cross_entropy(self.net(self.tokens[own]), self.labels[own]).backward()
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+        return time.perf_counter() - start
 
 
-def ours(width: int, tokens: Tensor, labels: Tensor) -> float:
-    data, clock = Data(TensorDataset(tokens, labels), batch_size=BATCH), Clock()
-    trainer = Trainer(max_epochs=1, accelerator="cpu", strategy="fsdp")
-    trainer.fit(Classifier(Transformer(width)), data, callbacks=[clock, ModelCheckpoint(None)])
-    return clock.seconds / STEPS
+class TakingTurns(Data):
+    """Runs the hand-written loop before each epoch, so that the machine's drift cancels."""
+
+    def __init__(self, by_hand: ByHand) -> None:
+        super().__init__(TensorDataset(by_hand.tokens, by_hand.labels), batch_size=BATCH)
+        self.by_hand = by_hand
+        self.seconds: list[float] = []
+
+    def train_split(self, epoch: int) -> Any:
+        self.seconds.append(self.by_hand.epoch())
+        return self.train
+
+
+class EpochTimes(Callback):
+    """From each epoch's start to its last update's end."""
+
+    def __init__(self) -> None:
+        self.seconds: list[float] = []
+
+    def on_epoch_start(self, context: Context) -> None:
+        self.start = time.perf_counter()
+
+    def on_step_end(self, context: Context) -> None:
+        if context.progress.step_in_epoch == STEPS:
+            self.seconds.append(time.perf_counter() - self.start)
 
 
 def on_rank(rank: int, store: str, rounds: int) -> None:
     os.environ.update(RANK=str(rank), WORLD_SIZE="2")
     join_ranks(f"file://{store}")
-    if rank:
-        sys.stdout = open(os.devnull, "w")  # noqa: SIM115
     torch.manual_seed(0)
     batches = torch.randint(256, (BATCH * STEPS, LENGTH)), torch.randint(10, (BATCH * STEPS,))
-    for width in WIDTHS:
-        print(f"{sum(x.numel() for x in Transformer(width).parameters()):,} parameters")
-        sides = {"FSDP2 by hand": by_hand, "torchbed": ours}
-        compare({name: partial(x, width, *batches) for name, x in sides.items()}, rounds, "ms")
+    for width, epochs in EPOCHS.items():
+        data, clock = TakingTurns(ByHand(width, *batches)), EpochTimes()
+        trainer = Trainer(max_epochs=epochs * rounds + 1, accelerator="cpu", strategy="fsdp")
+        trainer.fit(task := Classifier(Transformer(width)), data, callbacks=[clock])
+        bare, ours = data.seconds[1:], clock.seconds[1:]  # The first epoch warms up.
+        if rank == 0:
+            print(
+                f"{sum(x.numel() for x in task.parameters()):,} parameters, "
+                f"{statistics.median(bare) / STEPS * 1e3:.0f} ms by hand: "
+                f"{spread([own / other for own, other in zip(ours, bare, strict=True)])}"
+            )
     leave_ranks()
 
 

@@ -103,15 +103,15 @@ def test_a_format_1_run_still_evaluates_and_continues(shell):
 
 
 @pytest.mark.slow
-def test_a_stored_run_of_format_2_still_evaluates_and_continues(shell):
+@pytest.mark.parametrize("ranks", [(), ("trainer.devices=3",), ("trainer=cpu",)])
+def test_a_stored_run_of_format_2_still_evaluates_and_continues(shell, ranks):
     run = shutil.copytree(TESTS / "fixtures/format_2/run", shell.folder / "run")
     expected = json.loads((TESTS / "fixtures/format_2/expected.json").read_text())
     shell.eval("ckpt_path=run", "hydra.run.dir=out").succeeds()
     scores = result_of(shell.folder / "out")["metrics"]
     assert scores == pytest.approx(expected["evaluated"], rel=1e-4)
-    assert (
-        "Continuing at step 27" in shell.train("ckpt_path=run", "trainer.max_steps=null").succeeds()
-    )
+    output = shell.train("ckpt_path=run", "trainer.max_steps=null", *ranks).succeeds()
+    assert "Continuing at step 27" in output
     assert result_of(run)["metrics"] == pytest.approx(expected["continued"], rel=1e-2)
     assert [step for step, _ in column_of(run, "val/acc")] == [20, 40, 60]
 

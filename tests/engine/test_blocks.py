@@ -217,7 +217,8 @@ def fit_on_meta(strategy, **options):
 
 @pytest.mark.parametrize(("size", "strategy"), [(2, "ddp"), (3, "fsdp")])
 def test_any_ranks_start_from_the_same_weights(size, strategy):
-    need_extra(*{strategy} - {"ddp"})
+    if strategy == "fsdp":
+        need_extra("fsdp")
     weights = on_ranks(size, fit_on_meta, strategy)[0]
     torch.testing.assert_close(weights, fit_on_meta("ddp"), rtol=0, atol=1e-5)
 

@@ -307,7 +307,7 @@ def count_collectives():
 
 
 def test_an_update_has_two_small_collectives_beside_the_gradients():
-    update = ["allgather_", "allreduce_", "allreduce_"]  # the status, the weights, the gradients
+    update = ["allgather_", "_allgather_base_", "allreduce_"]  # status, weights, gradients
     assert on_ranks(2, count_collectives) == [[3 * update] * 4] * 2
 
 

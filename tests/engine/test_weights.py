@@ -3,7 +3,7 @@
 import argparse
 import contextlib
 import os
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from functools import partial
 
 import parts
@@ -16,6 +16,7 @@ from torch import nn
 
 from torchbed.engine import UsageError
 from torchbed.engine.checkpoints import load_matching_weights
+from torchbed.engine.checkpoints.foreign import read_state_dict
 
 
 class AttributeDict(dict):
@@ -116,6 +117,19 @@ def test_nothing_in_a_file_runs(tmp_path):
     with pytest.raises(UsageError, match="loads safely"):
         load_matching_weights(parts.Toy(batch_norm=True), path)
     assert not mark.exists()
+
+
+def test_the_old_format_gives_torchs_tensors_and_runs_nothing(tmp_path):
+    path, mark, table = tmp_path / "a.pth", tmp_path / "mark", torch.arange(12.0).view(3, 4)
+    weights = {"view": table[1:, 1:].T, "table": table, "own": nn.Parameter(table + 1)}
+    weights |= {str(x): table.to(x) for x in (torch.half, torch.bfloat16, torch.long, torch.bool)}
+    saved = {"state_dict": OrderedDict(weights), "hook": Runs(os.mkdir, (str(mark),))}
+    torch.save(saved, path, _use_new_zipfile_serialization=False)
+    assert_identical(read_state_dict(path), {name: x.detach() for name, x in weights.items()})
+    assert not mark.exists()
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(UsageError, match="damaged"):
+        read_state_dict(path)
 
 
 def test_files_without_fitting_weights_are_refused(tmp_path):

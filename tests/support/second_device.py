@@ -137,7 +137,7 @@ def register_kernels():
     # The fallback doesn't get these, since torch has a default that expects more of a backend.
     for op in (aten.copy_, aten.convolution, aten.convolution_backward, aten.silu_backward):
         kernels.impl(op.default, partial(compute, op.default), "PrivateUse1")
-    for op in (c10d.allreduce_, c10d.allgather_, c10d.broadcast_):
+    for op in (c10d.allreduce_, c10d.allgather_, c10d._allgather_base_, c10d.broadcast_):
         collectives.impl(op.default, partial(compute, op.default), "PrivateUse1")
     for op in (aten.lstm.input, aten.lstm.data, aten.gru.input, aten.gru.data):
         kernels.impl(op, partial(compute_recurrent, op), "AutogradPrivateUse1")

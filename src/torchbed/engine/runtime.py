@@ -30,6 +30,12 @@ _BUCKET_BYTES = 2**25
 NO_CONTEXT = nullcontext()
 
 
+def all_gather_single(output: Tensor, own: Tensor, **options: Any) -> Any:
+    """torch's, which older versions have under another name."""
+    gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    return gather(output, own, **options)
+
+
 def can_broadcast(buffer: Tensor) -> bool:
     """Any other buffer stays each rank's own. It is nearly always a constant."""
     return is_plain(buffer) and buffer.dtype in _SENDABLE
@@ -126,11 +132,12 @@ class Runtime(Ranks):
     def all_gather_numbers(self, *numbers: float | Tensor) -> Tensor:
         """A row of numbers for each rank. They stay on the device, so the host doesn't wait."""
         dtype = torch.float64 if self.has_float64 else torch.float32
-        rows = torch.zeros(self.world_size, len(numbers), dtype=dtype, device=self.device)
-        for place, number in zip(rows[self.rank], numbers, strict=True):
+        own = torch.zeros(len(numbers), dtype=dtype, device=self.device)
+        for place, number in zip(own, numbers, strict=True):
             place.add_(number.squeeze() if isinstance(number, Tensor) else float(number))
-        dist.all_reduce(rows, group=self.device_group)
-        return rows
+        rows = own.new_empty(self.world_size * len(own))
+        all_gather_single(rows, own, group=self.device_group)
+        return rows.view(self.world_size, -1)
 
     def all_gather_rows(self, own: Tensor, counts: list[int]) -> Tensor:
         """All ranks' rows in rank order. `counts` says how many each has."""

@@ -1,7 +1,9 @@
 """The weights in another program's file, read without running its code."""
 
+import pickle
 import zipfile
 from collections import OrderedDict
+from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,19 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from torchbed.utils.errors import UsageError
+
+_DTYPES = {
+    "DoubleStorage": torch.float64,
+    "FloatStorage": torch.float32,
+    "HalfStorage": torch.float16,
+    "BFloat16Storage": torch.bfloat16,
+    "LongStorage": torch.int64,
+    "IntStorage": torch.int32,
+    "ShortStorage": torch.int16,
+    "CharStorage": torch.int8,
+    "ByteStorage": torch.uint8,
+    "BoolStorage": torch.bool,
+}
 
 
 class _Ignored:
@@ -25,6 +40,35 @@ class _AsDict:
 
     def __new__(cls, *arguments: Any) -> Any:
         return OrderedDict()
+
+
+def _stand_in(name: str) -> type:
+    return _AsDict if name.lower().endswith("dict") else _Ignored
+
+
+class _OnlyTensors(pickle.Unpickler):
+    """It imports nothing. Each callable that it gives is new, so a file can't alter a shared one."""
+
+    def __init__(self, file: BufferedReader, storages: dict[str, Tensor]) -> None:
+        super().__init__(file, encoding="latin-1")  # Python 2 wrote many such files.
+        self.storages = storages
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == "torch" and name in _DTYPES:
+            return _DTYPES[name]
+        if name in ("_rebuild_tensor", "_rebuild_tensor_v2"):
+            return lambda flat, offset, size, stride, *_: flat.as_strided(size, stride, offset)
+        if name == "_rebuild_parameter":
+            return lambda tensor, *_: tensor
+        return type("StandIn", (_stand_in(name),), {})
+
+    def persistent_load(self, description: Any) -> Tensor:
+        _, dtype, key, _, length, view = description
+        if key not in self.storages:
+            self.storages[key] = torch.empty(length, dtype=dtype)
+        if view is not None:
+            raise pickle.UnpicklingError  # Only torch before 0.4 had views of storages.
+        return self.storages[key]
 
 
 def read_state_dict(path: Path) -> dict[str, Tensor]:
@@ -45,11 +89,28 @@ def read_state_dict(path: Path) -> dict[str, Tensor]:
 
 def _unpickle(path: Path) -> Any:
     """Hyperparameters and callbacks' states beside the weights may hold any object."""
-    is_archive = zipfile.is_zipfile(path)
-    names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_archive else []
-    stand_ins = [(_AsDict if name.lower().endswith("dict") else _Ignored, name) for name in names]
+    if not zipfile.is_zipfile(path):
+        with path.open("rb") as file:
+            return _read_old_format(file)
+    names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    stand_ins = [(_stand_in(name), name) for name in names]
     with torch.serialization.safe_globals(stand_ins):  # type: ignore[arg-type]
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=is_archive)
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+
+
+def _read_old_format(file: BufferedReader) -> Any:
+    """That of torch before 1.6, which torch 2.16 no longer reads with `weights_only`.
+
+    It has three pickles as a header, the saved object, the keys of its storages, and their bytes.
+    """
+    storages: dict[str, Tensor] = {}
+    *_, saved, keys = (_OnlyTensors(file, storages).load() for _ in range(5))
+    for key in keys:
+        file.read(8)  # its length
+        memory = storages.pop(key).view(torch.uint8).numpy()
+        if file.readinto(memory.data) != len(memory):
+            raise EOFError
+    return None if storages else saved
 
 
 def _tensors_in(saved: dict[Any, Any], prefix: str = "") -> dict[str, Tensor]:

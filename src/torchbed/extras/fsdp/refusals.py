@@ -109,6 +109,13 @@ def inner_backward() -> UsageError:
     )
 
 
+def freezing(unit: str) -> UsageError:
+    return UsageError(
+        f"Under trainer=fsdp, a step can't freeze or unfreeze the weights of {unit}. Do that "
+        "between steps, in a callback's on_step_end."
+    )
+
+
 def check_writes(units: list[str]) -> None:
     if units:
         raise UsageError(

@@ -64,6 +64,11 @@ class ShardedTask:
         finally:
             self.step.is_training = False
 
+    def prefetch_for_backward(self) -> None:
+        """Starts to gather the block that ran last. The root's zero comes after that block's."""
+        if len(self.step.zeros) > 1:
+            self.step.zeros[-2][0].unshard(async_op=True)
+
     @contextmanager
     def stepping(self, kind: Hashable) -> Iterator[None]:
         """Encloses a step that all ranks run, with its backward pass."""

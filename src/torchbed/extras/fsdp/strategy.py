@@ -79,12 +79,11 @@ class FSDP(MultiRank):
 
     def start_update(self, objective: str | None, window: list[MicroBatch]) -> None:
         super().start_update(objective, window)
-        self._objective = objective
-        self._fillers = self._borrow_fillers(window)
-        self.runtime.broadcast(self.task.buffers())  # as DDP does
+        self._objective, self._window = objective, window
         for unit in self.sharded.units:
             unit.used.clear()
-            unit.writes.start_update()
+            unit.writes.start_update(is_strict=self._is_first_step)
+        self.runtime.broadcast(self.task.buffers())  # as DDP does
 
     @contextmanager
     def sync_gradients(self, enabled: bool) -> Iterator[None]:
@@ -97,20 +96,11 @@ class FSDP(MultiRank):
             self._complete_gradients()
 
     def training_step(self, micro_batch: MicroBatch, objective: str | None) -> StepOutput:
-        filler = self._fillers.get(len(self._losses))
-        self._is_filler, self._may_gather = filler is not None, True
-        step = partial(super().training_step, filler or micro_batch, objective)
-        # Watching every operation is too slow for all steps.
-        is_watched = self._is_first_step and not self.settings.compile
-        with ReadingWhole(refusals.refuse_reading) if is_watched else NO_CONTEXT:
-            output = refusals.checked_output(self.sharded.run_training(step))
-        self._is_first_step = False
+        output = self.sharded.run_training(partial(self._step, micro_batch, objective))
         self.order.note(_SKIP if output is None else Event("returns a loss"))
         self._losses.append(output is not None)
-        if filler is None or output is None:
-            return output
-        zero = loss_of(output) * 0
-        return Sum(zero) if read_output(output, filler).weight is None else Mean(zero, 0)
+        self.sharded.prefetch_for_backward()  # It travels while the ranks pool their weights.
+        return output
 
     def pool_weights(self, weight: Any, is_last: bool) -> Any:
         # Every pass is reduced, so the ranks need one divisor from the first loss on.
@@ -118,7 +108,9 @@ class FSDP(MultiRank):
         return self._pool(weight) if is_first_loss else super().pool_weights(weight, is_last)
 
     def complete_loss(self, loss: Tensor | None) -> Tensor:
-        return super().complete_loss(loss) + torch.stack(self.sharded.step.zeros).sum()
+        return (
+            super().complete_loss(loss) + torch.stack([x for _, x in self.sharded.step.zeros]).sum()
+        )
 
     def total_norm(self, gradients: Iterable[Tensor], order: float = 2.0) -> Tensor:
         return optim.total_norm(gradients, order)
@@ -167,6 +159,21 @@ class FSDP(MultiRank):
                 output = self._call(step, (own or lent).batch)
             if own:
                 yield own, output
+
+    def _step(self, micro_batch: MicroBatch, objective: str | None) -> StepOutput:
+        if not self._losses:  # The root's gather has given the ranks' statuses time to arrive.
+            self._fillers = self._borrow_fillers(self._window)
+        filler = self._fillers.get(len(self._losses))
+        self._is_filler, self._may_gather = filler is not None, True
+        # Watching every operation is too slow for all steps.
+        is_watched = self._is_first_step and not self.settings.compile
+        with ReadingWhole(refusals.refuse_reading) if is_watched else NO_CONTEXT:
+            output = super().training_step(filler or micro_batch, objective)
+        self._is_first_step = False
+        if refusals.checked_output(output) is None or filler is None:
+            return output
+        zero = loss_of(output) * 0
+        return Sum(zero) if read_output(output, filler).weight is None else Mean(zero, 0)
 
     def _predict_together(self, own: MicroBatch | None, positions: dict[int, float]) -> Any:
         """All ranks run each rank's batch, since a text that is generated has no fixed length."""

@@ -12,13 +12,13 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from torchbed.engine.containers import leaves
 from torchbed.engine.replaced import retire
+from torchbed.engine.runtime import all_gather_single
 from torchbed.engine.shards import is_sharded
 from torchbed.extras.fsdp import refusals
 from torchbed.extras.fsdp.order import Event, OrderCheck
 from torchbed.extras.fsdp.writes import WriteCheck
 
-# Newer torch has renamed both.
-_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+# Newer torch has renamed it.
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 _UNUSED = "If a block leaves weights unused on some ranks, set trainer.find_unused_parameters=true"
@@ -36,7 +36,7 @@ class Step:
     is_open: bool = False  # whether any step of the task is under way, or its backward pass
     is_training: bool = False  # whether a training step's forward pass is
     finds_unused: bool = False
-    zeros: list[Tensor] = field(default_factory=list)
+    zeros: list[tuple[Any, Tensor]] = field(default_factory=list)  # each with its module
 
 
 class _WithZero(NamedTuple):
@@ -127,7 +127,9 @@ class Unit:
     def _add_zero(self, module: nn.Module, args: Any, output: Any) -> Any:
         if not self.step.is_training:
             return output
-        self.writes.check_copies(copies := self._present(), self.name)
+        self.writes.note_copies(copies := self._present())
+        if [x.requires_grad for x in copies] != [x.requires_grad for x in self.parameters]:
+            raise refusals.freezing(self.name)
         if output is None or not torch.is_grad_enabled():
             return output
         tracked = [x for x in leaves(output) if isinstance(x, Tensor) and x.requires_grad]
@@ -141,7 +143,7 @@ class Unit:
     def _take_zero(self, module: nn.Module, args: Any, output: Any) -> Any:
         if not isinstance(output, _WithZero):
             return output
-        self.step.zeros.append(output.zero)
+        self.step.zeros.append((module, output.zero))
         return output.output
 
     def _refuse_inner_backward(self, gradient: Tensor) -> None:
@@ -172,7 +174,7 @@ class _Noted:
 class _NotedAllGather(_Noted):
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **options: Any) -> Any:
         self.unit.note_gather()
-        return _all_gather(output_tensor, input_tensor, **options)
+        return all_gather_single(output_tensor, input_tensor, **options)
 
 
 class _NotedReduceScatter(_Noted):

@@ -9,48 +9,50 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchbed.engine.shards import is_sharded, local
-from torchbed.extras.fsdp.tensors import own_rows
-from torchbed.utils.errors import UsageError
+from torchbed.engine.shards import is_sharded
+from torchbed.extras.fsdp.tensors import own_range
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class WriteCheck:
-    """Compares checksums of this rank's rows of a unit. Its answer stays on the device."""
+    """Compares checksums of this rank's rows of a unit. Its answer stays on the device.
 
-    def __init__(self, parameters: list[Tensor], mesh: Any, dtype: torch.dtype | None) -> None:
-        self.parameters, self.mesh, self.dtype = parameters, mesh, dtype
+    After each of the update's forward passes, the copies must have held what the shards hold at
+    the end. That lets a write to a shard pass only if it came in time for every gather.
+    """
+
+    def __init__(self, parameters: list[Any], mesh: Any, dtype: torch.dtype | None) -> None:
+        self.parameters, self.dtype = parameters, dtype
         self.has_found = torch.zeros((), dtype=torch.bool, device=mesh.device_type)
+        self._seen: list[Tensor] = []  # this update's checksums
+        # Each parameter's own rows, as a slice of all its values. 8-bit floats can't be joined.
+        self._slices: dict[int, slice] = {}
+        for place, parameter in enumerate(parameters):
+            rows, width = own_range(len(parameter), mesh), parameter.shape[1:].numel()
+            if parameter.itemsize > 1:
+                self._slices[place] = slice(rows.start * width, rows.stop * width)
+
+    def start_update(self, is_strict: bool) -> None:
+        """If it `is_strict`, a write that comes in time is found too. It might not, another day."""
+        self._seen = [self._of_shards()] if is_strict and self._slices else []
 
     @torch.no_grad()
-    def start_update(self) -> None:
-        self._rows = [local(each) for each in self.parameters]
-        flat = self._joined(self._rows)
-        self._before = _checksum(flat)
-        self._gathered = _checksum(flat.to(self.dtype)) if self.dtype else self._before
-
-    @torch.no_grad()
-    def check_copies(self, copies: list[Tensor], name: str) -> None:
+    def note_copies(self, copies: list[Tensor]) -> None:
         """At the end of the unit's forward pass."""
-        pairs = zip(copies, self.parameters, strict=True)
-        if any(copy.requires_grad != parameter.requires_grad for copy, parameter in pairs):
-            raise UsageError(
-                f"Under trainer=fsdp, a step can't freeze or unfreeze the weights of {name}. Do "
-                "that between steps, in a callback's on_step_end."
-            )
-        if not any(map(is_sharded, copies)):  # A call of `state_dict` has sharded them again.
-            flat = self._joined([own_rows(each, self.mesh) for each in copies])
-            self.has_found |= _checksum(flat) != self._gathered
+        if self._slices and not is_sharded(copies[0]):  # `state_dict` shards them again.
+            rows = [copies[place].ravel()[own] for place, own in self._slices.items()]
+            self._seen.append(_checksum(torch.cat(rows)))
 
-    @torch.no_grad()
     def end_update(self) -> None:
         """Before the optimizer's step."""
-        self.has_found |= _checksum(self._joined(self._rows)) != self._before
+        if self._seen:
+            self.has_found |= (torch.stack(self._seen) != self._of_shards()).any()
 
-    def _joined(self, tensors: list[Tensor]) -> Tensor:
-        flat = [each.flatten() if each.itemsize > 1 else each.flatten().float() for each in tensors]
-        return torch.cat(flat) if flat else self.has_found.new_zeros(0, dtype=torch.float32)
+    @torch.no_grad()
+    def _of_shards(self) -> Tensor:
+        flat = torch.cat([self.parameters[place].to_local().ravel() for place in self._slices])
+        return _checksum(flat.to(self.dtype or flat.dtype))
 
 
 def _checksum(flat: Tensor) -> Tensor:

@@ -537,6 +537,9 @@ def count_all():
 
 def test_only_torchs_own_collectives_grow_with_blocks_and_micro_batches():
     for (blocks, passes), counts in on_ranks(2, count_all)[0].items():
-        torchs = [counts.pop("c10d::_allgather_base_"), counts.pop("c10d::_reduce_scatter_base_")]
-        assert torchs == [3 * passes * (2 * blocks + 1), 3 * passes * (blocks + 1)]
-        assert counts == {"c10d::allgather_": 3, "c10d::allreduce_": 3 * 2}
+        assert counts == {
+            # Each block twice, and the root. The weights go with the first pass and the last.
+            "c10d::_allgather_base_": 3 * (passes * (2 * blocks + 1) + 2),
+            "c10d::_reduce_scatter_base_": 3 * passes * (blocks + 1),
+            "c10d::allgather_": 3,  # the status
+        }

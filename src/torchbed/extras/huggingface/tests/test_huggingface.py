@@ -175,6 +175,8 @@ def fit_all(files, **options):
     ("size", "options"), [(2, {}), (3, {"strategy": "fsdp", "activation_checkpointing": True})]
 )
 def test_several_ranks_give_the_numbers_of_one(files, size, options):
+    if options:
+        need_extra("fsdp")
     found = on_ranks(size, partial(fit_all, **options), files)[0]
     torch.testing.assert_close(found, fit_all(files), atol=1e-4, rtol=1e-4)
 
@@ -194,6 +196,7 @@ def fit_sharded(files, folder, case, rank):
 @pytest.mark.slow
 @pytest.mark.parametrize(("case", "rank"), [("encoder", 2), ("responses", 2), ("responses", None)])
 def test_a_sharded_run_continues_and_opens_in_one_process(files, tmp_path, case, rank):
+    need_extra("fsdp")
     scores, predicted = on_ranks(2, fit_sharded, files, tmp_path, case, rank)[0]
     assert_same_run(tmp_path / "a", tmp_path / "b")
     task, data = make(files, case, lora_rank=rank)
