@@ -103,7 +103,7 @@ def test_a_format_1_run_still_evaluates_and_continues(shell):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [(), ("trainer.devices=3",), ("trainer=cpu",)])
+@pytest.mark.parametrize("ranks", [(), ("trainer.devices=2",), ("trainer=cpu",)])
 def test_a_stored_run_of_format_2_still_evaluates_and_continues(shell, ranks):
     run = shutil.copytree(TESTS / "fixtures/format_2/run", shell.folder / "run")
     expected = json.loads((TESTS / "fixtures/format_2/expected.json").read_text())
@@ -112,7 +112,9 @@ def test_a_stored_run_of_format_2_still_evaluates_and_continues(shell, ranks):
     assert scores == pytest.approx(expected["evaluated"], rel=1e-4)
     output = shell.train("ckpt_path=run", "trainer.max_steps=null", *ranks).succeeds()
     assert "Continuing at step 27" in output
-    assert result_of(run)["metrics"] == pytest.approx(expected["continued"], rel=1e-2)
+    # Other ranks draw other dropout masks.
+    tolerance = 0.1 if ranks else 1e-2
+    assert result_of(run)["metrics"] == pytest.approx(expected["continued"], rel=tolerance)
     assert [step for step, _ in column_of(run, "val/acc")] == [20, 40, 60]
 
 

@@ -27,8 +27,10 @@ from torchmetrics.classification import MulticlassAUROC, MulticlassF1Score
 from torchbed.callbacks.freeze import Freeze
 from torchbed.engine import Callback, Data
 from torchbed.engine.devices import find_devices
+from torchbed.engine.parallel.batch_norm import synchronize_batch_norms
+from torchbed.engine.rendezvous import connecting
 from torchbed.tasks.classifier import Classifier
-from torchbed.utils.errors import Interrupted, UsageError
+from torchbed.utils.errors import Interrupted, SystemFault, UsageError
 
 
 def numbered(size):
@@ -258,11 +260,17 @@ def stop_steps():
         trainer().fit(Toy(), Data(points(), batch_size=8), callbacks=[stop]).global_step
         for stop in (StopAt(3, [0, 1]), StopAt(3, [0]), StopAt(7, [1]))
     ]
+    chunked = Toy()
+    chunked.training_step = lambda batch, hidden: Toy.training_step(chunked, batch)
+    fitting = trainer(truncated_bptt_steps=4)
+    steps += [
+        fitting.fit(chunked, Data(points(), batch_size=8), callbacks=[StopAt(3, [0])]).global_step
+    ]
     return len(task.seen), caught.value.signum, steps
 
 
 def test_all_ranks_stop_at_one_step_and_late_only_if_some_did_not_ask():
-    assert on_ranks(2, stop_steps) == [(4, signal.SIGTERM, [3, 4, 7])] * 2
+    assert on_ranks(2, stop_steps) == [(4, signal.SIGTERM, [3, 4, 7, 4])] * 2
 
 
 def stop_streams_anywhere(folder):
@@ -309,6 +317,28 @@ def count_collectives():
 def test_an_update_has_two_small_collectives_beside_the_gradients():
     update = ["allgather_", "_allgather_base_", "allreduce_"]  # status, weights, gradients
     assert on_ranks(2, count_collectives) == [[3 * update] * 4] * 2
+
+
+class Activated(nn.BatchNorm1d):
+    def forward(self, x):
+        return super().forward(x).relu()
+
+
+def test_sync_batchnorm_keeps_what_a_network_computes_or_refuses():
+    net, inputs = Toy(batch_norm=True).eval(), points().tensors[0]
+    net.net[1].register_forward_hook(lambda module, args, output: output + 1)
+    before = net(inputs)
+    synchronize_batch_norms(net, "the group")
+    assert type(net.net[1]) is nn.SyncBatchNorm and net.net[1].process_group == "the group"
+    assert_identical(net(inputs), before)
+    with pytest.raises(UsageError, match=r"can't convert 0 \(Activated\)"):
+        synchronize_batch_norms(nn.Sequential(Activated(2)), None)
+
+
+def test_nccls_own_cause_stays_in_the_error():
+    text = "NCCL error in: NCCLUtils.cpp\nLast error:\nError while creating /dev/shm/nccl-a"
+    with pytest.raises(SystemFault, match="/dev/shm/nccl-a"), connecting("nccl"):
+        raise torch.distributed.DistBackendError(text)
 
 
 def test_asking_for_too_many_devices_says_what_there_is():

@@ -23,6 +23,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_sequence
 from torch.utils.data import StackDataset
 
 from torchbed.data.custom import Custom
+from torchbed.engine import Data
 from torchbed.engine.runtime import Runtime
 from torchbed.utils.settings import Settings
 
@@ -126,6 +127,28 @@ def test_numpys_floats_arrive_in_32_bits_where_there_are_no_64(ranks):
         assert seen == {("sim", torch.float32)}
         assert_identical(weights, expected[0])
         assert metrics == pytest.approx(expected[1])
+
+
+class Dropping(torch.nn.Linear):
+    def forward(self, x):
+        return x + torch.nn.functional.dropout(super().forward(x))
+
+
+def fit_by_keyword():
+    second_device.install()
+    weights = []
+    for recomputes in (False, True):
+        task = Toy()
+        task.net = blocks = torch.nn.ModuleList(Dropping(4, 4) for _ in range(2))
+        task.training_step = lambda batch, b=blocks: b[1](x=b[0](x=batch[0])).square().mean()
+        fitting = trainer(accelerator="gpu", activation_checkpointing=recomputes)
+        fitting.fit(task, Data(points()), seed=0)
+        weights.append(task.cpu().state_dict())
+    return weights
+
+
+def test_recomputing_repeats_the_devices_dropout_for_a_block_called_by_keyword():
+    assert_identical(*in_child(fit_by_keyword))
 
 
 def move_packed(float64):

@@ -51,6 +51,7 @@ class Backend:
     def __init__(self):
         self.generator = torch.Generator()
         self.has_float64 = True
+        self._initialized = True  # torch.utils.checkpoint asks for it
         self.has_computed = False
         self.libraries = []  # their kernels last only as long as they do
 
@@ -62,6 +63,9 @@ class Backend:
 
     def _is_in_bad_fork(self):
         return False
+
+    def get_amp_supported_dtype(self):
+        return [torch.float16, torch.bfloat16]
 
     def device_count(self):
         return 1

@@ -7,7 +7,6 @@ import runpy
 from contextlib import suppress
 
 import pytest
-import torch
 import yaml
 from harness import ROOT, TESTS, copy_project, need_extra, result_of
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -71,7 +70,7 @@ def test_each_python_name_imports(page):
 
 
 # The other pages' blocks are files, or the tests of their extras run them.
-@pytest.mark.parametrize("name", ["data", "large-models", "roles", "tasks", "training"])
+@pytest.mark.parametrize("name", ["data", "roles", "tasks", "training"])
 def test_a_pages_python_runs(name, trained, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     words = {"logs/train/RUN": trained, "(RUN)": f"({str(trained)!r})", "cuda": "cpu"}
@@ -85,8 +84,6 @@ def test_a_pages_python_runs(name, trained, tmp_path, monkeypatch):
         assert rows[0][0].tolist() == [1, 2]
     elif name == "training":
         assert found["curve"]["val/acc"].max() == result_of(trained)["metrics"]["val/acc"]
-    elif name == "large-models":
-        assert "net.head.weight" in torch.load("weights.pt")
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +13,7 @@ from torchbed.engine import rng
 from torchbed.engine.contracts import Callback, Context
 from torchbed.engine.loggable import scalars_of
 from torchbed.engine.modules import sampling_undone, unchanged, with_aliases
-from torchbed.engine.parallel import Strategy
+from torchbed.engine.runtime import Runtime
 from torchbed.engine.spectral_norm import with_spectral_vectors
 from torchbed.utils.errors import UsageError, suggest
 
@@ -21,10 +22,15 @@ HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
 
 class Hooks:
     def __init__(
-        self, callbacks: Mapping[str, Callback], context: Context, strategy: Strategy, seed: int
+        self,
+        callbacks: Mapping[str, Callback],
+        context: Context,
+        runtime: Runtime,
+        seed: int,
+        around: Callable[[], AbstractContextManager[Any]],  # the strategy's `running_hook`
     ) -> None:
-        self.callbacks, self.context, self.seed = callbacks, context, seed
-        self.strategy, self.runtime = strategy, strategy.runtime
+        self.callbacks, self.context, self.runtime, self.seed = callbacks, context, runtime, seed
+        self.around = around
         for callback in callbacks.values():
             _refuse_unknown_hooks(callback)
         # Only the hooks that a callback overrides, so that the others cost nothing.
@@ -44,7 +50,7 @@ class Hooks:
         """For the hooks that take part in training. They share its randomness."""
         context, task = self.context, self.context.task
         for context.caller, method in self._listeners[hook].items():
-            with self.strategy.running_callback():
+            with self.around():
                 method(context)
             if not task.training:  # it has sampled, and left eval mode on
                 task.train()
@@ -57,7 +63,7 @@ class Hooks:
             with (
                 rng.isolated(seed, self.runtime.device),
                 sampling_undone(context.task),
-                self.strategy.running_callback(),
+                self.around(),
             ):
                 method(context)
 
@@ -75,7 +81,7 @@ class Hooks:
             with (
                 rng.isolated(seed, self.runtime.device),
                 unchanged(context.task),
-                self.strategy.running_callback(),
+                self.around(),
             ):
                 method(context)
         self.context.save_requested |= context.save_requested

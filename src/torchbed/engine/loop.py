@@ -180,7 +180,7 @@ class Loop:
     def _end_epoch(self) -> None:
         progress = self.progress
         warn_of_eval_parts(self.context.task, self.context.task.eval_parts)
-        training = self.metrics.epoch_values()
+        training = self._epoch_values()
         validation = self._validate() if timing.validates_epoch(self.settings, progress) else {}
         # No signal acts from here on, so the epoch ends exactly once.
         self.metrics.record(training | validation)
@@ -194,6 +194,10 @@ class Loop:
         for schedule in self.epoch_schedules:
             schedule.end_epoch(self.context.metrics, was_validated)
         self.metrics.write_row()
+
+    def _epoch_values(self) -> dict[str, Any]:
+        with self.strategy.running_hook():
+            return self.metrics.epoch_values()
 
     def _validate_if_due(self) -> None:
         is_due = timing.validates_step(self.settings, self.progress, self.cursor.steps_per_epoch)
@@ -239,7 +243,7 @@ class Loop:
         """Validates the final weights, then scores the best. None of this is saved."""
         context, progress = self.context, self.progress
         if not progress.epoch_done and progress.step_in_epoch:
-            self.metrics.record(self.metrics.epoch_values())
+            self.metrics.record(self._epoch_values())
         if progress.validated_step != progress.step:
             context.metrics = of_stage("train", context.metrics)
             self.metrics.record(self._validate())

@@ -28,6 +28,7 @@ class StatusExchange:
         self.ranks = ranks
         self._own = self._sent = Status()
         self._answers: Callable[[], list[list[float]]] = list
+        self._wishes = Wishes()  # this rank's, until all ranks have acted on them
         self._has_sent_early = False
 
     def agree(self, wishes: Wishes, wait: bool) -> Wishes:
@@ -38,6 +39,7 @@ class StatusExchange:
         """
         if self.ranks.world_size == 1:
             return wishes
+        self._wishes = wishes
         is_due = any(any(status.wishes) for status in self._received())
         if not (wait or is_due or any(wishes)):
             return Wishes()
@@ -46,15 +48,14 @@ class StatusExchange:
         if any(status.batches != UNREAD for status in statuses):
             self._has_sent_early = True
             return Wishes()
-        self._answers = list
+        self._answers, self._wishes = list, Wishes()
         return Wishes(*map(max, zip(*(status.wishes for status in statuses), strict=True)))
 
     def announce(self, batches: int, filled: int) -> None:
         """Before an update: tells the others of this rank's window, and doesn't wait."""
-        if self._has_sent_early:
-            self._own = Status(batches, filled, self._sent.wishes)
-        else:
-            self._send(Status(batches, filled))
+        self._own = Status(batches, filled, self._wishes)
+        if not self._has_sent_early:
+            self._send(self._own)
         self._has_sent_early = False
 
     def longest_window(self, full: int) -> tuple[int, bool]:
@@ -76,7 +77,7 @@ class StatusExchange:
         return self._received()
 
     def _send(self, status: Status) -> None:
-        self._own = self._sent = status
+        self._sent = status
         self._answers = self.ranks.start_gathering(status.batches, status.filled, *status.wishes)
 
     def _received(self) -> list[Status]:

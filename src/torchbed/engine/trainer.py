@@ -152,7 +152,7 @@ class Trainer(Settings):
                 checkpoints.load_trained(task, saved, strategy.storage.fetch)
                 restore_callbacks(context, saved, strategy.storage)
             del saved  # it keeps the file's weights in memory
-            hooks = Hooks(context.callbacks, context, strategy, seed)
+            hooks = Hooks(context.callbacks, context, runtime, seed, strategy.running_hook)
             hooks.observe("on_setup")
             evaluator = Evaluator(data, strategy, hooks)
             if not evaluator.feeds(stage):
@@ -182,7 +182,7 @@ def _make_loop(
         callbacks = {EVALUATION_POINT: EvaluationPoint(schedule_free, cursor, trial), **callbacks}
     if background := BackgroundWriter(runtime) if settings.save_in_background else None:
         callbacks = {BACKGROUND_WRITER: background, **callbacks}
-    hooks = Hooks(callbacks, context, strategy, seed)
+    hooks = Hooks(callbacks, context, runtime, seed, strategy.running_hook)
     monitors = Monitors(callbacks, schedules)
     profiler = Profiler(runtime)
     scaler = strategy.make_scaler()
@@ -201,7 +201,7 @@ def _make_loop(
     parts |= {f"callback/{name}": callback for name, callback in context.callbacks.items()}
     parts |= {f"logger/{name}": logger for name, logger in metrics.loggers.items()}
     checkpointer = Checkpointer(
-        context, hooks, seed, parts, {"cursor": cursor}, folder_watch, background
+        context, strategy.storage, hooks, seed, parts, {"cursor": cursor}, folder_watch, background
     )
 
     profiler.time_iteration(cursor, windows="data")

@@ -12,6 +12,7 @@ from torchbed.engine.checkpoints import files, names
 from torchbed.engine.checkpoints.background import BackgroundWriter
 from torchbed.engine.checkpoints.files import Checkpoint
 from torchbed.engine.checkpoints.parts import ProgressState, TaskState
+from torchbed.engine.checkpoints.storage import Storage
 from torchbed.engine.checkpoints.weights import progress_of
 from torchbed.engine.containers import on_host, without_numpy
 from torchbed.engine.contracts import Context, Progress
@@ -39,6 +40,7 @@ class Checkpointer:
     def __init__(
         self,
         context: Context,
+        storage: Storage,
         hooks: Hooks,
         seed: int,
         shared: dict[str, Any],
@@ -47,7 +49,7 @@ class Checkpointer:
         background: BackgroundWriter | None = None,
     ) -> None:
         self.context, self.hooks, self.seed = context, hooks, seed
-        self.runtime, self.storage = hooks.runtime, hooks.strategy.storage
+        self.runtime, self.storage = hooks.runtime, storage
         self._task_state = TaskState(context.task)
         self.shared = {"task": self._task_state, "progress": ProgressState(context), **shared}
         self.per_rank, self.folder_watch, self.background = per_rank, folder_watch, background

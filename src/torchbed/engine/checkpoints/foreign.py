@@ -47,7 +47,7 @@ def _stand_in(name: str) -> type:
 
 
 class _OnlyTensors(pickle.Unpickler):
-    """It imports nothing. Each callable that it gives is new, so a file can't alter a shared one."""
+    """It imports nothing, and each callable that it gives is new, so a file alters no other."""
 
     def __init__(self, file: BufferedReader, storages: dict[str, Tensor]) -> None:
         super().__init__(file, encoding="latin-1")  # Python 2 wrote many such files.

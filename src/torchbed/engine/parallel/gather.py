@@ -49,7 +49,11 @@ class Gatherer:
     def end_evaluation(self) -> None:
         """Joins the gathers of the ranks that have batches left."""
         self._wait_for_all(Report(math.inf))
-        self.take_zeros()  # No backward pass follows.
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets the gathers so far, which no backward pass will reach."""
+        self.position, self.has_gathered, self._results = 0, False, []
 
     def take_zeros(self) -> list[Tensor]:
         """Ends the pass, and returns a zero for each of its gathers.

@@ -27,7 +27,7 @@ class MultiRank(Strategy):
 
     def start_update(self, objective: str | None, window: list[MicroBatch]) -> None:
         super().start_update(objective, window)
-        self._gatherer.position = 0
+        self._gatherer.reset()
         self._losses: list[bool] = []  # Whether each batch so far had one. Subclasses append.
 
     def pool_weights(self, weight: Any, is_last: bool) -> Any:

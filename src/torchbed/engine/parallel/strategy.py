@@ -126,8 +126,8 @@ class Strategy:
     def check_weights(self) -> None:
         """Called after a start's first update, and before each save."""
 
-    def running_callback(self) -> AbstractContextManager[Any]:
-        """Encloses each call of a callback's hook."""
+    def running_hook(self) -> AbstractContextManager[Any]:
+        """Encloses each call of a callback's hook, and of the training's `reduce_epoch`."""
         return NO_CONTEXT
 
     def start_evaluation(self) -> None:

@@ -25,6 +25,9 @@ class Event(NamedTuple):
     fix: str = ""  # for ranks that differ here
 
 
+_NOTHING = Event("doesn't")
+
+
 class OrderCheck:
     """Ranks ask through a store, since a rank that didn't ask is stuck in a collective by then."""
 
@@ -87,27 +90,29 @@ class OrderCheck:
         """A rank that goes on to one of the trainer's own exchanges has also left this point."""
         return self._events + Ranks.exchanges
 
-    def _ask(self, own: Event, expected: Event = Event("doesn't")) -> None:  # noqa: B008
+    def _ask(self, own: Event, expected: Event = _NOTHING) -> None:
+        """A rank that has passed this point without asking has done what was `expected`."""
         position, start = self._position(), time.monotonic()
         # Another rank may not have read the previous question yet.
         self._asked = [*self._asked[-1:], (position, own)]
         self._store.set(f"asked/{self.rank}", json.dumps(self._asked))
         waiting = [rank for rank in range(self.world_size) if rank != self.rank]
-        while waiting := [rank for rank in waiting if not self._agrees(rank, own, expected)]:
+        while True:
+            # A rank says "asked" before it moves on, so "stalled" is read first.
+            keys = [f"{kind}/{rank}" for rank in waiting for kind in ("stalled", "asked")]
+            values = list(map(json.loads, self._store.multi_get(keys)))
+            for rank, stalled, asked in zip(waiting[:], values[::2], values[1::2], strict=True):
+                answer = dict(asked).get(position)
+                if answer is None and stalled <= position:
+                    continue  # It isn't here yet.
+                if (other := expected if answer is None else Event(*answer)) != own:
+                    raise self._error(own, rank, other)
+                waiting.remove(rank)
+            if not waiting:
+                return
             if (seconds := time.monotonic() - start) > self.timeout:
                 raise self._error(own, waiting[0], Event("didn't within trainer.timeout"))
             time.sleep(min(seconds / 10 + 1e-4, 0.1))
-
-    def _agrees(self, rank: int, own: Event, expected: Event) -> bool:
-        """False if that rank isn't here yet."""
-        position = self._position()
-        has_passed = int(self._store.get(f"stalled/{rank}")) > position
-        answer = dict(json.loads(self._store.get(f"asked/{rank}"))).get(position)
-        if answer is None and not has_passed:
-            return False
-        if (other := expected if answer is None else Event(*answer)) != own:
-            raise self._error(own, rank, other)
-        return True
 
     def _error(self, own: Event, rank: int, other: Event) -> UsageError:
         fix = own.fix or other.fix or "Let the step number decide, and not the data or a draw"

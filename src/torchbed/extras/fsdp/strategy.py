@@ -124,14 +124,15 @@ class FSDP(MultiRank):
         refusals.check_writes(max(self.runtime.all_gather_object(written), key=len))
         self._guard.check()
 
-    def running_callback(self) -> AbstractContextManager[Any]:
+    def running_hook(self) -> AbstractContextManager[Any]:
         return self._reading()
 
     def start_evaluation(self) -> None:
         super().start_evaluation()
         self.check_weights()
         self._evaluation.enter_context(self.sharded.root_in_use())
-        self.sharded.root.unshard()
+        with self.order.section("evaluation"):
+            self.sharded.root.unshard()
         self._evaluation.enter_context(self._reading())
 
     def end_evaluation(self) -> None:
@@ -164,12 +165,12 @@ class FSDP(MultiRank):
         if not self._losses:  # The root's gather has given the ranks' statuses time to arrive.
             self._fillers = self._borrow_fillers(self._window)
         filler = self._fillers.get(len(self._losses))
-        self._is_filler, self._may_gather = filler is not None, True
+        self._is_filler = filler is not None
         # Watching every operation is too slow for all steps.
         is_watched = self._is_first_step and not self.settings.compile
         with ReadingWhole(refusals.refuse_reading) if is_watched else NO_CONTEXT:
             output = super().training_step(filler or micro_batch, objective)
-        self._is_first_step = False
+        self._is_filler = self._is_first_step = False
         if refusals.checked_output(output) is None or filler is None:
             return output
         zero = loss_of(output) * 0
@@ -177,18 +178,19 @@ class FSDP(MultiRank):
 
     def _predict_together(self, own: MicroBatch | None, positions: dict[int, float]) -> Any:
         """All ranks run each rank's batch, since a text that is generated has no fixed length."""
-        self._is_filler, self._may_gather, kept = False, False, None
+        kept = None
         for rank, position in positions.items():
+            self._may_gather = False
             with rng.isolated(rng.derive(self._seed, rank, position), self.runtime.device):
                 output = self._call(self.task.predict_step, self._lend(own, rank).batch)
             kept = output if rank == self.runtime.rank else kept
         return kept
 
     def _call(self, step: Callable[[Any], Any], batch: Any) -> Any:
-        self._gatherer.position = 0
+        self._gatherer.reset()
         with self.sharded.stepping(getattr(step, "__name__", None)):
             output = self.sharded.run(partial(super()._call, step, batch))
-        self._gatherer.take_zeros()  # No backward pass follows.
+        self._is_filler, self._may_gather = False, True  # A callback may gather too.
         return refusals.checked_output(output)
 
     def _borrow_fillers(self, window: list[MicroBatch]) -> dict[int, MicroBatch]:
@@ -221,9 +223,9 @@ class FSDP(MultiRank):
             means = runtime.all_reduce_sum(torch.cat(own)) / runtime.world_size
             for parameter, mean in zip(whole, means.split([*map(len, own)]), strict=True):
                 parameter.grad = mean.view_as(parameter).to(parameter.dtype, copy=True)
-        for parameter, is_used in zip(used, runtime.all_reduce_max(*used.values()), strict=True):
+        for each, is_used in zip(used, runtime.all_reduce_max(*used.values()), strict=True):
             if not is_used:  # A zero would let momentum move it.
-                parameter.grad = None
+                each.grad = None
 
     @contextmanager
     def _own_optimizer_step(self) -> Iterator[None]:

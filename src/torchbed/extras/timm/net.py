@@ -56,7 +56,9 @@ class TimmNet(nn.Module):
 
     def use_sync_batchnorm(self) -> None:
         """For `trainer.sync_batchnorm`. Many of timm's BatchNorm layers hold an activation."""
-        self.backbone = timm.layers.convert_sync_batchnorm(self.backbone)
+        for name, part in list(self.backbone.named_modules()):
+            if type(part) is timm.layers.BatchNormAct2d:  # timm too would simplify other classes.
+                self.backbone.set_submodule(name, timm.layers.convert_sync_batchnorm(part))
 
     @staticmethod
     def data_needs(name: str = "resnet18", **others: Any) -> dict[str, Sequence[float]]:

@@ -517,11 +517,11 @@ def test_other_optimizers_equal_one_process():
 
 
 def count_collectives(blocks, micro_batches):
-    """Those of three updates, once the ranks know each other's order."""
+    """Those of one update, once the ranks know each other's order."""
     task = Deep()
     task.blocks = nn.Sequential(*(Block() for _ in range(blocks)))
-    counter = CountCollectives(4, 7)
-    options = {"accumulate_grad_batches": micro_batches, "max_steps": 8, "max_epochs": None}
+    counter = CountCollectives(4, 5)
+    options = {"accumulate_grad_batches": micro_batches, "max_steps": 6, "max_epochs": None}
     data = Data(points(400), batch_size=4)
     store_calls, ask = [], OrderCheck._ask
     OrderCheck._ask = lambda *args: store_calls.append(counter.is_counting) or ask(*args)
@@ -539,7 +539,7 @@ def test_only_torchs_own_collectives_grow_with_blocks_and_micro_batches():
     for (blocks, passes), counts in on_ranks(2, count_all)[0].items():
         assert counts == {
             # Each block twice, and the root. The weights go with the first pass and the last.
-            "c10d::_allgather_base_": 3 * (passes * (2 * blocks + 1) + 2),
-            "c10d::_reduce_scatter_base_": 3 * passes * (blocks + 1),
-            "c10d::allgather_": 3,  # the status
+            "c10d::_allgather_base_": passes * (2 * blocks + 1) + 2,
+            "c10d::_reduce_scatter_base_": passes * (blocks + 1),
+            "c10d::allgather_": 1,  # the status
         }

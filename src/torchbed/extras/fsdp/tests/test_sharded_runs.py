@@ -1,5 +1,7 @@
 """`trainer=fsdp_sim` from the command line, and its runs in every other command."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from experiments import CASES, WITHOUT_FORWARD, Job, prepare
@@ -14,6 +16,7 @@ from harness import (
 )
 
 import torchbed
+from docs import blocks_of, run_python
 
 RUN = (
     *("seed=0", "logger=csv", "~callbacks.provenance", "model/optimizer=sgd"),
@@ -51,6 +54,13 @@ def test_one_process_scores_predicts_exports_and_loads_it(shell, runs):
     torch.testing.assert_close(task(inputs), torchbed.load(alone)(inputs), rtol=0, atol=1e-5)
     outputs = [job.export(run).module()(inputs) for run in runs]
     torch.testing.assert_close(*outputs, rtol=0, atol=1e-5)
+
+
+def test_the_pages_script_writes_one_file(runs, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (script,) = blocks_of(Path(__file__).parents[1] / "README.md", "python")
+    run_python(script, {"(RUN)": f"({str(runs[1])!r})"})
+    assert_identical(dict(torch.load("weights.pt")), checkpoint_of(runs[1], "best")["state_dict"])
 
 
 @pytest.mark.slow

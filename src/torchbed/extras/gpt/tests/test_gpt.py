@@ -251,7 +251,7 @@ def test_a_sharded_gpt_starts_on_the_meta_device_and_from_another_runs_weights(s
 
     def train(name, *more):
         output = shell.train(*options, *more, f"hydra.run.dir={name}").succeeds()
-        assert "reset_parameters" not in output
+        assert "Warning" not in output
         return shell.folder / name
 
     for start in ((), ("weights_path=sharded0",), ("weights_path=alone0", "seed=1")):

@@ -11,7 +11,15 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from harness import assert_identical, assert_same_run, checkpoint_of, on_ranks, result_of, rows_of
+from harness import (
+    assert_identical,
+    assert_same_run,
+    checkpoint_of,
+    need_extra,
+    on_ranks,
+    result_of,
+    rows_of,
+)
 from parts import fit_with_stops, trainer
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from torch.nn.functional import cross_entropy

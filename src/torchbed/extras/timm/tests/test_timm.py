@@ -12,6 +12,7 @@ from PIL import Image
 
 from torchbed.data.digits import Digits
 from torchbed.engine import UsageError
+from torchbed.engine.parallel.batch_norm import synchronize_batch_norms
 from torchbed.extras.timm.net import TimmNet
 from torchbed.tasks.classifier import Classifier
 
@@ -74,3 +75,15 @@ def test_fine_tuning_starts_from_the_real_weights_and_evaluates_offline(shell):
     trained, again = (result_of(shell.folder / name)["metrics"] for name in ("run", "out"))
     assert again["test/loss"] == trained["test/loss"]
     assert (shell.folder / "out/confusion_matrix.png").exists()
+
+
+def test_sync_batchnorm_keeps_the_activations_inside_timms_norms():
+    net, images = (
+        TimmNet((3, 32, 32), 5, "regnetx_002", pretrained=False),
+        torch.randn(8, 3, 32, 32),
+    )
+    torch.optim.swa_utils.update_bn([images], net)
+    before = net.eval()(images)
+    synchronize_batch_norms(net, None)
+    assert isinstance(net.backbone.stem.bn, torch.nn.SyncBatchNorm)
+    assert torch.equal(net(images), before)

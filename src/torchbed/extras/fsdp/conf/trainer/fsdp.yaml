@@ -1,4 +1,4 @@
-# One process per GPU, each with a share of the weights: docs/large-models.md
+# One process per GPU, each with a share of the weights.
 defaults:
   - default
 
