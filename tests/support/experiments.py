@@ -77,6 +77,7 @@ SHORT = [
     *("trainer.limit_test_batches=2", "trainer.log_every_n_steps=1", "trainer.devices=1"),
 ]
 STOP = ["+callbacks.stop._target_=parts.SignalAt", "+callbacks.stop.steps=[3]"]
+STOP += ["+callbacks.stop.on_rank=null"]
 TRUSTED = (
     "trusted_targets=[torchbed,torch.optim,torchmetrics,torchvision.transforms,cookbook,parts]"
 )

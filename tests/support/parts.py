@@ -99,13 +99,13 @@ class Rows(Logger):
 
 
 class SignalAt(Callback):
-    """Sends this process a real signal after some updates."""
+    """Sends this process a real signal after some updates. With None, every rank gets it."""
 
     def __init__(self, steps, on_rank=0, signum=signal.SIGTERM):
         self.steps, self.on_rank, self.signum = steps, on_rank, signum
 
     def on_step_end(self, context):
-        if context.progress.step in self.steps and rank() == self.on_rank:
+        if context.progress.step in self.steps and self.on_rank in (rank(), None):
             os.kill(os.getpid(), self.signum)
 
 
