@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from torchbed.engine import rng
-from torchbed.engine.containers import on_host
 from torchbed.engine.contracts import Mean, StepOutput, Sum, Task
 from torchbed.engine.feeds import MicroBatch
 from torchbed.engine.gradients import scale_gradients
@@ -20,8 +19,7 @@ from torchbed.engine.parallel.multi_rank import MultiRank
 from torchbed.engine.runtime import NO_CONTEXT, Runtime
 from torchbed.engine.shards import is_sharded
 from torchbed.engine.step_output import loss_of, read_output
-from torchbed.extras.fsdp import optimizers as optim
-from torchbed.extras.fsdp import refusals
+from torchbed.extras.fsdp import fillers, optim, refusals
 from torchbed.extras.fsdp.mesh import make_mesh, ranks_by_node
 from torchbed.extras.fsdp.order import Event
 from torchbed.extras.fsdp.reading import ReadingWhole
@@ -66,13 +64,12 @@ class FSDP(MultiRank):
     def check_optimizers(self, optimizers: list[Optimizer]) -> None:
         refusals.check_optimizers(self.task, optimizers)
         self.sharded.find_unused(self.settings.find_unused_parameters)
+        enter = self.in_force.enter_context
         for each in optimizers:
             if optim.lacks_fused_kernel(each):
-                self.in_force.enter_context(
-                    optim.enclosing_steps(each, partial(optim.unfused, each))
-                )
-            if not type(each).__module__.startswith("torch."):
-                self.in_force.enter_context(optim.enclosing_steps(each, self._own_optimizer_step))
+                enter(optim.enclosing_steps(each, partial(optim.unfused, each)))
+            if not type(each).__module__.startswith("torch."):  # It may read norms, as LARS does.
+                enter(optim.enclosing_steps(each, self._reading_in_optimizer))
 
     def make_scaler(self) -> torch.amp.GradScaler:
         return optim.ShardedScaler(self.runtime)
@@ -108,9 +105,8 @@ class FSDP(MultiRank):
         return self._pool(weight) if is_first_loss else super().pool_weights(weight, is_last)
 
     def complete_loss(self, loss: Tensor | None) -> Tensor:
-        return (
-            super().complete_loss(loss) + torch.stack([x for _, x in self.sharded.step.zeros]).sum()
-        )
+        zeros = torch.stack([zero for _, zero in self.sharded.step.zeros])
+        return super().complete_loss(loss) + zeros.sum()
 
     def total_norm(self, gradients: Iterable[Tensor], order: float = 2.0) -> Tensor:
         return optim.total_norm(gradients, order)
@@ -141,29 +137,19 @@ class FSDP(MultiRank):
     def run_steps(
         self, step: Callable[[Any], Any], batches: Iterator[MicroBatch]
     ) -> Iterator[tuple[MicroBatch, Any]]:
-        """The ranks go in step, until the last of them has run out of batches."""
-        runtime = self.runtime
-        while True:
-            own = next(batches, None)
-            answers = runtime.start_gathering(own.position if own else -1)()
-            positions = {rank: row[0] for rank, row in enumerate(answers) if row[0] >= 0}
-            if not positions:
-                return
+        for own, positions in fillers.rounds(self.runtime, batches):
             if step == self.task.predict_step:
                 output = self._predict_together(own, positions)
             else:
-                lent: Any = own
-                if len(positions) < len(answers):
-                    lent = self._lend(own, min(positions))
-                self._is_filler = own is None
-                self._may_gather = len(set(positions.values())) == 1
-                output = self._call(step, (own or lent).batch)
+                micro_batch = fillers.own_or_filler(self.runtime, own, list(positions))
+                self._is_filler, self._may_gather = own is None, len({*positions.values()}) == 1
+                output = self._call(step, micro_batch.batch)
             if own:
                 yield own, output
 
     def _step(self, micro_batch: MicroBatch, objective: str | None) -> StepOutput:
         if not self._losses:  # The root's gather has given the ranks' statuses time to arrive.
-            self._fillers = self._borrow_fillers(self._window)
+            self._fillers = fillers.borrow_fillers(self.runtime, self._window)
         filler = self._fillers.get(len(self._losses))
         self._is_filler = filler is not None
         # Watching every operation is too slow for all steps.
@@ -180,9 +166,9 @@ class FSDP(MultiRank):
         """All ranks run each rank's batch, since a text that is generated has no fixed length."""
         kept = None
         for rank, position in positions.items():
-            self._may_gather = False
+            batch, self._may_gather = fillers.lend(self.runtime, own, rank).batch, False
             with rng.isolated(rng.derive(self._seed, rank, position), self.runtime.device):
-                output = self._call(self.task.predict_step, self._lend(own, rank).batch)
+                output = self._call(self.task.predict_step, batch)
             kept = output if rank == self.runtime.rank else kept
         return kept
 
@@ -192,21 +178,6 @@ class FSDP(MultiRank):
             output = self.sharded.run(partial(super()._call, step, batch))
         self._is_filler, self._may_gather = False, True  # A callback may gather too.
         return refusals.checked_output(output)
-
-    def _borrow_fillers(self, window: list[MicroBatch]) -> dict[int, MicroBatch]:
-        """A rank without samples runs another's batch, and so takes the same path."""
-        if all(status.filled == len(window) for status in self.runtime.status.statuses()):
-            return {}
-        fillers, of_ranks = {}, self.runtime.all_gather_object([x.size > 0 for x in window])
-        for place, have in enumerate(zip(*of_ranks, strict=True)):
-            if any(have) and not all(have):
-                lent = self._lend(window[place], have.index(True))
-                if not window[place].size:
-                    fillers[place] = lent._replace(kwargs=self.runtime.move(lent.kwargs))
-        return fillers
-
-    def _lend(self, own: MicroBatch | None, lender: int) -> Any:
-        return self.runtime.from_rank(on_host(own) if self.runtime.rank == lender else None, lender)
 
     def _complete_gradients(self) -> None:
         """Averages those of the whole parameters, and drops the zeros of what no rank has used."""
@@ -228,7 +199,7 @@ class FSDP(MultiRank):
                 each.grad = None
 
     @contextmanager
-    def _own_optimizer_step(self) -> Iterator[None]:
+    def _reading_in_optimizer(self) -> Iterator[None]:
         with self.order.section("optimizer"), self._reading():
             yield
 
