@@ -1,6 +1,7 @@
 """Peak memory around checkpoints, and under FSDP. Each figure comes from whole commands."""
 
 import os
+import shutil
 import tempfile
 import threading
 import time
@@ -118,17 +119,22 @@ def checkpoints(options: Namespace) -> None:
 
 def sharded(options: Namespace) -> None:
     """A rank's peak with 100M parameters on 4 ranks: training, saving, continuing and scoring."""
-    totals, above = {}, {}
     with tempfile.TemporaryDirectory() as root, returning_memory():
-        for name in ("ddp_sim", "fsdp_sim"):
-            spread = f"trainer={name}", "trainer.devices=4"
-            tiny = train(f"{root}/tiny-{name}", [8, 8], *spread).peak
-            starts = [
-                train(f"{root}/{name}", HUNDRED_MILLION, *spread, epochs=x).peak for x in (1, 2)
-            ]
-            totals[name], above[name] = max(starts), max(starts) - tiny
+        for precision in ("32", "bf16-mixed"):
+            totals, above = {}, {}
+            for name in ("ddp_sim", "fsdp_sim"):
+                run = f"{root}/{name}-{precision}"
+                spread = f"trainer={name}", "trainer.devices=4", f"trainer.precision={precision}"
+                tiny = train(f"{run}-tiny", [8, 8], *spread).peak
+                totals[name] = max(
+                    train(run, HUNDRED_MILLION, *spread, epochs=x).peak for x in (1, 2)
+                )
+                above[name] = totals[name] - tiny
+                shutil.rmtree(run)
+            ratios = [each["fsdp_sim"] / each["ddp_sim"] for each in (above, totals)]
             print(
-                f"trainer={name}: {[round((x - tiny) / 1e6) for x in starts]} MB above a tiny run"
+                f"precision={precision}: {above['fsdp_sim'] / 1e6:.0f} MB above a tiny run under "
+                f"FSDP, and {above['ddp_sim'] / 1e6:.0f} under DDP: {ratios[0]:.2f}, and "
+                f"{ratios[1]:.2f} with the imports' memory",
+                flush=True,
             )
-    ratios = [each["fsdp_sim"] / each["ddp_sim"] for each in (above, totals)]
-    print(f"FSDP / DDP: {ratios[0]:.2f}, and {ratios[1]:.2f} with the imports' memory")

@@ -202,9 +202,15 @@ class Renormed(Toy):
         return super().training_step(batch) + self.net[-1].table(batch[1][:1] * 0 + rank()).sum()
 
 
+class FrozenByTheBatch(InitialisedByTheBatch):
+    def __init__(self):
+        super().__init__()
+        self.net[0].bias.requires_grad_(False)
+
+
 def drift(folder):
     found = []
-    for task in (InitialisedByTheBatch(), Renormed(), Thawing()):
+    for task in (InitialisedByTheBatch(), FrozenByTheBatch(), Renormed(), Thawing()):
         with pytest.raises(UsageError, match="ranks hold different values") as caught:
             trainer().fit(task, Data(points(), batch_size=10), folder=folder)
         found.append((str(caught.value).split()[6], len(task.seen)))
@@ -213,7 +219,8 @@ def drift(folder):
 
 def test_ranks_whose_weights_differ_end_the_run_before_a_save(tmp_path):
     for found in on_ranks(2, drift, tmp_path):
-        assert found == [("net.0.bias,", 1), ("net.5.table.weight,", 1), ("net.0.weight,", 10)]
+        assert found[:2] == [("net.0.bias,", 1)] * 2
+        assert found[2:] == [("net.5.table.weight,", 1), ("net.0.weight,", 10)]
     assert not list(tmp_path.rglob("*.ckpt"))
 
 

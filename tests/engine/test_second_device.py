@@ -17,13 +17,14 @@ from harness import (
     on_ranks,
     result_of,
 )
-from parts import Toy, points, trainer
+from parts import Stream, Toy, points, trainer
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import PackedSequence, pack_sequence
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import StackDataset
 
 from torchbed.data.custom import Custom
-from torchbed.engine import Data
+from torchbed.engine import Callback, Data
 from torchbed.engine.runtime import Runtime
 from torchbed.utils.settings import Settings
 
@@ -127,6 +128,38 @@ def test_numpys_floats_arrive_in_32_bits_where_there_are_no_64(ranks):
         assert seen == {("sim", torch.float32)}
         assert_identical(weights, expected[0])
         assert metrics == pytest.approx(expected[1])
+
+
+class Counting(Toy):
+    def training_step(self, batch):
+        return {"loss": super().training_step(batch), "weight": (batch[1] > 0).sum()}
+
+
+def updates_that_read_the_device():
+    second_device.install()
+
+    class Reads(TorchDispatchMode, Callback):
+        step, steps = 0, frozenset()
+
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            result = operation(*args, **(kwargs or {}))
+            is_on_host = isinstance(result, int | float) or getattr(result, "is_cpu", False)
+            if is_on_host and any(isinstance(x, torch.Tensor) and not x.is_cpu for x in args):
+                self.steps |= {self.step + 1}
+            return result
+
+        def on_step_end(self, context):
+            self.step = context.progress.step
+
+    options = {"accumulate_grad_batches": 2, "gradient_clip_val": 1.0, "log_every_n_steps": 4}
+    with Reads() as reads:
+        data = Data(Stream(points(96)), batch_size=8)
+        trainer(accelerator="gpu", max_epochs=1, **options).fit(Counting(), data, callbacks=[reads])
+    return reads.steps
+
+
+def test_ranks_read_the_device_only_at_the_start_at_logging_steps_and_at_the_end():
+    assert on_ranks(2, updates_that_read_the_device) == [{1, 4, 7}] * 2
 
 
 class Dropping(torch.nn.Linear):

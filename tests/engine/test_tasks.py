@@ -304,6 +304,39 @@ def test_gathering_equals_one_process(size):
     assert Task().all_gather(tensor) is tensor
 
 
+class Drawn(Toy):
+    """A seed decides which samples are dropped before the gather, and which after it."""
+
+    def __init__(self, seed):
+        super().__init__(lambda net: SGD(net.parameters(), 0.02, 0.9))
+        self.draws = torch.rand(37, generator=torch.Generator().manual_seed(seed))
+        self.gathers, self.sums = seed % 2, seed % 3 == 0
+
+    def training_step(self, batch):
+        if not (kept := self.draws[batch[2]] > 0.4).any():
+            return None
+        inputs, labels, index = (each[kept] for each in batch)
+        logits = self.net(inputs)
+        if self.gathers:
+            logits = logits - self.all_gather(logits.tanh()).mean(0)
+        if not (scored := self.draws[index] > 0.6).any():
+            return None
+        weights = self.draws[index][scored] * 3
+        total = (cross_entropy(logits[scored], labels[scored], reduction="none") * weights).sum()
+        return Sum(total) if self.sums else Mean(total / weights.sum(), weights.sum())
+
+
+def fit_drawn():
+    options = [{"accumulate_grad_batches": 1 + seed % 5, "max_epochs": 1} for seed in range(12)]
+    return [fit(Drawn(seed), 5, **each) for seed, each in enumerate(options)]
+
+
+def test_any_mix_of_skipping_gathering_and_accumulating_equals_one_process():
+    expected = fit_drawn()
+    for results in on_ranks(3, fit_drawn):
+        torch.testing.assert_close(results, expected, rtol=1e-5, atol=1e-5)
+
+
 def collectives_while_gathering():
     counter = CountCollectives(1, 3)
     data = Data(numbered(), batch_size=9, shuffle=False)

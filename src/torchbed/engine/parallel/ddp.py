@@ -60,7 +60,6 @@ class DDP(MultiRank):
         super().setup()
         # For each objective: which parameters required gradients, and the wrapper for those.
         self._wrappers: dict[str | None, tuple[list[bool], DistributedDataParallel]] = {}
-        self._trained: set[int] = set()  # the places of the parameters that have had a gradient
 
     def start_update(self, objective: str | None, window: list[MicroBatch]) -> None:
         """A wrapper covers what required gradients when it was built, so unfreezing renews it."""
@@ -73,7 +72,7 @@ class DDP(MultiRank):
     @contextmanager
     def sync_gradients(self, enabled: bool) -> Iterator[None]:
         """DDP averages during the last backward pass, unless that has no loss or has gathered."""
-        with ExitStack() as self._pass:
+        with super().sync_gradients(enabled), ExitStack() as self._pass:
             self._syncs = True
             if not enabled:
                 self._stop_syncing()
@@ -84,7 +83,6 @@ class DDP(MultiRank):
             self._check_all_reduced()
         else:
             self._sync_afterwards()
-        self._trained.update(n for n, x in enumerate(self._parameters) if x.grad is not None)
         self._copy_to_idle_ranks()
 
     def training_step(self, micro_batch: MicroBatch, objective: str | None) -> StepOutput:
@@ -94,20 +92,19 @@ class DDP(MultiRank):
 
     @torch.no_grad()
     def check_weights(self) -> None:
-        """Refuses trained weights that differ between the ranks by more than rounding."""
-        names = {parameter: name for name, parameter in self.task.named_parameters()}
-        places = sorted(set().union(*self.runtime.all_gather_object(self._trained)))
+        """Refuses weights that differ between the ranks by more than rounding."""
         differing = []
-        for parameter in [self._parameters[place] for place in places]:
-            self.runtime.broadcast([mains := parameter.clone()])
-            if not torch.allclose(parameter, mains, rtol=1e-4, atol=1e-6, equal_nan=True):
-                differing.append(names[parameter])
+        for name, parameter in self.task.named_parameters():
+            if can_broadcast(parameter):
+                self.runtime.broadcast([mains := parameter.clone()])
+                if not torch.allclose(parameter, mains, rtol=1e-4, atol=1e-6, equal_nan=True):
+                    differing.append(name)
         if differing := max(self.runtime.all_gather_object(differing), key=len):
             raise UsageError(
                 f"The ranks hold different values of {list_some(differing)}, so they no longer "
-                "train one model. Code that writes to a weight must write the same on every rank, "
-                "which an initialisation from the batch and an embedding's max_norm don't. "
-                "Unfreeze weights between steps, in a callback."
+                "train one model. Each must change its weights and its optimizer in the same way. "
+                "Usual causes: a write that depends on the rank's batch (use self.all_gather), on "
+                "a draw or on context.is_main; an embedding's max_norm; unfreezing within a step."
             )
 
     def _step(self, micro_batch: MicroBatch, objective: str | None) -> StepOutput:

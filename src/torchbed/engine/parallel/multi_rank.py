@@ -1,6 +1,7 @@
 """What the strategies with one process per device share."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from torchbed.engine.feeds import MicroBatch
 from torchbed.engine.parallel.gather import Gatherer, Report
 from torchbed.engine.parallel.strategy import Strategy
+from torchbed.utils.errors import UsageError
 
 
 class MultiRank(Strategy):
@@ -18,8 +20,14 @@ class MultiRank(Strategy):
         super().setup()
         self._parameters = list(self.task.parameters())
         self._gatherer = Gatherer(self.runtime)
+        self._is_in_backward = False
 
         def gather(tensor: Tensor) -> Tensor:  # a function, which copying the task doesn't enter
+            if self._is_in_backward:
+                raise UsageError(
+                    "all_gather can't run in a block that activation checkpointing recomputes. "
+                    "Have the block return the tensor, and gather it in the step."
+                )
             return self._all_gather(tensor)
 
         is_compiled = self.settings.compile
@@ -29,6 +37,13 @@ class MultiRank(Strategy):
         super().start_update(objective, window)
         self._gatherer.reset()
         self._losses: list[bool] = []  # Whether each batch so far had one. Subclasses append.
+
+    @contextmanager
+    def sync_gradients(self, enabled: bool) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self._is_in_backward = False
 
     def pool_weights(self, weight: Any, is_last: bool) -> Any:
         # A gather sends gradients between the ranks, so they then need one divisor.
@@ -41,6 +56,7 @@ class MultiRank(Strategy):
 
     def complete_loss(self, loss: Tensor | None) -> Tensor:
         self._gatherer.position += 1
+        self._is_in_backward = True
         return sum(self._gatherer.take_zeros(), super().complete_loss(loss))
 
     def start_evaluation(self) -> None:

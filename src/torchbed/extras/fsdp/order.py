@@ -6,6 +6,7 @@ that takes no communication. Before anything else, it asks the others.
 """
 
 import json
+import textwrap
 import threading
 import time
 from collections.abc import Hashable, Iterator
@@ -18,6 +19,7 @@ from torchbed.utils.errors import UsageError
 
 RULE = "Under trainer=fsdp, all ranks must run the same blocks in the same order"
 STALL_SECONDS = 0.5
+_SAME_CHOICE = "Make the same choice on each rank, as with random.Random(self.progress.step)"
 
 
 class Event(NamedTuple):
@@ -115,8 +117,12 @@ class OrderCheck:
             time.sleep(min(seconds / 10 + 1e-4, 0.1))
 
     def _error(self, own: Event, rank: int, other: Event) -> UsageError:
-        fix = own.fix or other.fix or "Let the step number decide, and not the data or a draw"
+        fix = own.fix or other.fix or _SAME_CHOICE
         return UsageError(
-            f"{RULE}. Here rank {self.rank} {own.text}, and rank {rank} {other.text}. {fix}, or "
-            "use trainer=ddp."
+            f"{RULE}. Here rank {self.rank} {_short(own)}, and rank {rank} {_short(other)}. {fix}, "
+            "or use trainer=ddp."
         )
+
+
+def _short(event: Event) -> str:
+    return textwrap.shorten(event.text, 140, placeholder=" ...")

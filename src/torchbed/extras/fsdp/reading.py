@@ -1,15 +1,20 @@
-"""Makes it safe to read a number off sharded weights, as a callback or an optimizer may.
+"""Guards the sharded weights against code that takes them for whole ones.
 
-In torch, `weight.norm().item()` is silently the norm of this rank's rows alone.
+In torch, `weight.norm().item()` is silently the norm of this rank's rows alone. Callbacks and
+optimizers get the whole number. A training step may not touch a sharded weight at all, since
+watching each of its operations would be slow.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
 from torchbed.engine.shards import is_sharded, whole
+from torchbed.extras.fsdp import refusals
 
 _READERS = {
     *(Tensor.item, Tensor.tolist, Tensor.__format__),
@@ -19,6 +24,12 @@ _READERS = {
 _REDUCTIONS = {
     *("norm", "linalg_norm", "linalg_vector_norm", "sum", "mean", "std", "var", "median"),
     *("max", "min", "amax", "amin", "any", "all", "count_nonzero", "quantile", "histc"),
+}
+# What says nothing of a tensor's values.
+_METADATA = {
+    *("requires_grad", "is_leaf", "grad_fn", "dtype", "itemsize", "element_size", "layout"),
+    *("device", "is_cpu", "is_cuda", "is_meta", "is_sparse", "is_floating_point", "is_complex"),
+    *("shape", "size", "ndim", "dim", "numel", "nelement", "__len__", "stride", "is_contiguous"),
 }
 
 
@@ -39,3 +50,29 @@ class ReadingWhole(TorchFunctionMode):
             elif getattr(function, "__name__", None) in _REDUCTIONS:
                 self.before()
         return function(*args, **(kwargs or {}))
+
+
+class _Locked(DTensor):
+    """A sharded parameter's class while a training step runs. Blocks compute with copies."""
+
+    __slots__ = ()
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name = function.__name__
+        if (function.__self__.__name__ if name == "__get__" else name) not in _METADATA:
+            refusals.refuse_outside_use()
+        return super(DTensor, cls).__torch_function__(function, types, args, kwargs)
+
+
+@contextmanager
+def locking(parameters: list[Tensor]) -> Iterator[None]:
+    for parameter in parameters:
+        parameter.__class__ = _Locked
+    try:
+        yield
+    finally:
+        for parameter in parameters:
+            parameter.__class__ = DTensor

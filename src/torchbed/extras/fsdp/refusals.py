@@ -91,14 +91,15 @@ def check_optimizers(task: nn.Module, optimizers: list[Optimizer]) -> None:
 
 def checked_output(output: T) -> T:
     if any(map(is_sharded, leaves(output))):
-        refuse_reading()
+        refuse_outside_use()
     return output
 
 
-def refuse_reading() -> NoReturn:
+def refuse_outside_use() -> NoReturn:
     raise UsageError(
-        "Under trainer=fsdp, a step computes with a block's weights outside that block's "
-        f"forward. Move that into the block, use the optimizer's weight_decay, {_OTHER_BLOCKS}"
+        "Under trainer=fsdp, a step can't use a block's weights outside that block's forward. Log "
+        "or change them in a callback's on_step_end. For a penalty, use the optimizer's "
+        f"weight_decay, compute it in the block, {_OTHER_BLOCKS}"
     )
 
 
@@ -111,7 +112,7 @@ def inner_backward() -> UsageError:
 
 def freezing(unit: str) -> UsageError:
     return UsageError(
-        f"Under trainer=fsdp, a step can't freeze or unfreeze the weights of {unit}. Do that "
+        f"Under trainer=fsdp, a step can't freeze or unfreeze weights in {unit}. Do that "
         "between steps, in a callback's on_step_end."
     )
 
@@ -119,9 +120,9 @@ def freezing(unit: str) -> UsageError:
 def check_writes(units: list[str]) -> None:
     if units:
         raise UsageError(
-            f"Under trainer=fsdp, a step can't write to weights, and it has to those of "
-            f"{list_some(units)}. An embedding's max_norm does so too. Write between steps, in a "
-            "callback's on_step_end, or use trainer=ddp."
+            f"A step has written to weights in {list_some(units)}, which trainer=fsdp would lose. "
+            "An embedding's max_norm is such a write. Write between steps, in a callback's "
+            "on_step_end, or use trainer=ddp."
         )
 
 
@@ -144,7 +145,7 @@ class Guard:
 
 
 @contextmanager
-def explaining_errors() -> Iterator[None]:
+def explaining_errors(is_mixed: bool) -> Iterator[None]:
     try:
         yield
     except SystemFault as error:
@@ -152,6 +153,11 @@ def explaining_errors() -> Iterator[None]:
             raise
         raise SystemFault(f"{error} {RULE}, and compute alike with sharded weights.") from error
     except (RuntimeError, NotImplementedError, AssertionError) as error:
+        if is_mixed and re.search("dtype|scalar type", str(error)):
+            error.add_note(
+                "Under trainer=fsdp with mixed precision, weights are in 16 bits, also where "
+                "autocast is off. To keep a module's in 32, set module.keeps_32_bits = True."
+            )
         is_from_shards = _modules(error)[-1].startswith("torch.distributed.tensor")
         if not (is_from_shards or _SHARD_ERRORS.search(str(error))):
             raise

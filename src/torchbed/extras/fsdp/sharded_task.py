@@ -11,15 +11,21 @@ from torch import Tensor, nn
 from torchbed.engine.blocks import Blocks
 from torchbed.engine.containers import leaves
 from torchbed.engine.meta import MetaInit
+from torchbed.engine.modules import inside_out
 from torchbed.engine.runtime import Runtime, can_broadcast
 from torchbed.engine.shards import is_sharded, whole
 from torchbed.extras.fsdp.order import Event, OrderCheck
+from torchbed.extras.fsdp.reading import locking
 from torchbed.extras.fsdp.tensors import own_rows, shard_like
 from torchbed.extras.fsdp.unit import Step, Unit, can_shard
 from torchbed.utils.errors import UsageError
 from torchbed.utils.text import list_some
 
-_CALL = Event("calls the network", "Call it on every rank, and ask for context.is_main afterwards")
+_CALL = Event(
+    "calls the network",
+    "Call it equally often on every rank: not under context.is_main, and not until a random end "
+    "token, except in on_evaluate, where the ranks draw alike",
+)
 
 
 class Root(nn.Module):
@@ -60,7 +66,7 @@ class ShardedTask:
         """Like `run`. Afterwards, `self.step.zeros` has what must be added to the loss."""
         self.step.is_training, self.step.zeros = True, []
         try:
-            return self.run(step)
+            return self.run(lambda: self._locked(step))
         finally:
             self.step.is_training = False
 
@@ -113,6 +119,10 @@ class ShardedTask:
             f"{largest:,} parameters. {others:,} others are whole during a step."
         )
 
+    def _locked(self, step: Callable[[], Any]) -> Any:
+        with locking([each for unit in self.units for each in unit.parameters]):
+            return step()
+
     def _shard(self, meta: MetaInit) -> None:
         task, mesh, dtype = self.task, self.mesh, self.runtime.autocast_dtype
         parameters = {each for each in task.parameters() if each.is_meta and can_shard(each)}
@@ -123,12 +133,17 @@ class ShardedTask:
         for part in task.modules():
             if isinstance(part, nn.RNNBase):  # cuDNN would move the weights out of FSDP's memory.
                 vars(part)["flatten_parameters"] = _do_nothing
-        norms = _self_contained(task, _needing_32_bits(task, mesh.device_type) if dtype else {})
-        inner_first = {**norms, **self.blocks, "the task": self.root}
-        for name, module in inner_first.items():
+        kept = _self_contained(task, _needing_32_bits(task, mesh.device_type) if dtype else {})
+        in_32_bits = {part for module in kept.values() for part in module.modules()}
+        names = {module: name for name, module in (*kept.items(), *self.blocks.items())}
+        names[self.root] = "the part outside the blocks"
+        for module in filter(names.__contains__, inside_out(self.root)):
             self._fill(module, meta, values)
-            own_dtype, is_root = None if name in norms else dtype, module is self.root
-            self.units.append(Unit(name, module, mesh, own_dtype, self.order, self.step, is_root))
+            own = None if module in in_32_bits else dtype
+            unit = Unit(
+                names[module], module, mesh, own, self.order, self.step, module is self.root
+            )
+            self.units.append(unit)
         self.root.to(self.runtime.device)  # for modules that move more than weights and buffers
         for unit in self.units:
             unit.restore_attributes()  # only now, since `to` drops them
@@ -200,14 +215,15 @@ def _shard_loaded_weights(task: nn.Module, weights: dict[str, Any], *_: Any) -> 
 
 
 def _needing_32_bits(task: nn.Module, device_type: str) -> Blocks:
-    """The norms whose kernels refuse 16-bit weights beside 32-bit statistics or inputs."""
+    """The modules that ask for it, and those whose kernels refuse 16 bits beside 32."""
+    marks = ("running_mean", "parametrizations", "weight_orig")  # BatchNorm, and spectral norms
     kinds = (nn.LayerNorm, nn.GroupNorm) if device_type == "cpu" else ()
-    return {
-        name: part
-        for name, part in task.named_modules()
-        if isinstance(part, kinds) or hasattr(part, "running_mean")
-        if any(map(can_shard, part.parameters()))
-    }
+
+    def needs_them(part: nn.Module) -> bool:
+        is_known = isinstance(part, kinds) or any(hasattr(part, mark) for mark in marks)
+        return getattr(part, "keeps_32_bits", is_known) and any(map(can_shard, part.parameters()))
+
+    return {name: part for name, part in task.named_modules() if name and needs_them(part)}
 
 
 def _self_contained(task: nn.Module, blocks: Blocks) -> Blocks:

@@ -16,7 +16,7 @@ from torchbed.engine.feeds import MicroBatch
 from torchbed.engine.gradients import scale_gradients
 from torchbed.engine.parallel import Strategy
 from torchbed.engine.parallel.multi_rank import MultiRank
-from torchbed.engine.runtime import NO_CONTEXT, Runtime
+from torchbed.engine.runtime import Runtime
 from torchbed.engine.shards import is_sharded
 from torchbed.engine.step_output import loss_of, read_output
 from torchbed.extras.fsdp import fillers, optim, refusals
@@ -50,7 +50,6 @@ class FSDP(MultiRank):
         self._fillers: dict[int, MicroBatch] = {}  # by their places in the window
         self._is_filler = False
         self._may_gather = True  # whether the ranks are on their shares of one batch
-        self._is_first_step = True
         self._evaluation = ExitStack()
 
     def setup(self) -> None:
@@ -58,7 +57,7 @@ class FSDP(MultiRank):
         self.order, self.storage = self.sharded.order, ShardedStorage(self.runtime, self.sharded)
         self._reading = partial(ReadingWhole, partial(self.order.note, _READ))
         self._guard = refusals.Guard(self.task)
-        self.in_force.enter_context(refusals.explaining_errors())
+        self.in_force.enter_context(refusals.explaining_errors(bool(self.runtime.autocast_dtype)))
         self.in_force.enter_context(self.order.answering())
 
     def check_optimizers(self, optimizers: list[Optimizer]) -> None:
@@ -79,13 +78,12 @@ class FSDP(MultiRank):
         self._objective, self._window = objective, window
         for unit in self.sharded.units:
             unit.used.clear()
-            unit.writes.start_update(is_strict=self._is_first_step)
         self.runtime.broadcast(self.task.buffers())  # as DDP does
 
     @contextmanager
     def sync_gradients(self, enabled: bool) -> Iterator[None]:
         """Every pass is reduced, or each rank would hold whole gradients until the last."""
-        with self.sharded.stepping(("training", self._objective)):
+        with super().sync_gradients(enabled), self.sharded.stepping(("training", self._objective)):
             yield
         if enabled:
             for unit in self.sharded.units:
@@ -152,11 +150,8 @@ class FSDP(MultiRank):
             self._fillers = fillers.borrow_fillers(self.runtime, self._window)
         filler = self._fillers.get(len(self._losses))
         self._is_filler = filler is not None
-        # Watching every operation is too slow for all steps.
-        is_watched = self._is_first_step and not self.settings.compile
-        with ReadingWhole(refusals.refuse_reading) if is_watched else NO_CONTEXT:
-            output = super().training_step(filler or micro_batch, objective)
-        self._is_filler = self._is_first_step = False
+        output = super().training_step(filler or micro_batch, objective)
+        self._is_filler = False
         if refusals.checked_output(output) is None or filler is None:
             return output
         zero = loss_of(output) * 0

@@ -1,6 +1,5 @@
 """A unit: a module that `fully_shard` was called on. Its weights are gathered together."""
 
-import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -68,6 +67,10 @@ class Unit:
         self._unreduced: set[int] = set()  # likewise, since the latest reduction
         self._zero = torch.zeros((), device=mesh.device_type, requires_grad=True)
         self._places, unsharded = _places_of(module)
+        names = {
+            each: name for name, each in (module.task if is_root else module).named_parameters()
+        }
+        self._names = [names[each] for each in unsharded]
         for parameter in unsharded:
             parameter.data = parameter.data.contiguous()
 
@@ -103,17 +106,21 @@ class Unit:
 
     def note_reduction(self) -> None:
         """FSDP leaves out what has no gradient, so ranks could add up different weights'."""
-        places, self._unreduced = sorted(self._unreduced), set()
+        places, self._unreduced = self._unreduced, set()
         text = f"sums the gradients of {self.name}"
         if not self.step.finds_unused:
-            text += f" ({len(places)} tensors, checksum {zlib.crc32(repr(places).encode()):x})"
+            pairs = enumerate(zip(self._names, self._were_trained, strict=True))
+            unused = [name for n, (name, is_trained) in pairs if is_trained and n not in places]
+            text += f" without {', '.join(unused)}" if unused else ""
         self.order.note(Event(text, "" if self.step.finds_unused else _UNUSED))
 
     def _present(self) -> list[Tensor]:
         return [getattr(*place) for place in self._places]
 
     def _watch_copies(self, module: nn.Module, args: Any) -> None:
-        for place, copy in enumerate(self._present()):
+        copies = self._present()
+        self._were_trained = [each.requires_grad for each in copies]
+        for place, copy in enumerate(copies):
             if copy is not self._watched[place]:
                 vars(copy).update(self._attributes[place])
                 if copy.requires_grad:
@@ -128,7 +135,7 @@ class Unit:
         if not self.step.is_training:
             return output
         self.writes.note_copies(copies := self._present())
-        if [x.requires_grad for x in copies] != [x.requires_grad for x in self.parameters]:
+        if [each.requires_grad for each in copies] != self._were_trained:
             raise refusals.freezing(self.name)
         if output is None or not torch.is_grad_enabled():
             return output

@@ -1,7 +1,6 @@
-"""Finds a training step that writes to its weights.
+"""Finds a training step that writes to the gathered copies of its weights.
 
-A write to a gathered copy is lost when FSDP frees it. A write to a shard races with its gather on
-a GPU. torch notices neither, and a write through `.data` shows in nothing but the values.
+FSDP frees the copies, and the write is lost. One through `.data` shows in nothing but the values.
 """
 
 from typing import Any
@@ -16,11 +15,7 @@ _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class WriteCheck:
-    """Compares checksums of this rank's rows of a unit. Its answer stays on the device.
-
-    After each of the update's forward passes, the copies must have held what the shards hold at
-    the end. That lets a write to a shard pass only if it came in time for every gather.
-    """
+    """Compares checksums of this rank's rows of a unit. Its answer stays on the device."""
 
     def __init__(self, parameters: list[Any], mesh: Any, dtype: torch.dtype | None) -> None:
         self.parameters, self.dtype = parameters, dtype
@@ -33,10 +28,6 @@ class WriteCheck:
             if parameter.itemsize > 1:
                 self._slices[place] = slice(rows.start * width, rows.stop * width)
 
-    def start_update(self, is_strict: bool) -> None:
-        """If it `is_strict`, a write that comes in time is found too. It might not, another day."""
-        self._seen = [self._of_shards()] if is_strict and self._slices else []
-
     @torch.no_grad()
     def note_copies(self, copies: list[Tensor]) -> None:
         """At the end of the unit's forward pass."""
@@ -45,9 +36,10 @@ class WriteCheck:
             self._seen.append(_checksum(torch.cat(rows)))
 
     def end_update(self) -> None:
-        """Before the optimizer's step."""
+        """Before the optimizer's step. Each copy must have ended as its shard is."""
         if self._seen:
             self.has_found |= (torch.stack(self._seen) != self._of_shards()).any()
+            self._seen = []
 
     @torch.no_grad()
     def _of_shards(self) -> Tensor:

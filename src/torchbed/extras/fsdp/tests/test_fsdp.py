@@ -418,18 +418,22 @@ def test_blocks_are_sharded_again_in_the_backward_pass():
 
 
 class Normed(Block):
-    """These norms' kernels refuse 16-bit weights beside 32-bit inputs or statistics."""
+    """Its norms and its gate need weights in 32 bits."""
 
     def __init__(self):
         super().__init__()
         self.norm, self.batch_norm = nn.LayerNorm(7), nn.BatchNorm1d(7).eval()
+        self.down, self.gate = spectral_norm(self.down).eval(), nn.Linear(7, 1)
+        self.gate.keeps_32_bits = True
 
     def train(self, mode=True):
         return self
 
     def forward(self, x):
         self.dtypes = self.up.weight.dtype, x.dtype
-        return self.batch_norm(super().forward(self.norm(x.float()))).float()
+        with torch.autocast(x.device.type, enabled=False):
+            gate = self.gate(x.float()).sigmoid()
+        return gate * self.batch_norm(super().forward(self.norm(x.float()))).float()
 
 
 def mixed(strategy, *precisions):

@@ -95,21 +95,18 @@ REFUSED = {
     "gradient hooks of blocks.0.up.bias": lambda: changed(
         lambda x: x.blocks[0].up.bias.register_post_accumulate_grad_hook(print)
     ),
-    "freeze or unfreeze the weights of the task": lambda: with_step(
+    "freeze or unfreeze weights in the part outside": lambda: with_step(
         lambda task, batch: task.head.requires_grad_(False) and task(batch[0]).mean()
     ),
-    "write to weights, .* of blocks.1": lambda: with_step(writing(lambda x: x.blocks[1].up)),
-    "write to weights, .* of the task": lambda: with_step(writing(lambda x: x.head)),
-    "write to weights, .* of blocks.0, blocks.1": type("Own", (Deep,), {"block": Normalising}),
-    "step computes with a block's weights": lambda: with_step(
-        lambda task, batch: task(batch[0]).mean() * task.blocks[0].up.weight.norm().item()
-    ),
+    "can't use a block's weights": lambda: with_step(writing(lambda x: x.blocks[1].up)),
+    "written to weights in the part outside": lambda: with_step(writing(lambda x: x.head)),
+    "written to weights in blocks.0, blocks.1": type("Own", (Deep,), {"block": Normalising}),
     "backward pass through a block": lambda: with_step(penalty),
-    r"assigning to blocks.0.up.weight.data": lambda: with_step(rebind),
+    "Log or change them in a callback": lambda: with_step(rebind),
     "outside that block's forward": lambda: with_step(
         lambda task, batch: task(batch[0]).mean() + task.blocks[0].up.weight.square().sum()
     ),
-    r"test_fsdp_rules.py, line \d+, computes with sharded weights": lambda: with_step(
+    "compute it in the block": lambda: with_step(
         lambda task, batch: (task.first(batch[0]) @ task.blocks[0].up.weight.T).mean()
     ),
 }
@@ -134,14 +131,37 @@ def test_what_cannot_work_is_refused_by_the_end_of_the_first_update():
         assert re.search(expected, error) and len(error) < 500, error
 
 
+def read_later(task, batch):
+    weight = task.blocks[0].up.weight
+    assert weight.shape == (2, 7) and weight.device.type == "cpu" and weight.numel() == 14
+    return Deep.training_step(task, batch) * (weight.norm().item() if task.progress.step > 2 else 1)
+
+
+class Assigning(Callback):
+    def on_step_end(self, context):
+        context.task.head.bias.data = context.task.head.bias.data * 0.9
+
+
 def write_later():
     def step(task, batch):
         if task.training and task.progress.step == 2:
             task.head.bias.data.add_(1)
         return Deep.training_step(task, batch)
 
-    with pytest.raises(UsageError, match="can't write to weights"):
+    with pytest.raises(UsageError, match="has written to weights"):
         fit(with_step(step), "fsdp", precision="bf16-mixed")
+    with pytest.raises(UsageError, match="outside that block's forward"):
+        fit(with_step(read_later), "fsdp")
+    with pytest.raises(UsageError, match=r"assigning to head.bias.data"):
+        fit(Deep(), "fsdp", callbacks=[Assigning()])
+    task = Deep()
+    task.validation_step = lambda batch: (task.first(batch[0]) @ task.blocks[0].up.weight.T).mean()
+    with pytest.raises(UsageError, match=r"test_fsdp_rules.py, line \d+, computes with sharded"):
+        fit(task, "fsdp")
+    task = with_step(lambda task, batch: task(batch[0]).mean())
+    task.blocks[1].up.register_forward_hook(lambda module, args, x: task.all_gather(x)[: len(x)])
+    with pytest.raises(UsageError, match="a block that activation checkpointing recomputes"):
+        fit(task, "fsdp", activation_checkpointing=True)
     task = Deep()
     task.predict_step = lambda batch: task.all_gather(batch[0])
     with pytest.raises(UsageError, match="neither in predict_step"):
@@ -215,7 +235,7 @@ BREAKING = {
     "rank 1 returns a loss, and rank 0 gathers blocks.1": lambda: straying([0]),
     "rank 1 gathers blocks.4, and rank 0 returns a loss": lambda: straying([0, 1, 4]),
     "rank 1 runs no further block, and rank 0 gathers": lambda: straying([0], False),
-    "sums the gradients of blocks.2.*find_unused_parameters=true": lambda: fit(
+    "gradients of blocks.2 without experts.*find_unused_parameters=true": lambda: fit(
         type("Own", (Deep,), {"block": HalfUsed})(), "fsdp"
     ),
     r"skips its batch.*Mean\(loss \* 0, 0\)": lambda: fit(with_step(skipping), "fsdp"),
