@@ -24,7 +24,7 @@ from torchbed.engine.rendezvous import join_ranks, leave_ranks
 from torchbed.tasks.classifier import Classifier
 
 BATCH, LENGTH, STEPS = 8, 64, 2
-EPOCHS = {512: 4, 128: 20}  # for each width, per round
+EPOCHS = {512: 4, 128: 30}  # for each width, per round
 
 
 class Transformer(nn.Module):

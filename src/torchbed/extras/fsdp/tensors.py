@@ -9,14 +9,10 @@ from torch import Tensor
 from torchbed.engine.shards import is_sharded, local
 
 
-def own_range(rows: int, mesh: Any) -> slice:
-    """The last ranks get fewer rows, or none."""
-    count, index = math.ceil(rows / mesh.shape[-1]), mesh.get_coordinate()[-1]
-    return slice(index * count, (index + 1) * count)
-
-
 def own_rows(tensor: Tensor, mesh: Any) -> Tensor:
-    return tensor[own_range(len(tensor), mesh)]
+    """The last ranks get fewer, or none."""
+    count, index = math.ceil(len(tensor) / mesh.shape[-1]), mesh.get_coordinate()[-1]
+    return tensor[index * count : (index + 1) * count]
 
 
 def shard_like(value: Any, model: Any) -> Any:

@@ -67,9 +67,7 @@ class Unit:
         self._unreduced: set[int] = set()  # likewise, since the latest reduction
         self._zero = torch.zeros((), device=mesh.device_type, requires_grad=True)
         self._places, unsharded = _places_of(module)
-        names = {
-            each: name for name, each in (module.task if is_root else module).named_parameters()
-        }
+        names = {each: key.removeprefix("task.") for key, each in module.named_parameters()}
         self._names = [names[each] for each in unsharded]
         for parameter in unsharded:
             parameter.data = parameter.data.contiguous()
@@ -108,10 +106,10 @@ class Unit:
         """FSDP leaves out what has no gradient, so ranks could add up different weights'."""
         places, self._unreduced = self._unreduced, set()
         text = f"sums the gradients of {self.name}"
-        if not self.step.finds_unused:
+        if len(places) < sum(self._were_trained) and not self.step.finds_unused:
             pairs = enumerate(zip(self._names, self._were_trained, strict=True))
             unused = [name for n, (name, is_trained) in pairs if is_trained and n not in places]
-            text += f" without {', '.join(unused)}" if unused else ""
+            text += f" without {', '.join(unused)}"
         self.order.note(Event(text, "" if self.step.finds_unused else _UNUSED))
 
     def _present(self) -> list[Tensor]:
@@ -143,9 +141,10 @@ class Unit:
         if not self.is_root:
             for each in tracked:
                 each.register_hook(self._refuse_inner_backward)
-        is_tracked = any(getattr(x, "requires_grad", False) for x in (*tracked, *copies, *args))
+        if not (self.is_root or tracked or any(self._were_trained) or _requires_grad(args)):
+            return output  # No backward pass comes here, as in a frozen teacher.
         # Autograd runs later operations first, so it reaches this one before any of the module's.
-        return _WithZero(output, self._zero.clone()) if is_tracked or self.is_root else output
+        return _WithZero(output, self._zero.clone())
 
     def _take_zero(self, module: nn.Module, args: Any, output: Any) -> Any:
         if not isinstance(output, _WithZero):
@@ -156,6 +155,10 @@ class Unit:
     def _refuse_inner_backward(self, gradient: Tensor) -> None:
         if self.step.is_training:
             raise refusals.inner_backward()
+
+
+def _requires_grad(tree: Any) -> bool:
+    return any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in leaves(tree))
 
 
 def _places_of(module: nn.Module) -> tuple[list[tuple[nn.Module, str]], list[Tensor]]:

@@ -3,13 +3,13 @@
 FSDP frees the copies, and the write is lost. One through `.data` shows in nothing but the values.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchbed.engine.shards import is_sharded
-from torchbed.extras.fsdp.tensors import own_range
+from torchbed.extras.fsdp.tensors import own_rows
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -18,33 +18,44 @@ class WriteCheck:
     """Compares checksums of this rank's rows of a unit. Its answer stays on the device."""
 
     def __init__(self, parameters: list[Any], mesh: Any, dtype: torch.dtype | None) -> None:
-        self.parameters, self.dtype = parameters, dtype
+        self.parameters, self.mesh, self.dtype = parameters, mesh, dtype
         self.has_found = torch.zeros((), dtype=torch.bool, device=mesh.device_type)
-        self._seen: list[Tensor] = []  # this update's checksums
-        # Each parameter's own rows, as a slice of all its values. 8-bit floats can't be joined.
-        self._slices: dict[int, slice] = {}
-        for place, parameter in enumerate(parameters):
-            rows, width = own_range(len(parameter), mesh), parameter.shape[1:].numel()
-            if parameter.itemsize > 1:
-                self._slices[place] = slice(rows.start * width, rows.stop * width)
+        self._places = [n for n, x in enumerate(parameters) if x.itemsize > 1]  # `cat` needs that.
+        self._seen: list[Tensor] = []  # this update's checksums of the copies
+        self._copies, self._shards = _FlatViews(), _FlatViews()
 
-    @torch.no_grad()
     def note_copies(self, copies: list[Tensor]) -> None:
         """At the end of the unit's forward pass."""
-        if self._slices and not is_sharded(copies[0]):  # `state_dict` shards them again.
-            rows = [copies[place].ravel()[own] for place, own in self._slices.items()]
-            self._seen.append(_checksum(torch.cat(rows)))
+        if self._places:
+            chosen = [copies[place] for place in self._places]
+            flat = self._copies.join(chosen, lambda each: own_rows(each, self.mesh))
+            self._seen.append(_checksum(flat))
 
+    @torch.no_grad()
     def end_update(self) -> None:
         """Before the optimizer's step. Each copy must have ended as its shard is."""
         if self._seen:
-            self.has_found |= (torch.stack(self._seen) != self._of_shards()).any()
+            shards = [self.parameters[place].to_local() for place in self._places]
+            flat = self._shards.join(shards, lambda each: each)
+            expected = _checksum(flat.to(self.dtype) if self.dtype else flat)
+            for seen in self._seen:
+                self.has_found |= seen != expected
             self._seen = []
 
-    @torch.no_grad()
-    def _of_shards(self) -> Tensor:
-        flat = torch.cat([self.parameters[place].to_local().ravel() for place in self._slices])
-        return _checksum(flat.to(self.dtype or flat.dtype))
+
+class _FlatViews:
+    """Making the views costs more than reading them, so they are kept while they are valid."""
+
+    def __init__(self) -> None:
+        self._storages: list[Any] = []
+        self._views: list[Tensor] = []
+
+    def join(self, tensors: list[Tensor], part: Callable[[Tensor], Tensor]) -> Tensor:
+        storages = [each.untyped_storage() for each in tensors]
+        if storages != self._storages:
+            self._storages = storages
+            self._views = [part(each.data).ravel() for each in tensors]
+        return torch.cat(self._views)
 
 
 def _checksum(flat: Tensor) -> Tensor:
