@@ -219,13 +219,14 @@ class Loop:
         has_ended = timing.ended_by(self.settings, self.progress, seconds) is not None
         stop = has_ended or not self.settings.limit_train_batches
         # Ranks notice signals and clocks at different steps, so they have to agree.
-        wishes = Wishes(signals.received, self.context.save_requested, stop)
-        signum, save, any_rank_stops = self.runtime.status.agree(wishes, wait)
+        signum, save = signals.received, self.context.save_requested
+        if self.runtime.world_size > 1:
+            signum, save, stop = self.runtime.status.agree(Wishes(signum, save, stop), wait)
         if signum:
             raise Interrupted(signum)
         if save:
             self._save()
-        return bool(any_rank_stops)
+        return stop
 
     def _seconds(self) -> float:
         return self.progress.seconds + time.monotonic() - self.clock

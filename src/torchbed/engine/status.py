@@ -13,8 +13,8 @@ UNREAD = -1  # in place of a count, from a rank that has not read its next batch
 
 class Wishes(NamedTuple):
     signum: int = 0  # of the stop signal that has come
-    save: int = False
-    stop: int = False
+    save: bool = False
+    stop: bool = False
 
 
 class Status(NamedTuple):
@@ -37,8 +37,6 @@ class StatusExchange:
         Otherwise only a rank with a wish waits. If all have one, they act at once. If some have
         gone on, the others follow them, and all act after the next update.
         """
-        if self.ranks.world_size == 1:
-            return wishes
         self._wishes = wishes
         is_due = any(any(status.wishes) for status in self._received())
         if not (wait or is_due or any(wishes)):
@@ -81,5 +79,7 @@ class StatusExchange:
         self._answers = self.ranks.start_gathering(status.batches, status.filled, *status.wishes)
 
     def _received(self) -> list[Status]:
-        rows = [list(map(int, row)) for row in self._answers()]
-        return [Status(batches, filled, Wishes(*wishes)) for batches, filled, *wishes in rows]
+        return [
+            Status(int(batches), int(filled), Wishes(int(signum), bool(save), bool(stop)))
+            for batches, filled, signum, save, stop in self._answers()
+        ]

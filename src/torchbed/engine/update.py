@@ -49,6 +49,7 @@ class Updater:
         reads_gradients = self.settings.gradient_clip_val or self._has_listeners
         self._scales = self.scaler.is_enabled()
         self._unscales = self._scales and (reads_gradients or not is_half)
+        self._is_plain = self.runtime.world_size == self.settings.accumulate_grad_batches == 1
 
     def update(self, window: Window) -> list[StepResult]:
         results, has_loss = self.forward_backward(window)
@@ -65,17 +66,31 @@ class Updater:
         """Leaves the gradient of the mean loss over the whole window, the same on all ranks."""
         self.zero_grad()  # a validation or a callback may have called `backward`
         self.strategy.start_update(self.objective, window)
-        weighting = Weighting(self.strategy, self.task_parameters, len(window))
-        results = []
+        results = self._backward_plain(window[0]) if self._is_plain else self._accumulate(window)
+        if self._needs_dense:
+            make_dense(self._needs_dense)
+        for result in results:
+            if not result.is_skipped:
+                return results, True
+        return results, self.strategy.others_have_loss()
+
+    def _backward_plain(self, micro_batch: MicroBatch) -> list[StepResult]:
+        """One batch in one process, at less cost than `_accumulate`."""
+        loss, result = self.forward(micro_batch)
+        if type(result.weight) is not int or result.weight == 0:  # It may count for nothing.
+            loss = Weighting(self.strategy, self.task_parameters, 1).weigh(loss, result)
+        if loss is not None:
+            self.backward(loss)
+        return [result]
+
+    def _accumulate(self, window: Window) -> list[StepResult]:
+        results, weighting = [], Weighting(self.strategy, self.task_parameters, len(window))
         for number, micro_batch in enumerate(window, 1):
             with self.strategy.sync_gradients(enabled=number == len(window)):
                 loss, result = self.forward(micro_batch)
                 self.backward(self.strategy.complete_loss(weighting.weigh(loss, result)))
             results.append(result)
-        if self._needs_dense:
-            make_dense(self._needs_dense)
-        has_loss = not all(result.is_skipped for result in results)
-        return results, has_loss or self.strategy.others_have_loss()
+        return results
 
     def forward(self, micro_batch: MicroBatch) -> tuple[Tensor | None, StepResult]:
         """The loss, unless the batch is skipped, and this rank's values."""
