@@ -23,8 +23,8 @@ from torchbed.engine import Callback, Context, Data, Trainer
 from torchbed.engine.rendezvous import join_ranks, leave_ranks
 from torchbed.tasks.classifier import Classifier
 
-BATCH, LENGTH, STEPS = 8, 64, 2
-EPOCHS = {512: 4, 128: 30}  # for each width, per round
+BATCH, LENGTH, STEPS = 8, 64, 6
+EPOCHS = {512: 2, 128: 12}  # for each width, per round
 
 
 class Transformer(nn.Module):
