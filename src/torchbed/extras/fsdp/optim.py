@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from torch.optim import SGD, Adagrad, Optimizer
+from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 
 from torchbed.engine import gradients
 from torchbed.engine.optim.optimizers import parameters_of
@@ -24,6 +24,11 @@ def total_norm(tensors: Iterable[Any], order: float = 2.0) -> Tensor:
         own = gradients.total_norm(map(local, sharded), order).to(local(first))
         plain.append(whole(DTensor.from_local(own[None], first.device_mesh, first.placements)))
     return gradients.total_norm(plain, order)
+
+
+def may_read_norms(optimizer: Optimizer) -> bool:
+    """LARS and Adafactor do. The usual three don't, and watching their steps would take time."""
+    return type(optimizer) not in (Adam, AdamW, SGD)
 
 
 def lacks_fused_kernel(optimizer: Optimizer) -> bool:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
 from torch.overrides import TorchFunctionMode
 
 from torchbed.engine.shards import is_sharded, whole
@@ -49,7 +49,16 @@ class ReadingWhole(TorchFunctionMode):
                 args = args[0].full_tensor(), *args[1:]
             elif getattr(function, "__name__", None) in _REDUCTIONS:
                 self.before()
-        return function(*args, **(kwargs or {}))
+        result = function(*args, **(kwargs or {}))
+        return list(map(self._complete, result)) if type(result) is list else self._complete(result)
+
+    def _complete(self, result: Any) -> Any:
+        """torch puts off combining the ranks' parts of a sum, and then may square them in place."""
+        if not (is_sharded(result) and any(each.is_partial() for each in result.placements)):
+            return result
+        self.before()
+        placements = [Replicate() if each.is_partial() else each for each in result.placements]
+        return result.redistribute(placements=placements)
 
 
 class _Locked(DTensor):

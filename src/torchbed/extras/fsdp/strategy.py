@@ -67,7 +67,7 @@ class FSDP(MultiRank):
         for each in optimizers:
             if optim.lacks_fused_kernel(each):
                 enter(optim.enclosing_steps(each, partial(optim.unfused, each)))
-            if not type(each).__module__.startswith("torch."):  # It may read norms, as LARS does.
+            if optim.may_read_norms(each):
                 enter(optim.enclosing_steps(each, self._reading_in_optimizer))
 
     def make_scaler(self) -> torch.amp.GradScaler:

@@ -11,6 +11,7 @@ import torch
 from harness import on_ranks
 from parts import CountCollectives, Rows, Stream, points, rank, trainer
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.parametrizations import spectral_norm
 from torch.utils.data import DataLoader
@@ -279,7 +280,6 @@ CASES = {
     "no blocks": lambda s: fit(Deep(SGD), s, blocks=[]),
     "thawed": lambda s: fit(Deep(), s, callbacks=[Freeze(["first", "blocks.0", "*.up"], 1)]),
     "routed": lambda s: fit(Routed(), s, accumulate_grad_batches=2),
-    "experts": lambda s: fit(Mixture(), s, find_unused_parameters=True),
     "skipping": lambda s: fit(Filtering(), s, accumulate_grad_batches=2),
     "summing": lambda s: fit(Summing(SGD), s, accumulate_grad_batches=5),
     "gathering": lambda s: fit(Contrasting(SGD), s, accumulate_grad_batches=2),
@@ -293,6 +293,8 @@ CASES = {
     "loader": lambda s: fit(Deep(), s, val=DataLoader(points(13, 1), 4)),
     "schedule-free": lambda s: fit(Deep(partial(schedulefree.AdamWScheduleFree, lr=0.01)), s),
 }
+if hasattr(FSDPModule, "set_reduce_scatter_unused_params"):  # Older torch refuses this case.
+    CASES["experts"] = lambda s: fit(Mixture(), s, find_unused_parameters=True)
 
 
 def fit_cases(names, node_size, on_gpu):
@@ -489,7 +491,7 @@ class Normalised(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure=None):
         for each in self.param_groups[0]["params"]:
-            ratio = each.norm().item() / float(each.grad.norm())
+            ratio = each.norm().item() / float(each.grad.square().sum().add_(0.1).sqrt_())
             each.add_(each.grad, alpha=-self.defaults["lr"] * ratio)
 
 
