@@ -8,18 +8,18 @@ from typing import NamedTuple
 
 from torchbed.engine.ranks import Ranks
 
-UNREAD = -1  # in place of a count, from a rank that has not read its next batches yet
+UNREAD = -1  # A rank sends this as its counts if it has not read its next batches yet.
 
 
 class Wishes(NamedTuple):
-    signum: int = 0  # of the stop signal that has come
+    signum: int = 0  # the number of the stop signal that has come, or 0
     save: bool = False
     stop: bool = False
 
 
 class Status(NamedTuple):
-    batches: int = UNREAD  # in the rank's next window
-    filled: int = UNREAD  # those of them that have samples
+    batches: int = UNREAD  # how many batches the rank's next window has
+    filled: int = UNREAD  # how many of those have samples
     wishes: Wishes = Wishes()
 
 
@@ -28,7 +28,7 @@ class StatusExchange:
         self.ranks = ranks
         self._own = self._sent = Status()
         self._answers: Callable[[], list[list[float]]] = list
-        self._wishes = Wishes()  # this rank's, until all ranks have acted on them
+        self._wishes = Wishes()  # This rank keeps its wishes until all have acted on them.
         self._has_sent_early = False
 
     def agree(self, wishes: Wishes, wait: bool) -> Wishes:

@@ -22,7 +22,7 @@ from torchbed.utils.runs import find_checkpoint
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1  # of a checkpoint that is one file. Later versions are an index to more files.
+FORMAT_VERSION = 1  # Such a checkpoint is one file. Later versions are an index to more files.
 REVISION = 1  # counts corrections within the format; `migrate.py` applies them to older files
 _REQUIRED_KEYS = {"format_version", "config", "state_dict", "epoch", "global_step"}
 

@@ -106,7 +106,7 @@ def _read_old_format(file: BufferedReader) -> Any:
     storages: dict[str, Tensor] = {}
     *_, saved, keys = (_OnlyTensors(file, storages).load() for _ in range(5))
     for key in keys:
-        file.read(8)  # its length
+        file.read(8)  # These bytes repeat the length.
         memory = storages.pop(key).view(torch.uint8).numpy()
         if file.readinto(memory.data) != len(memory):
             raise EOFError

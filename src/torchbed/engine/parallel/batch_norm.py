@@ -3,7 +3,7 @@
 from typing import Any
 
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm  # the BatchNorms have no public base class
+from torch.nn.modules.batchnorm import _BatchNorm  # BatchNorm has no public base class.
 
 from torchbed.utils.errors import UsageError
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torchbed.engine.runtime import Runtime
 from torchbed.utils.errors import UsageError
 
-AFTER_FORWARD = 0.5  # added to a batch's position, which is a whole number
+AFTER_FORWARD = 0.5  # It is added to a batch's position, which is a whole number.
 
 
 class Report(NamedTuple):
@@ -22,7 +22,7 @@ class Report(NamedTuple):
 
     position: Any = 0
     waits: Any = True  # whether it reads the answers, and would join a gather
-    weight: Any = 0  # of its losses in this window so far
+    weight: Any = 0  # the weight of its losses in this window so far
     is_sum: Any = False
     has_loss: Any = False
 
@@ -30,9 +30,9 @@ class Report(NamedTuple):
 class Gatherer:
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
-        self.position: float = 0  # of the batch at hand; only the rows of one batch are joined
-        self.has_gathered = False  # in the present forward pass
-        self._results: list[Tensor] = []  # of this pass's gathers that have a backward pass
+        self.position: float = 0  # Only rows from batches at the same position are joined.
+        self.has_gathered = False  # whether the present forward pass has gathered
+        self._results: list[Tensor] = []  # this pass's gathered tensors that require gradients
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         if not tensor.ndim:

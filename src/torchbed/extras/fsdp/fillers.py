@@ -12,7 +12,7 @@ class Round(NamedTuple):
     """Each rank's next batch of an evaluation."""
 
     own: MicroBatch | None
-    positions: dict[int, float]  # by rank, of those that have a batch
+    positions: dict[int, float]  # each batch's position, by rank. Idle ranks are left out.
 
 
 def rounds(runtime: Runtime, batches: Iterator[MicroBatch]) -> Iterator[Round]:

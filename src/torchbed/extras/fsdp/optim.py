@@ -72,7 +72,7 @@ class ShardedScaler(torch.amp.GradScaler):
 
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(runtime.device.type, enabled=runtime.settings.precision == "16-mixed")
-        self._largest: dict[Optimizer, Tensor] = {}  # of its gradients, on all ranks
+        self._largest: dict[Optimizer, Tensor] = {}  # each one's largest gradient on any rank
 
     def unscale_(self, optimizer: Optimizer) -> None:
         """torch's kernel can't mix sharded and whole tensors, so it gets plain stand-ins."""

@@ -24,7 +24,7 @@ _SAME_CHOICE = "Make the same choice on each rank, as with random.Random(self.pr
 
 class Event(NamedTuple):
     text: str  # It completes the sentence "Rank 1 ...".
-    fix: str = ""  # for ranks that differ here
+    fix: str = ""  # The error suggests this if ranks differ here.
 
 
 _NOTHING = Event("doesn't")
@@ -38,9 +38,9 @@ class OrderCheck:
         self.timeout = runtime.settings.timeout_seconds
         self._store = runtime.new_group("gloo").get_group_store()
         self._history: dict[Hashable, list[Event]] = {}  # each section's latest events
-        self._expected: list[Event] | None = None  # those of the present section
-        self._index = 0  # in that list
-        self._events = 0  # in all
+        self._expected: list[Event] | None = None  # what the present section did the last time
+        self._index = 0  # the next event's place in `_expected`
+        self._events = 0  # how many events this rank has noted
         self._asked: list[tuple[int, Event]] = []
         self._store.set(f"asked/{self.rank}", "[]")
         self._store.set(f"stalled/{self.rank}", "0")

@@ -51,8 +51,8 @@ class ShardedTask:
         self.blocks = _self_contained(task, blocks)
         self.units: list[Unit] = []
         self._shard(meta)
-        self._users = 0  # of the root's whole weights
-        self._calls: list[AbstractContextManager[Any]] = []  # under way, outside the steps
+        self._users = 0  # how many `root_in_use` blocks are open
+        self._calls: list[AbstractContextManager[Any]] = []  # open calls from outside the steps
         self._gather_on_demand()
         task.register_load_state_dict_pre_hook(_shard_loaded_weights)
         with self.root_in_use():
@@ -144,9 +144,9 @@ class ShardedTask:
                 names[module], module, mesh, own, self.order, self.step, module is self.root
             )
             self.units.append(unit)
-        self.root.to(self.runtime.device)  # for modules that move more than weights and buffers
+        self.root.to(self.runtime.device)  # Some modules move more than weights and buffers.
         for unit in self.units:
-            unit.restore_attributes()  # only now, since `to` drops them
+            unit.restore_attributes()  # This comes last, since `to` drops them.
 
     @torch.no_grad()
     def _fill(self, module: nn.Module, meta: MetaInit, values: dict[Tensor, Tensor]) -> None:
@@ -234,7 +234,7 @@ def _self_contained(task: nn.Module, blocks: Blocks) -> Blocks:
 
     in_task = uses(task)
     places = Counter(part for _, part in task.named_modules(remove_duplicate=False))
-    names = {block: name for name, block in reversed(blocks.items())}  # one may be listed twice
+    names = {block: name for name, block in reversed(blocks.items())}  # One may be listed twice.
     return {
         name: block
         for name, block in blocks.items()

@@ -47,7 +47,7 @@ class FSDP(MultiRank):
     def __init__(self, task: Task, runtime: Runtime, seed: int, rows: list[list[int]]) -> None:
         super().__init__(task, runtime, seed)
         self._rows = rows
-        self._fillers: dict[int, MicroBatch] = {}  # by their places in the window
+        self._fillers: dict[int, MicroBatch] = {}  # The keys are places in the window.
         self._is_filler = False
         self._may_gather = True  # whether the ranks are on their shares of one batch
         self._evaluation = ExitStack()
@@ -78,7 +78,7 @@ class FSDP(MultiRank):
         self._objective, self._window = objective, window
         for unit in self.sharded.units:
             unit.used.clear()
-        self.runtime.broadcast(self.task.buffers())  # as DDP does
+        self.runtime.broadcast(self.task.buffers())  # DDP does so too.
 
     @contextmanager
     def sync_gradients(self, enabled: bool) -> Iterator[None]:

@@ -35,7 +35,7 @@ class Step:
     is_open: bool = False  # whether any step of the task is under way, or its backward pass
     is_training: bool = False  # whether a training step's forward pass is
     finds_unused: bool = False
-    zeros: list[tuple[Any, Tensor]] = field(default_factory=list)  # each with its module
+    zeros: list[tuple[Any, Tensor]] = field(default_factory=list)  # pairs of a module and its zero
 
 
 class _WithZero(NamedTuple):
@@ -64,7 +64,7 @@ class Unit:
         self.name, self.module, self.order, self.step = name, module, order, step
         self.is_root = is_root
         self.used: set[int] = set()  # the places of the parameters that have had a gradient
-        self._unreduced: set[int] = set()  # likewise, since the latest reduction
+        self._unreduced: set[int] = set()  # the places with a gradient since the latest reduction
         self._zero = torch.zeros((), device=mesh.device_type, requires_grad=True)
         self._places, unsharded = _places_of(module)
         names = {each: key.removeprefix("task.") for key, each in module.named_parameters()}
