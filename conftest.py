@@ -1,6 +1,7 @@
 """Sets up the tests in `tests/` and those of each extra."""
 
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -17,7 +18,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*FOLDERS, os.environ.ge
 
 import pytest
 import torch
-from harness import Shell
+from harness import Shell, need_extra
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -33,6 +34,16 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """A fork skips the tests that ask for an extra which it has deleted."""
+    try:
+        return (yield)
+    except (Exception, pytest.fail.Exception) as error:
+        need_extra(*re.findall(r"extras/(\w+), which has been deleted", str(error)))
+        raise
 
 
 @pytest.fixture

@@ -14,7 +14,8 @@ from torchvision import datasets, transforms
 from torchvision.transforms import v2
 
 from benchmarks.measure import compare
-from torchbed.engine.feeds import FeedOptions, make_feed
+from torchbed.engine.batches import FeedOptions
+from torchbed.engine.cursor import make_feed
 from torchbed.engine.runtime import Runtime
 from torchbed.extras.image_folder.data import ImageFolder
 from torchbed.utils.settings import Settings

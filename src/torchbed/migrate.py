@@ -119,13 +119,31 @@ def _engine_package(stored: Stored) -> str:
     return package if has_root or has_trainer else "torchbed"
 
 
-# Checkpoints of the first release, commit 024a37d.
+# Checkpoints. Those of commit 024a37d have no revision, and those of d4d9e36 have revision 1.
 
 
 def checkpoint(saved: Stored) -> Stored:
     """`config` stays as it is, since its bounds are not checked yet."""
-    if "revision" in saved:
-        return saved
+    if "revision" not in saved:
+        _to_revision_1(saved)
+    if saved.get("revision", 1) == 1:
+        for rank in saved.get("ranks", []):
+            rank["cursor"]["kept"] = _kept_by(rank["cursor"])
+            rank["task_metrics"] = {"reported": {}, "states": [{}]}
+    return saved
+
+
+def _kept_by(cursor: Stored) -> Stored:
+    """How the run has read its training data, where a new run would do otherwise."""
+    kept = {"stores_order": True} if cursor.get("stores_order") else {}
+    if cursor["world_size"] > 1:  # The ranks compared their samples in place of `data.sharded`.
+        kept["sharded"] = cursor["layout"]["shards"] > 1
+        if not kept["sharded"]:
+            kept["replicates"] = True  # Each rank trained on all of a loader's batches.
+    return kept
+
+
+def _to_revision_1(saved: Stored) -> None:
     state, ranks = saved.get("state", {}), saved.get("ranks", [])
     # Saving doubled the values of every Counter.
     for counter in [node for _, node in nodes([state, ranks]) if isinstance(node, Counter)]:
@@ -139,23 +157,25 @@ def checkpoint(saved: Stored) -> Stored:
         monitors.setdefault(f"{key}/mode", mode_by_any_word(str(name)))
     for rank in ranks:
         rank["cursor"]["stores_order"] = True
-    return saved
 
 
-def schedule(state: Stored, fresh: Stored, counts_updates: bool) -> Stored:
+def schedule(state: Stored, fresh: Stored, updates: int) -> Stored:
     """An optimizer's part of a checkpoint. `fresh` is the same part of the run that continues."""
+    # A plateau stepped by epoch whatever was stated, and goes on so.
+    state = {"stated_interval": fresh["stated_interval"], **state}
     if "scheduler_class" in state:
         return state
     # The class wasn't saved, but each has attributes of its own.
     differing = state["initial_scheduler"].keys() ^ fresh["initial_scheduler"].keys()
     is_other = any(not name.startswith("_") and name != "lr_scheduler" for name in differing)
-    state = {**state, "interval": fresh["interval"], "steps_per_epoch": None, "dtypes": None}
+    interval = "epoch" if "patience" in state["scheduler"] else fresh["interval"] or "epoch"
+    state |= {"interval": interval, "steps_per_epoch": None, "dtypes": None}
     state["scheduler_class"] = "another" if is_other else fresh["scheduler_class"]
     if is_other:
         return state
     advice = "From here the rates are the schedule's; train anew to be exact."
     is_unchanged = state["initial_scheduler"].items() >= fresh["initial_scheduler"].items()
-    if counts_updates and fresh["interval"] == "step":
+    if interval == "step" and fresh["stated_interval"] == "auto" and state["count"] < updates - 1:
         log.warning("This run has stepped its per-update schedule once per epoch. %s", advice)
         state["interval"] = "epoch"
     elif is_unchanged and _milestones(state["scheduler"]) != _milestones(fresh["scheduler"]):

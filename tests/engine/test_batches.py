@@ -1,7 +1,7 @@
 """What data can say, and how the samples in a batch are counted."""
 
-import logging
 from collections import Counter
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -24,7 +24,7 @@ from torchmetrics.classification import MulticlassF1Score
 from torchbed.callbacks.model_checkpoint import ModelCheckpoint
 from torchbed.data.custom import Custom
 from torchbed.engine import Data, Task, UsageError
-from torchbed.engine.feeds.counting import count_samples
+from torchbed.engine.batches import count_samples
 from torchbed.tasks.classifier import Classifier
 
 
@@ -65,10 +65,10 @@ LAYOUTS = {
     st.integers(1, 5),
     st.sampled_from([None, 0, 1, 3]),
 )
-def test_a_count_is_right_or_marked_as_a_guess(layout, lengths, width, dropped):
+def test_a_count_is_right_or_unknown(layout, lengths, width, dropped):
     batch = LAYOUTS[layout]([(torch.zeros(n, width), torch.tensor(1)) for n in lengths])
-    size, is_guessed = count_samples(batch, None if dropped is None else len(lengths) + dropped)
-    assert (size, is_guessed) == (len(lengths), False) or (is_guessed and dropped != 0)
+    size = count_samples(batch, None if dropped is None else len(lengths) + dropped)
+    assert size == len(lengths) or (size is None and dropped != 0)
 
 
 class Numbers(Dataset):
@@ -86,48 +86,77 @@ class MeanLabel(Task):
         return torch.stack([y["label"] if isinstance(y, dict) else y for y in batch[1]]).mean()
 
 
+class CountingLabels(MeanLabel):
+    def batch_size(self, batch):
+        is_record = isinstance(batch, Record)
+        return len(batch.labels if is_record else batch["y" if isinstance(batch, dict) else 1])
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dropped", [(), (0, 1, 2, 3, 4, 9)])
-def test_means_are_by_the_samples_that_are_there(caplog, layout, dropped):
+def test_means_are_by_the_samples_that_are_there(layout, dropped):
     def collate(samples):
         kept = [each for each in samples if round(each[1].sqrt().item()) not in dropped]
         return LAYOUTS[layout](kept) if kept else None
 
     squares = [index**2 for index in range(11) if index not in dropped]
+    expected = {"test/loss": pytest.approx(sum(squares) / len(squares))}
+    is_certain = not dropped or layout in ("batch first", "list and labels", "texts", "packed")
     for split in (Numbers(), Stream(Numbers()), DataLoader(Numbers(), 4, collate_fn=collate)):
-        loss = trainer().test(MeanLabel(), Data(test=split, batch_size=4, collate_fn=collate))
-        assert loss["test/loss"] == pytest.approx(sum(squares) / len(squares))
-    assert not caplog.text
+        data = Data(test=split, batch_size=4, collate_fn=collate)
+        assert trainer().test(CountingLabels(), data) == expected
+        with nullcontext() if is_certain else pytest.raises(UsageError, match="batch_size"):
+            assert trainer().test(MeanLabel(), data) == expected
 
 
-def test_a_count_in_doubt_gets_one_warning_unless_the_step_says_it(caplog):
+def test_a_count_in_doubt_is_refused_unless_the_step_says_it():
     task, time_first = Task(), lambda b: (torch.zeros(7, len(b)), torch.zeros(7, len(b)))
+    task.batch_size = 4  # A task may use the name for something else.
     data = Data(test=Numbers(), batch_size=4, collate_fn=time_first)
-    task.test_step = lambda batch: {"loss": 0.0, "weight": batch[0].shape[1]}
-    trainer().test(task, data)
-    assert not caplog.text
-    task.test_step = lambda batch: torch.tensor(float(batch[0].shape[1]))
+    task.test_step = lambda batch: {"loss": batch[0].shape[1], "weight": batch[0].shape[1]}
     assert trainer().test(task, data)["test/loss"] == pytest.approx((16 + 16 + 9) / 11)
-    assert caplog.text.count('"weight"') == 1
+    task.test_step = lambda batch: torch.tensor(1.0)
+    with pytest.raises(UsageError, match=r'batch_size\(batch\).*"weight"'):
+        trainer().test(task, data)
+
+
+class Graph:
+    """As with PyTorch Geometric's, its length is the number of its attributes."""
+
+    def __init__(self, nodes):
+        self.is_right = torch.tensor(nodes) < 64
+
+    def __len__(self):
+        return 4
+
+
+def test_an_object_counts_by_the_samples_that_went_into_it():
+    task, loader = Task(), DataLoader(range(72), 64, collate_fn=Graph)
+    task.test_step = lambda graph: {"acc": graph.is_right.float().mean()}
+    assert trainer().test(task, Data(test=loader))["test/acc"] == pytest.approx(64 / 72)
+    with pytest.raises(UsageError, match="batch_size"):
+        trainer().test(task, Data(test=list(loader)))
 
 
 @pytest.mark.parametrize(
-    ("batch", "asked", "expected"),
+    ("batch", "given", "expected"),
     [
-        ({"x": torch.ones(8, 16), "mask": torch.ones(16, 16)}, 8, (8, False)),
-        ([torch.ones(3, 4, 4)] * 8, 8, (8, False)),
-        ([torch.ones(3, 4, 4)] * 5, 8, (5, False)),
-        ([{"image": torch.ones(3, 4, 4), "label": 1}] * 5, 8, (5, False)),
-        ([torch.ones(8, 3)] * 6, 8, (8, False)),  # six crops
-        ({"x": torch.ones(30, 5), "edges": torch.ones(2, 60), "y": torch.ones(8)}, 8, (8, False)),
-        ({"x": torch.ones(5, 3), "y": torch.ones(5), "class_weights": torch.ones(8)}, 8, (8, True)),
-        ({"x": torch.ones(8, 16), "mean": torch.ones(16)}, 8, (8, True)),
-        ({"x": torch.ones(20, 5), "edges": torch.ones(2, 60), "y": torch.ones(5)}, 8, (5, True)),
-        (object(), None, (1, True)),
+        ({"x": torch.ones(8, 16), "mask": torch.ones(16, 16)}, 8, 8),
+        ([torch.ones(3, 4, 4)] * 8, 8, 8),
+        ([torch.ones(3, 4, 4)] * 5, 8, None),
+        ([torch.ones(4)] * 8, 8, None),
+        ([{"image": torch.ones(3, 4, 4), "label": 1}] * 5, 8, None),
+        (["a text"] * 5, 8, 5),
+        ([torch.ones(8, 3)] * 6, 8, 8),  # six crops
+        ({"x": torch.ones(30, 5), "edges": torch.ones(2, 60), "y": torch.ones(8)}, 8, 8),
+        ({"x": torch.ones(5, 3), "y": torch.ones(5), "class_weights": torch.ones(8)}, 8, None),
+        ({"x": torch.ones(20, 5), "edges": torch.ones(2, 60), "y": torch.ones(5)}, 8, None),
+        (([torch.ones(8, 3)] * 2,), None, None),  # two views
+        (object(), None, None),
     ],
 )
-def test_counts_of_less_usual_batches(batch, asked, expected):
-    assert count_samples(batch, asked) == expected
+def test_counts_of_less_usual_batches(batch, given, expected):
+    assert count_samples(batch, given) == expected
 
 
 def test_lists_of_one_channel_images_train_with_batch_norm(caplog):
@@ -233,25 +262,19 @@ class Counted(IterableDataset):
 
 
 def train_on_shards():
-    messages, handler, seen = [], logging.Handler(), {}
-    handler.emit = lambda record: messages.append(record.getMessage())
-    logging.getLogger().addHandler(handler)
-    shard = [*[0] * 16, *range(1 + rank(), 9, 2)]  # the ranks' first samples are alike
+    shard, seen = [*[0] * 16, *range(1 + rank(), 9, 2)], {}  # The ranks' first samples are alike.
     for sharded in (True, ["train"], False):
         task, stream = Toy(), Stream(numbered(), shard) if sharded else Counted()
         trainer().fit(task, Custom(stream, batch_size=4, sharded=sharded))
         seen[str(sharded)] = Counter(index for batch in ids(task) for index in batch)
-    quiet = not messages
-    trainer().fit(Toy(), Data(Stream(numbered(), range(rank(), 43, 2))))
-    return seen, stream.passes, quiet, messages
+    return seen
 
 
 def test_a_stream_says_whether_it_is_sharded():
-    (first, passes, quiet, messages), (second, *_) = on_ranks(2, train_on_shards)
+    first, second = on_ranks(2, train_on_shards)
     shards = {0: 2 * 2 * 16, **dict.fromkeys(range(1, 9), 2)}
     assert first["True"] + second["True"] == first["['train']"] + second["['train']"] == shards
     assert first["False"] + second["False"] == dict.fromkeys(range(24), 2)
-    assert passes == 2 and quiet and "data.sharded" in messages[0]
 
 
 class OwnShuffle(IterableDataset):
@@ -261,16 +284,11 @@ class OwnShuffle(IterableDataset):
 
 
 def describe_shards():
-    messages, handler = [], logging.Handler()
-    handler.emit = lambda record: messages.append(record.getMessage())
-    logging.getLogger().addHandler(handler)
-    trainer().test(Toy(), Data(test=OwnShuffle(), sharded=False))
-    return Custom(OwnShuffle(), sharded=True).setup(None)["num_classes"], messages
+    return Custom(OwnShuffle(), sharded=True).setup(None)["num_classes"]
 
 
-def test_the_ranks_pool_their_labels_and_notice_a_stream_that_differs():
-    for classes, (message,) in on_ranks(2, describe_shards):
-        assert classes == 3 and "repeats and misses samples" in message
+def test_the_ranks_pool_their_labels():
+    assert on_ranks(2, describe_shards) == [3, 3]
 
 
 class GoesOn(Stream):
@@ -325,27 +343,26 @@ def test_a_stateful_stream_gives_a_plain_loops_batches(tmp_path, kind, in_loader
         assert ids(fit_with_stops(tmp_path / name, parts, stops, **options)[0]) == expected
 
 
-class Nosy(Toy):
-    """Needs each kind of early look: a lazy layer, time chunks, and a monitored training metric."""
-
-    def __init__(self):
-        super().__init__()
-        self.net[0] = nn.LazyLinear(8)
-
-    def training_step(self, batch, hidden=None):
-        inputs = batch[0].repeat(1, 4 // batch[0].shape[1])
-        return {"loss": super().training_step((inputs, *batch[1:])), "size": len(inputs)}
-
-
-@pytest.mark.parametrize("chunks", [None, 2])
 @pytest.mark.parametrize("loader", [None, DataLoader, StatefulDataLoader])
-def test_a_stream_is_iterated_once_per_epoch(tmp_path, loader, chunks):
+def test_a_stream_is_iterated_once_per_epoch(tmp_path, loader):
     stream = Counted()
-    data = Custom(loader(stream, 8) if loader else stream, batch_size=8)
-    parts = lambda: (Nosy(), data, [ModelCheckpoint("train/size", "max")])  # noqa: E731
-    task, _ = fit_with_stops(tmp_path, parts, truncated_bptt_steps=chunks, max_epochs=3)
-    firsts = [batch[0] for batch in ids(task)[2 :: 2 if chunks else 1]]  # after two trial steps
+    data = Data(loader(stream, 8) if loader else stream, batch_size=8)
+    parts = lambda: (Toy(), data, [ModelCheckpoint("train/loss")])  # noqa: E731
+    task, _ = fit_with_stops(tmp_path, parts, max_epochs=3)
+    firsts = [batch[0] for batch in ids(task)]
     assert stream.passes == 3 and firsts == [1, 9, 17, 2, 10, 18, 3, 11, 19]
+
+
+@pytest.mark.parametrize(
+    "make", [GoesOn, lambda x: DataLoader(GoesOn(x), 4), lambda x: iter([x[:]])]
+)
+def test_a_source_that_would_lose_samples_is_not_read_for_its_shapes(make):
+    task = Toy()
+    trainer(max_epochs=1).fit(task, Custom(make(numbered(9))))
+    assert [index for batch in ids(task) for index in batch] == list(range(9))
+    task.net[0] = nn.LazyLinear(8)
+    with pytest.raises(UsageError, match="Give it its sizes"):
+        trainer().fit(task, Data(make(numbered(9))))
 
 
 class WithStatefulIterator(IterableDataset):

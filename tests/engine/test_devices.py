@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pack_sequence
 from torchvision import tv_tensors
 
 from torchbed.engine import devices
-from torchbed.engine.placement import Placement, describe_placements, own_placement
+from torchbed.engine.devices import Placement, describe_placements, own_placement
 from torchbed.engine.runtime import Runtime
 from torchbed.utils.errors import UsageError
 

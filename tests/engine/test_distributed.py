@@ -2,12 +2,14 @@
 
 import logging
 import os
+import re
 import signal
 from contextlib import suppress
+from functools import partial
 
 import pytest
 import torch
-from harness import assert_identical, checkpoint_of, on_ranks
+from harness import assert_identical, assert_same_run, checkpoint_of, on_ranks
 from parts import (
     CountCollectives,
     Noisy,
@@ -26,8 +28,8 @@ from torchmetrics.classification import MulticlassAUROC, MulticlassF1Score
 
 from torchbed.callbacks.freeze import Freeze
 from torchbed.engine import Callback, Data
+from torchbed.engine.ddp import synchronize_batch_norms
 from torchbed.engine.devices import find_devices
-from torchbed.engine.parallel.batch_norm import synchronize_batch_norms
 from torchbed.engine.rendezvous import connecting
 from torchbed.tasks.classifier import Classifier
 from torchbed.utils.errors import Interrupted, SystemFault, UsageError
@@ -44,7 +46,7 @@ def ids(task):
 
 def train_numbered(make_split=lambda: numbered(43)):
     task = Toy()
-    trainer().fit(task, Data(make_split(), batch_size=7), seed=0)
+    trainer().fit(task, Data(make_split(), batch_size=7, sharded=True), seed=0)
     return ids(task), dict(task.state_dict())
 
 
@@ -89,7 +91,7 @@ def score(count, form):
     metrics = {"auroc": MulticlassAUROC(3), "f1": MulticlassF1Score(3)}
     dataset = numbered(count)
     split = {"set": dataset, "stream": Stream(dataset), "loader": DataLoader(dataset, 8)}[form]
-    task, data = Scored(Toy().net, metrics=metrics), Data(test=split, batch_size=8)
+    task, data = Scored(Toy().net, metrics=metrics), Data(test=split, batch_size=8, sharded=False)
     return trainer().test(task, data), [each.output for each in trainer().predict(task, data)]
 
 
@@ -129,7 +131,7 @@ def test_batch_norm_never_gets_a_lone_sample(size, count):
 
 def train_until(folder, stop, streamed):
     task, dataset = Toy(), numbered(43)
-    data = Data(Stream(dataset) if streamed else dataset, batch_size=7)
+    data = Data(Stream(dataset) if streamed else dataset, batch_size=7, sharded=False)
     resume = folder if (folder / "checkpoints").exists() else None
     with suppress(Interrupted):
         trainer().fit(
@@ -161,18 +163,73 @@ def test_streams_of_unequal_length_end_cleanly():
     torch.testing.assert_close(results[0][1], results[1][1], rtol=0, atol=0)
 
 
-def warnings_about(sharded):
+def fit_unsharded_loader(folder, batch_size, stops=(), **options):
     messages, handler = [], logging.Handler()
     handler.emit = lambda record: messages.append(record.getMessage())
     logging.getLogger().addHandler(handler)
-    sampler = DistributedSampler(points()) if sharded else None
-    trainer().fit(Toy(), Data(DataLoader(points(), 8, shuffle=not sharded, sampler=sampler)))
-    return " ".join(messages)
+    logging.getLogger().setLevel("INFO")
+
+    def make():
+        return Toy(), Data(DataLoader(Noisy(43), batch_size, shuffle=True), sharded=False), []
+
+    task, _ = fit_with_stops(folder, make, stops, **options)
+    logging.getLogger().removeHandler(handler)
+    return dict(task.state_dict()), " ".join(messages)
 
 
-def test_a_loader_that_is_not_sharded_gets_a_warning():
-    assert "Pass its Dataset" in on_ranks(2, warnings_about, False)[0]
-    assert not on_ranks(2, warnings_about, True)[0]
+@pytest.mark.parametrize("limit", [1.0, 7])
+def test_a_loader_that_is_not_sharded_is_divided_by_batch(tmp_path, caplog, limit):
+    def on(size, name, *arguments, **options):
+        fit = partial(fit_unsharded_loader, limit_train_batches=limit, **options)
+        return on_ranks(size, fit, tmp_path / name, 4, *arguments)
+
+    caplog.set_level("INFO")  # This also puts the level back afterwards.
+    ((expected, _),) = on(1, "one", accumulate_grad_batches=3)
+    for weights, _ in (results := on(3, "three")):
+        torch.testing.assert_close(weights, expected, rtol=0, atol=1e-5)
+    assert "global batch is 3 of them, or 12 samples" in results[0][1]
+    on(3, "broken", [1, 3, 5])
+    assert_same_run(tmp_path / "three", tmp_path / "broken")
+
+
+def resume_as_released(folder):
+    """Then, each rank trained on all of a loader that wasn't sharded, as with a sharded one."""
+
+    def fit(name, sharded, **options):
+        make = lambda: (Toy(), Data(DataLoader(points(), 8, True), sharded=sharded), [])  # noqa: E731
+        fit_with_stops(folder / name, make, **options)
+
+    fit("unbroken", True)
+    fit("stored", True, max_steps=3)
+    if rank() == 0:
+        saved = checkpoint_of(folder / "stored") | {"revision": 1}
+        for own in saved["ranks"]:
+            own["cursor"]["layout"]["shards"] = 1
+            del own["cursor"]["kept"], own["task_metrics"]
+        torch.save(saved, folder / "stored/checkpoints/last.ckpt")
+    torch.distributed.barrier()
+    fit("stored", None, stops=[9])
+
+
+def test_a_stored_run_goes_on_reading_its_loader_as_it_did(tmp_path):
+    on_ranks(2, resume_as_released, tmp_path)
+    assert_identical(*(checkpoint_of(tmp_path / x)["state_dict"] for x in ("stored", "unbroken")))
+
+
+def refusals_of_loaders():
+    plain, found = DataLoader(points(), 8), []
+    padded = DataLoader(points(51), 8, sampler=DistributedSampler(points(51)))
+    for splits in ([plain], [Stream(points())], [[points()[:]]], [padded, plain], [padded, padded]):
+        with pytest.raises(UsageError) as caught:
+            trainer().fit(task := Toy(), Data(*splits))
+        found.append(re.search(r"data\.\w+ (needs data.sharded|repeats)", str(caught.value))[0])
+        assert not task.seen
+    return found
+
+
+def test_on_several_ranks_a_loader_says_whether_it_is_sharded():
+    expected = [f"data.{name} needs data.sharded" for name in ("train", "train", "train", "val")]
+    assert on_ranks(2, refusals_of_loaders) == [[*expected, "data.val repeats"]] * 2
 
 
 class Thawing(Toy):
@@ -285,7 +342,7 @@ def stop_streams_anywhere(folder):
 
     def make():
         stream = Stream(numbered(40), [range(5), range(5, 16), range(16, 24)][rank()])
-        return Toy(batch_norm=True), Data(stream, batch_size=6), []
+        return Toy(batch_norm=True), Data(stream, batch_size=6, sharded=True), []
 
     options = {"accumulate_grad_batches": 2, "max_epochs": 3}
     fit_with_stops(folder / "unbroken", make, **options)

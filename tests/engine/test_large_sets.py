@@ -15,16 +15,15 @@ from torch.utils.data import Dataset
 from torchbed.data.custom import Custom
 from torchbed.data.splits import hold_out, hold_out_computed
 from torchbed.engine import Data, rng
-from torchbed.engine.feeds import permutation
-from torchbed.engine.feeds.order import ComputedOrder, StoredOrder
-from torchbed.engine.feeds.permutation import Permutation
+from torchbed.engine import order as orders
+from torchbed.engine.order import ComputedOrder, Permutation, StoredOrder
 from torchbed.loggers.csv import CSVLogger
 from torchbed.utils.errors import Interrupted
 
 
 @pytest.fixture
 def small_is_large(monkeypatch):
-    monkeypatch.setattr(permutation, "LARGEST_STORED", 10)
+    monkeypatch.setattr(orders, "LARGEST_STORED", 10)
 
 
 @given(st.integers(1, 3000), st.integers(0, 2**62))
@@ -103,11 +102,11 @@ def test_a_computed_order_continues_bit_for_bit(tmp_path):
 
 
 def samples_seen():
-    before, permutation.LARGEST_STORED = permutation.LARGEST_STORED, 10
+    before, orders.LARGEST_STORED = orders.LARGEST_STORED, 10
     try:
         trainer().fit(task := Toy(), Data(Noisy(), batch_size=8), seed=0)
     finally:
-        permutation.LARGEST_STORED = before
+        orders.LARGEST_STORED = before
     return [batch[0] for batch in task.seen]
 
 
@@ -126,10 +125,10 @@ def test_a_large_run_of_the_first_release_keeps_its_order_and_split(tmp_path, mo
             task, data, folder=tmp_path / "b", seed=0, **plug_ins
         )
     saved = checkpoint_of(tmp_path / "b")
-    del saved["ranks"][0]["cursor"]["stores_order"], saved["revision"]
+    del saved["ranks"][0]["cursor"]["kept"], saved["revision"]
     torch.save(saved, tmp_path / "b/checkpoints/last.ckpt")
 
-    monkeypatch.setattr(permutation, "LARGEST_STORED", 10)
+    monkeypatch.setattr(orders, "LARGEST_STORED", 10)
     fit_with_stops(tmp_path / "b", make, stops=[6], **options)
     assert_same_run(tmp_path / "a", tmp_path / "b")
     score = trainer().validate(*make()[:2], tmp_path / "b")
@@ -144,4 +143,4 @@ def test_a_set_of_ordinary_size_keeps_the_released_order():
     assert_identical(
         task.seen[0][0], data.train.tensors[0][torch.randperm(50, generator=generator)]
     )
-    assert permutation.LARGEST_STORED == 2**24
+    assert orders.LARGEST_STORED == 2**24

@@ -1,28 +1,23 @@
-"""Other libraries' schedulers and optimizers against their own loops, and scaled rates."""
+"""Schedulers against their own loops, scaled rates, and what the trainer asks of an optimizer."""
 
-import copy
-from contextlib import ExitStack
-from functools import partial, wraps
+from functools import partial
+from types import MethodType
 
 import numpy as np
 import pytest
-import schedulefree
 import torch
-from harness import assert_identical, assert_same_run, checkpoint_of, column_of, on_ranks
+from harness import assert_same_run, checkpoint_of, column_of, need_extra
 from parts import Toy, fit_with_stops, points, small_net, trainer
-from test_resume import EVERY_SCHEDULER
+from test_resume import EVERY_SCHEDULER, NEEDING_INTERVAL
 from timm import scheduler as timm
 from torch.nn.functional import cross_entropy
 from torch.optim import SGD, AdamW, lr_scheduler
-from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers import optimization as hf
 
+from torchbed.callbacks.early_stopping import EarlyStopping
 from torchbed.callbacks.learning_rate import LearningRate
-from torchbed.callbacks.model_checkpoint import ModelCheckpoint
 from torchbed.engine import Data, Optimization, UsageError
-from torchbed.engine.optim.stepping import step_optimizer
 from torchbed.tasks.classifier import Classifier
-from torchbed.tasks.schedulers import WarmupCosine
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 
@@ -68,7 +63,7 @@ FOREIGN = {
         {},
         "timm",
     ),
-    "numpy": (partial(lr_scheduler.LambdaLR, lr_lambda=lambda n: np.cos(n / 9)), {}, "epoch"),
+    "numpy": (partial(lr_scheduler.ExponentialLR, gamma=np.cos(0.9)), {}, "epoch"),
 }
 if hasattr(hf, "GreedyLR"):  # the oldest supported transformers lacks it
     FOREIGN["greedy"] = (partial(hf.GreedyLR, patience=0, factor=0.5, threshold=0.2), {}, "score")
@@ -78,6 +73,7 @@ if hasattr(hf, "GreedyLR"):  # the oldest supported transformers lacks it
 def test_a_scheduler_follows_its_own_docs_and_continues(tmp_path, caplog, name):
     caplog.set_level("INFO")
     factory, length, usage = FOREIGN[name]
+    need_extra(*["timm"] * (usage == "timm"))
     found = rates(tmp_path / "a", factory)
     optimizer, expected = SGD(small_net().parameters(), 0.5), []
     scheduler = factory(optimizer=optimizer, **length)
@@ -111,27 +107,46 @@ def test_a_schedule_that_the_first_release_stepped_by_epoch_recovers(tmp_path, c
     assert "once per epoch" in caplog.text
 
 
-def test_an_interval_that_may_be_wrong_gets_a_warning(tmp_path, caplog):
-    def noam(optimizer, warmup_steps=4):
-        return lr_scheduler.LambdaLR(optimizer, lambda n: min(1, (n + 1) / warmup_steps))
+def noam(optimizer):
+    return lr_scheduler.LambdaLR(optimizer, lambda n: min(1, (n + 1) / 4))
 
+
+@pytest.mark.parametrize("name", NEEDING_INTERVAL)
+def test_an_interval_that_nothing_tells_must_be_stated(tmp_path, name):
+    with pytest.raises(UsageError, match="updates or epochs.*model.scheduler_interval"):
+        rates(tmp_path, EVERY_SCHEDULER[name], scheduler_interval="auto")
+    assert not (tmp_path / "checkpoints").exists()
+
+
+def test_a_stated_interval_holds(tmp_path):
     assert rates(tmp_path / "a", noam, scheduler_interval="step")[:3] == [0.125, 0.25, 0.375]
-    assert not caplog.text
-    rates(tmp_path / "b", noam)
-    assert "warmup_steps" in caplog.text and "scheduler_interval" in caplog.text
+    assert rates(tmp_path / "b", noam, scheduler_interval="epoch")[2:4] == [0.125, 0.25]
+
+
+def test_a_stored_run_keeps_the_interval_that_it_had(tmp_path):
+    by_epoch = partial(parts, noam, scheduler_interval="epoch")
+    fit_with_stops(tmp_path / "old", by_epoch, max_steps=4, max_epochs=EPOCHS)
+    saved = checkpoint_of(tmp_path / "old")
+    del saved["state"]["optimizer/0"]["stated_interval"]
+    torch.save(saved, tmp_path / "old/checkpoints/last.ckpt")
+    assert rates(tmp_path / "old", noam) == rates(
+        tmp_path / "new", noam, scheduler_interval="epoch"
+    )
 
 
 @pytest.mark.parametrize("name", [*EVERY_SCHEDULER, "timm", "linear with warm-up"])
 def test_a_scaled_rate_keeps_its_ratio_under_every_scheduler(tmp_path, name):
     scheduler = {**EVERY_SCHEDULER, "timm": FOREIGN["timm"][0], "linear with warm-up": LINEAR}[name]
     scale = {"lr_scale": {"net": 0.25, "net.4": 1}}  # the longer pattern counts
-    body = rates(tmp_path / "a", scheduler, [4], "lr/0_0", **scale)
+    need_extra(*["timm"] * (name == "timm"))
+    stated = {"scheduler_interval": "epoch" if name in NEEDING_INTERVAL else "auto"}
+    body = rates(tmp_path / "a", scheduler, [4], "lr/0_0", **scale, **stated)
     head = list(dict(column_of(tmp_path / "a", "lr/0_1")).values())
     assert body == [0.25 * rate for rate in head]
     if name == "plateau":
         assert head[-1] < head[0]
     else:
-        assert head == rates(tmp_path / "b", scheduler)
+        assert head == rates(tmp_path / "b", scheduler, **stated)
 
 
 def test_scales_groups_and_decay_equal_a_plain_loop():
@@ -189,92 +204,65 @@ def plain_epoch(net, optimizer):
         optimizer.step()
 
 
-SCHEDULE_FREE = {
-    "adamw": lambda net: schedulefree.AdamWScheduleFree(net.parameters(), 0.05, warmup_steps=2),
-    "sgd": lambda net: schedulefree.SGDScheduleFree(net.parameters(), 0.3),
-    "wrapper": lambda net: schedulefree.ScheduleFreeWrapper(SGD(net.parameters(), 0.3)),
-}
+@pytest.mark.parametrize("scheduler", [None, partial(lr_scheduler.StepLR, step_size=9)])
+def test_the_optimizers_own_step_and_zero_grad_are_called(scheduler):
+    def patched(net):
+        optimizer = SGD(net.parameters(), 0.1)
+        step, zero_grad = optimizer.step, optimizer.zero_grad
+
+        def masked_step(self):
+            calls.append("step")
+            step()
+            net[0].weight.data[:, :2] = 0
+
+        optimizer.step = MethodType(masked_step, optimizer)
+        optimizer.zero_grad = lambda: (calls.append("zero_grad"), zero_grad())
+        return Optimization(optimizer, scheduler)
+
+    calls, task = [], Toy(patched)
+    trainer(max_epochs=1).fit(task, data())
+    assert calls == ["zero_grad", "step"] * STEPS and not task.net[0].weight[:, :2].any()
 
 
-def fit_schedule_free(folder, name, batch_norm=False, stops=(), **options):
+@pytest.mark.parametrize(
+    "make", [lambda: torch.ones(3, requires_grad=True), lambda: torch.nn.Linear(3, 1).bias]
+)
+def test_a_tensor_that_no_checkpoint_would_hold_is_refused(make):
+    task = Toy(lambda net: SGD([*net.parameters(), make()]))
+    with pytest.raises(UsageError, match="neither saved nor synchronised"):
+        trainer().fit(task, data())
+    assert not task.seen
+
+
+def falling_rates(folder, stops=(), **options):
+    """The score never improves, so the rate halves whenever the plateau steps."""
+
     def make():
-        task = Toy(SCHEDULE_FREE[name], batch_norm=batch_norm)
-        return task, data(), [ModelCheckpoint(every_n_steps=2)]
+        plateau = partial(lr_scheduler.ReduceLROnPlateau, factor=0.5, patience=0, threshold=9)
+        return parts(plateau, **options)
 
-    task, result = fit_with_stops(folder, make, stops, max_epochs=EPOCHS, **options)
-    return dict(task.net.state_dict()), result.metrics
+    fit_with_stops(folder, make, stops, val_check_interval=1)
+    return [rate for _, rate in sorted(dict(column_of(folder, "lr")).items())]
 
 
-@pytest.mark.parametrize("batch_norm", [False, True])
-@pytest.mark.parametrize("name", SCHEDULE_FREE)
-def test_a_schedule_free_optimizer_follows_its_own_docs(tmp_path, name, batch_norm):
-    weights, metrics = fit_schedule_free(tmp_path / "a", name, batch_norm)
-    net, losses = small_net(batch_norm=batch_norm), []
-    optimizer = SCHEDULE_FREE[name](net)
-    for _ in range(EPOCHS):
-        optimizer.train()
-        plain_epoch(net, optimizer)
-        # Adam blows up the round trip's rounding in a bias before BatchNorm, so a copy makes it.
-        scored, switched = copy.deepcopy((net, optimizer)) if batch_norm else (net, optimizer)
-        switched.eval()
-        for inputs in points(24).tensors[0].split(8):
-            scored(inputs)
-        losses.append(
-            cross_entropy(scored.eval()(points(9, 1).tensors[0]), points(9, 1).tensors[1]).item()
-        )
-    assert [x for _, x in column_of(tmp_path / "a", "val/loss")] == pytest.approx(losses, abs=1e-4)
-    torch.testing.assert_close(weights["4.weight"], scored[4].weight, rtol=0, atol=1e-4)
-    again = trainer().test(Toy(batch_norm=batch_norm), data(), tmp_path / "a")
-    assert again["test/loss"] == metrics["test/loss"] == metrics["val/loss"]
-    fit_schedule_free(tmp_path / "b", name, batch_norm, [1, 3, 7])
+def test_a_plateau_steps_at_the_interval_that_is_stated(tmp_path):
+    plain = lr_scheduler.ReduceLROnPlateau(
+        optimizer := SGD(small_net().parameters(), 0.5), factor=0.5, patience=0, threshold=9
+    )
+    falling_rates(tmp_path / "a", scheduler_interval="step")
+    for _, loss in column_of(tmp_path / "a", "val/loss"):
+        plain.step(loss)
+    groups = checkpoint_of(tmp_path / "a")["state"]["optimizer/0"]["optimizer"]["param_groups"]
+    assert groups[0]["lr"] == optimizer.param_groups[0]["lr"] < 0.02
+    falling_rates(tmp_path / "b", [1, 3, 4], scheduler_interval="step")
     assert_same_run(tmp_path / "a", tmp_path / "b")
-    often, _ = fit_schedule_free(tmp_path / "c", name, batch_norm, val_check_interval=1)
-    assert_identical(often, weights)
+    assert min(falling_rates(tmp_path / "c")) >= 0.25
+    with pytest.raises(UsageError, match="only once per epoch"):
+        falling_rates(tmp_path / "d", scheduler_interval="step", scheduler_monitor="train/loss")
 
 
-def test_schedule_free_on_two_ranks(tmp_path):
-    alone = fit_schedule_free(tmp_path / "a", "sgd")
-    for result in on_ranks(2, fit_schedule_free, tmp_path / "b", "sgd", False, [4]):
-        torch.testing.assert_close(result, alone, rtol=0, atol=1e-5)
-
-
-def test_a_new_schedule_keeps_what_an_optimizer_counts_in_its_groups(tmp_path):
-    def make():
-        task = Toy(lambda net: Optimization(SCHEDULE_FREE["adamw"](net), WarmupCosine))
-        return task, data(), []
-
-    for epochs in (1, 2):
-        fit_with_stops(tmp_path, make, max_epochs=epochs)
-    assert checkpoint_of(tmp_path)["state"]["optimizer/0"]["optimizer"]["param_groups"][0]["k"] == 6
-
-
-@pytest.mark.parametrize("watcher", ["pre", "post", "global", "patch", "class", "profiler"])
-def test_whatever_watches_an_optimizers_step_sees_every_one(watcher):
-    class Own(torch.optim.Optimizer):
-        def step(self):
-            weight.data -= 0.25
-
-    def noting(step):
-        return wraps(step)(lambda *args: (seen.append(1), step(*args))[1])
-
-    seen, weight = [], torch.ones(1, requires_grad=True)
-    optimizer = Own([weight], {"lr": 1})
-    torch.optim.lr_scheduler.StepLR(optimizer, 1)
-    step_optimizer(optimizer)
-    with ExitStack() as stack:
-        if watcher in ("pre", "post"):
-            getattr(optimizer, f"register_step_{watcher}_hook")(lambda *_: seen.append(1))
-        elif watcher == "global":
-            hook = register_optimizer_step_post_hook(lambda *_: seen.append(1))
-            stack.callback(hook.remove)
-        elif watcher == "patch":
-            optimizer.step = noting(optimizer.step)
-        elif watcher == "class":
-            del optimizer.step
-            Own.step = noting(Own.step)
-        else:
-            profile = stack.enter_context(torch.profiler.profile())
-        step_optimizer(optimizer)
-    if watcher == "profiler":
-        seen = [event for event in profile.events() if event.name.startswith("Optimizer.step")]
-    assert len(seen) == 1 and weight.item() == 0.5
+@pytest.mark.parametrize("scheduler", [None, "cosine", "plateau"])
+def test_early_stopping_says_when_it_cuts_a_schedule_short(caplog, scheduler):
+    task, splits, _ = parts(EVERY_SCHEDULER.get(scheduler))
+    trainer(max_epochs=9).fit(task, splits, callbacks=[EarlyStopping(patience=1, min_delta=9)])
+    assert ("schedule short, at step 6 of 27" in caplog.text) == (scheduler == "cosine")

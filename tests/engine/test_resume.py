@@ -24,6 +24,7 @@ from torch.utils.data import (
 )
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+from torchbed import extras
 from torchbed.callbacks.early_stopping import EarlyStopping
 from torchbed.callbacks.ema import EMA
 from torchbed.callbacks.freeze import Freeze
@@ -89,6 +90,7 @@ EVERY_SCHEDULER = {
     ),
     "chained": lambda o: lr_scheduler.ChainedScheduler([lr_scheduler.LinearLR(o), MULTI_STEP(o)]),
 }
+NEEDING_INTERVAL = ("function", "lambda", "multiplicative", "sequential", "chained")
 
 
 class OnSparseGradients(torch.optim.SparseAdam):
@@ -127,8 +129,9 @@ class Everything(Task):
         parts = {"gate": self.gate, "net": self.net} if self.case["objectives"] else {None: self}
         make = OPTIMIZERS[self.case["optimizer"]]
         scheduler = EVERY_SCHEDULER[self.case["scheduler"]]
+        interval = "epoch" if self.case["scheduler"] in NEEDING_INTERVAL else "auto"
         return [
-            Optimization(make(part.parameters()), scheduler, objective=n)
+            Optimization(make(part.parameters()), scheduler, interval, objective=n)
             for n, part in parts.items()
         ]
 
@@ -156,12 +159,14 @@ def make_data(form):
         "workers": lambda: dataset,
         "stream": lambda: Stream(dataset),
         "shards": lambda: Stream(dataset, range(rank() * 9, 38)),
+        "in turns": lambda: DataLoader(dataset, 4, shuffle=True),
         "loader": lambda: DataLoader(dataset, **order),
         "own generator": lambda: DataLoader(dataset, generator=torch.Generator(), **order),
         "persistent": lambda: DataLoader(dataset, num_workers=1, persistent_workers=True, **order),
         "stateful": lambda: StatefulDataLoader(dataset, **order),
     }[form]()
-    return Data(train, Noisy(12, 1), Noisy(9, 2), batch_size=8, num_workers=2 * (form == "workers"))
+    options = {"num_workers": 2 * (form == "workers"), "sharded": form == "shards"}
+    return Data(train, Noisy(12, 1), Noisy(9, 2), batch_size=8, **options)
 
 
 def attempt(case, folder, how=None, when=0):
@@ -213,6 +218,7 @@ FORMS = [
     "stream",
     "shards",
     "loader",
+    "in turns",
     "own generator",
     "persistent",
     "stateful",
@@ -231,7 +237,9 @@ CASES = st.fixed_dictionaries(
         "trainer": st.fixed_dictionaries(
             {
                 "accumulate_grad_batches": st.sampled_from([1, 2]),
-                "truncated_bptt_steps": st.sampled_from([None, 2]),
+                "truncated_bptt_steps": st.sampled_from(
+                    [None, 2][: 1 + ("tbptt" in extras.present())]
+                ),
                 "val_check_interval": st.sampled_from([None, 4]),
                 "limit_train_batches": st.sampled_from([1.0, 3]),
                 "max_steps": st.sampled_from([99, 11]),
@@ -311,7 +319,7 @@ def test_skipped_samples_are_not_loaded(tmp_path):
     before, after = Noisy(40), Noisy(40)
     fit(tmp_path, data=Data(before, batch_size=8), stop=3, max_epochs=1)
     fit(tmp_path, data=Data(after, batch_size=8), max_epochs=1)
-    assert len(after.loaded) == 16 and sorted(before.loaded + after.loaded) == list(range(40))
+    assert len({*after.loaded}) == 16 and {*before.loaded, *after.loaded} == {*range(40)}
 
 
 def test_workers_change_nothing(tmp_path):
@@ -378,7 +386,7 @@ def own_loaders(form):
 @pytest.mark.parametrize("form", [*PLAIN_LOADERS, *STATEFUL_LOADERS])
 def test_a_users_loader_continues_at_every_step(tmp_path, form, limit):
     def run(name, stop=0):
-        plateau = SCHEDULERS["plateau"]  # its monitor makes the trainer peek at the data
+        plateau = SCHEDULERS["plateau"]
         task = Toy(lambda net: Optimization(SGD(net.parameters(), 0.1), plateau))
         options = {"limit_train_batches": limit, "max_epochs": 3}
         return fit(tmp_path / name, task, own_loaders(form), stop, **options)

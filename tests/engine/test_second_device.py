@@ -153,7 +153,7 @@ def updates_that_read_the_device():
 
     options = {"accumulate_grad_batches": 2, "gradient_clip_val": 1.0, "log_every_n_steps": 4}
     with Reads() as reads:
-        data = Data(Stream(points(96)), batch_size=8)
+        data = Data(Stream(points(96)), batch_size=8, sharded=False)
         trainer(accelerator="gpu", max_epochs=1, **options).fit(Counting(), data, callbacks=[reads])
     return reads.steps
 

@@ -6,7 +6,7 @@ from parts import Toy, points, trainer
 from torch.backends import cuda, cudnn
 
 from torchbed.engine import Data, UsageError
-from torchbed.engine.switches import torch_switches
+from torchbed.engine.runtime import Runtime
 
 
 def switches():
@@ -49,7 +49,9 @@ def test_only_a_key_changes_a_switch_and_only_during_the_fit(before, keys, durin
 
 
 def test_a_gpu_run_prints_whether_it_uses_tf32(caplog):
-    with caplog.at_level("INFO"), torch_switches(trainer(tf32=True), torch.device("cuda")):
+    runtime = Runtime(trainer(tf32=True))
+    runtime.device = torch.device("cuda")
+    with caplog.at_level("INFO"), runtime.setting_switches():
         assert "TF32 is on for matrix products, and on for cuDNN" in caplog.text
 
 

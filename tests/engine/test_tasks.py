@@ -284,7 +284,9 @@ def fit_towers():
     cases = [(False, {}), (True, {}), (True, {"accumulate_grad_batches": 2})]
     cases.append((True, {"find_unused_parameters": True}))
     results = [fit(TwoTowers(skips), size, **x) for skips, x in cases for size in (8, 9)]
-    loader = Data(test=DataLoader(numbered(), 8))  # whose batches the ranks take in turns
+    loader = Data(
+        test=DataLoader(numbered(), 8), sharded=False
+    )  # whose batches the ranks take in turns
     scores = trainer().test(TwoTowers(), loader)
     return (
         results,

@@ -11,16 +11,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from parts import Rows, Toy, points, small_net, trainer
 from torch import nn
-from torch.nn.functional import cross_entropy, mse_loss, softplus
+from torch.nn.functional import cross_entropy, softplus
 from torch.optim import LBFGS, SGD, Adam, AdamW, lr_scheduler
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
-from torch.utils.data import TensorDataset
 
 from torchbed.callbacks.ema import EMA
 from torchbed.callbacks.gradient_norm import GradientNorm
 from torchbed.callbacks.learning_rate import LearningRate
 from torchbed.engine import Data, Optimization, Task
-from torchbed.engine.containers import cut_along_time, map_leaves
+from torchbed.engine.containers import map_leaves
 from torchbed.tasks.classifier import Classifier
 from torchbed.tasks.schedulers import WarmupCosine
 from torchbed.utils.errors import UsageError
@@ -189,50 +188,6 @@ def test_objectives_take_turns(size):
     assert list(rows.column("train/forger_loss")) == [7, 14]
 
 
-class Recurrent(Task):
-    def __init__(self):
-        super().__init__()
-        torch.manual_seed(0)
-        self.net = nn.LSTM(2, 3, batch_first=True)
-
-    def training_step(self, batch, hidden=None):
-        outputs, hidden = self.net(batch[0], hidden)
-        return {"loss": mse_loss(outputs, batch[1]), "hidden": hidden}
-
-    def configure_optimizers(self):
-        return SGD(self.parameters(), 0.3)
-
-
-def sequences():
-    generator = torch.Generator().manual_seed(0)
-    return TensorDataset(*(torch.randn(13, 10, width, generator=generator) for width in (2, 3)))
-
-
-@ranks
-@pytest.mark.parametrize("window", [1, 2])
-def test_truncated_bptt(size, window):
-    options = {"truncated_bptt_steps": 4, "accumulate_grad_batches": window}
-    weights, rows = on_ranks(size, fit, Recurrent, sequences(), 4, options)[0]
-    task = Recurrent()
-    optimizer = task.configure_optimizers()
-    for inputs, targets in batches(sequences(), 4 * window):
-        hidden = None
-        for chunk, target in zip(inputs.split(4, 1), targets.split(4, 1), strict=True):
-            optimizer.zero_grad()
-            outputs, hidden = task.net(chunk, hidden)
-            mse_loss(outputs, target).backward()
-            optimizer.step()
-            hidden = tuple(part.detach() for part in hidden)
-    assert_close(weights, task.net)
-    assert max(rows.column("train/loss")) == 2 * 3 * 4 // window
-
-
-@dataclass
-class Nested:
-    tokens: torch.Tensor
-    rest: dict
-
-
 @dataclass(frozen=True)
 class Frozen:
     inner: object
@@ -258,15 +213,6 @@ def test_mapping_keeps_every_container_and_replaces_its_values(containers):
     tree = nest(torch.tensor(1))
     assert repr(map_leaves(lambda x: x + 2, tree)) == repr(nest(torch.tensor(3)))
     assert repr(tree) == repr(nest(torch.tensor(1)))
-
-
-def test_containers_are_cut_along_time():
-    rest = {"words": [list("abcde"), list("vwxyz")], "label": torch.tensor([0, 1])}
-    chunks = cut_along_time(Nested(torch.arange(10).view(2, 5), rest), 3)
-    assert [length for _, length in chunks] == [3, 2]
-    last = chunks[1][0]
-    assert last.tokens.tolist() == [[3, 4], [8, 9]]
-    assert last.rest["words"] == [["d", "e"], ["y", "z"]] and last.rest["label"].tolist() == [0, 1]
 
 
 @ranks
@@ -387,7 +333,6 @@ def test_plateau_follows_the_validation_loss():
     ("task", "options", "words"),
     [
         (partial(Toy, lbfgs), {"precision": "16-mixed"}, "closure"),
-        (Toy, {"truncated_bptt_steps": 2}, "hidden"),
         (partial(Toy, lambda net: {"optimizer": None}), {}, "Optimization"),
     ],
 )

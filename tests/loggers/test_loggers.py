@@ -1,4 +1,4 @@
-"""Loggers that are down, a late metric, and a TensorBoard that watches a run continue."""
+"""Loggers that fail, a late metric, and a TensorBoard that watches a run continue."""
 
 import pytest
 from harness import column_of, rows_of
@@ -6,7 +6,7 @@ from parts import Rows, Toy, points, trainer
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 from torchbed.callbacks.model_checkpoint import ModelCheckpoint
-from torchbed.engine import Callback, Data, outbox
+from torchbed.engine import Callback, Data
 from torchbed.loggers.csv import CSVLogger
 from torchbed.loggers.tensorboard import TensorBoardLogger
 
@@ -18,56 +18,21 @@ def fit(loggers, *callbacks, **options):
     )
 
 
-class Flaky(Rows):
-    """Down for its first calls."""
-
-    def __init__(self, failures, error=ConnectionError):
-        super().__init__()
-        self.failures, self.error, self.calls = failures, error, 0
-
-    def start(self, folder, config, source):
-        self.answer()
-
+class Broken(Rows):
     def log_scalars(self, scalars, step, epoch):
-        self.answer()
-        super().log_scalars(scalars, step, epoch)
-
-    def answer(self):
-        self.calls += 1
-        if self.calls in self.failures:
-            raise self.error("no answer")
+        raise RuntimeError("no answer")
 
 
-@pytest.mark.parametrize("failures", [[1], [4], range(1, 100), range(4, 100)])
-def test_rows_wait_for_a_tracker_that_is_down(caplog, failures):
-    fit([flaky := Flaky(failures), rows := Rows()])
-    assert caplog.text.count("no answer") == 1
-    if len(failures) == 1:
-        assert flaky.rows == rows.rows
-    else:  # one try when it went down, and one at the end
-        assert flaky.calls == failures[0] + 1
-        assert f"misses {len(rows.rows) - len(flaky.rows)} row" in caplog.text
-
-
-def test_rows_follow_as_soon_as_the_pause_is_over(monkeypatch):
-    class Look(Callback):
-        def on_fit_end(self, context):
-            self.rows = len(flaky.rows)
-
-    monkeypatch.setattr(outbox, "FIRST_PAUSE", 1e-9)
-    fit([flaky := Flaky(range(1, 6)), rows := Rows()], look := Look())
-    assert flaky.rows == rows.rows and look.rows == len(rows.rows)
-
-
-def test_a_logger_that_fails_slowly_is_paused(monkeypatch):
-    monkeypatch.setattr(outbox, "SLOW_FAILURE", 0)
-    fit([flaky := Flaky(range(2, 100), RuntimeError)])
-    assert flaky.calls == 3
+def test_a_logger_that_fails_gets_one_warning(caplog):
+    assert fit([Broken(), rows := Rows()]).global_step == 14
+    assert len(rows.column("train/loss_step")) == 14 and caplog.text.count("no answer") == 1
 
 
 def test_a_mistake_at_the_start_is_an_error():
-    with pytest.raises(ValueError, match="no answer"):
-        fit([Flaky([1], ValueError)])
+    logger = Rows()
+    logger.start = lambda *_: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        fit([logger])
 
 
 @pytest.mark.parametrize("step", [4, 11])

@@ -9,6 +9,7 @@ import torch
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
+from torchbed import extras
 from torchbed.app.config import yaml_source
 from torchbed.app.config.build import build
 from torchbed.app.config.checks import check_targets
@@ -17,9 +18,9 @@ from torchbed.app.config.overrides import key_of, prepare, quote
 from torchbed.app.config.values import absolute
 from torchbed.app.run.evaluation_plan import EvaluationPlan
 from torchbed.engine import Task, UsageError, checkpoints, rng
-from torchbed.engine.meta import MetaInit
-from torchbed.engine.precision import to_64_bits
-from torchbed.engine.set_up import set_up_task
+from torchbed.engine.runtime import set_precision
+from torchbed.engine.trainer import set_up_task
+from torchbed.engine.weights import load_trained
 from torchbed.utils.nested import is_below
 
 log = logging.getLogger(__name__)
@@ -58,12 +59,10 @@ def load(
         experiment = build(graph)
     task = experiment.model
     set_up_task(task, saved["spec"], saved["seed"])
-    if experiment.trainer.precision == 64:
-        to_64_bits(task)
-    meta = MetaInit(task, {}, saved["seed"])
-    meta.fill()
-    meta.check_set(saved["state_dict"])
-    checkpoints.load_trained(task, saved)
+    set_precision(task, torch.float64 if experiment.trainer.precision == 64 else None)
+    extras.notify("before_placing", task, experiment.trainer, saved["seed"])
+    extras.notify("after_loading", task, list(saved["state_dict"]))
+    load_trained(task, saved)
     return task.to(device).eval()
 
 

@@ -40,6 +40,13 @@ class EarlyStopping(Callback):
     def on_fit_end(self, context: Context) -> None:
         if self.waited >= self.patience and context.is_main:
             log.info("Early stopping: no better %s in %d checks.", self.monitor.name, self.waited)
+            step, total = context.progress.step, context.total_steps
+            if context.has_fixed_schedule and total and step < total:
+                log.warning(
+                    "That cuts the learning rate schedule short, at step %d of %d. To run all of "
+                    "it, add '~callbacks.%s'.",
+                    *(step, total, context.caller),
+                )
 
     def _check(self, context: Context) -> None:
         score = context.metrics.get(str(self.monitor.name), math.nan)

@@ -4,7 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
+from torchbed.callbacks.spectral_norm import with_spectral_vectors
 from torchbed.engine import Callback, Context
+from torchbed.engine.modules import with_aliases
 from torchbed.engine.shards import local
 from torchbed.utils.hints import Fraction
 
@@ -15,10 +17,12 @@ class EMA(Callback):
     def __init__(self, decay: Fraction = 0.99) -> None:
         self._blend = get_ema_multi_avg_fn(decay)
         self.average: dict[str, Tensor] = {}  # by the keys of the task's state dict
+        self._task = nn.Module()
         self._places: dict[str, tuple[nn.Module, str]] = {}
         self._with_infinities: list[str] = []  # as a CRF's forbidden transitions have
 
     def on_fit_start(self, context: Context) -> None:
+        self._task = context.task
         self._places = _averaged(context.task)
         self._with_infinities = [n for n, x in self._live().items() if local(x).isinf().any()]
         if saved := self.average:
@@ -38,7 +42,8 @@ class EMA(Callback):
 
     def evaluation_weights(self) -> dict[str, Tensor]:
         dtypes = {name: getattr(*place).dtype for name, place in self._places.items()}
-        return {name: x.to(dtypes.get(name, x.dtype)) for name, x in self.average.items()}
+        weights = {name: x.to(dtypes.get(name, x.dtype)) for name, x in self.average.items()}
+        return weights and with_spectral_vectors(self._task, with_aliases(self._task, weights))
 
     def state_dict(self) -> dict[str, Any]:
         return self.average

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from torchbed.engine import Callback, Context, Task
 from torchbed.engine.containers import leaves
-from torchbed.engine.modules import unchanged
+from torchbed.engine.modules import restoring_state
 from torchbed.utils.hints import Positive
 from torchbed.utils.terminal import log_table
 
@@ -54,7 +54,12 @@ def _trace_shapes(task: Task, parts: dict[str, nn.Module]) -> dict[str, tuple[st
 
     if (example := task.example_input()) is not None:
         # A task need not have a `forward`, nor one that takes the data's inputs.
-        with ExitStack() as stack, torch.no_grad(), unchanged(task), suppress(Exception):
+        with (
+            ExitStack() as stack,
+            torch.no_grad(),
+            restoring_state(task, parameters=False),
+            suppress(Exception),
+        ):
             for name, part in parts.items():
                 if not isinstance(part, torch.jit.ScriptModule):  # which takes no hooks
                     stack.enter_context(part.register_forward_hook(partial(note, name)))

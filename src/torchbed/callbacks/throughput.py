@@ -27,7 +27,8 @@ class Throughput(Callback):
         self._seconds, self._clock = self._seconds + now - self._clock, now
         if context.logging:  # the host has just waited for the device, so the clock is right
             count = self._count_so_far(context)
-            context.log(f"speed/{self.unit}_per_second", (count - self._count) / self._seconds)
+            if count:  # Batches whose size the trainer can't tell aren't counted.
+                context.log(f"speed/{self.unit}_per_second", (count - self._count) / self._seconds)
             self._count, self._seconds = count, 0.0
             for name, size in _peak_bytes(self._device).items():
                 context.log(f"memory/{name}_peak_mb", size / 1e6)

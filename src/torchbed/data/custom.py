@@ -10,11 +10,10 @@ from torchbed.data.balance import balance
 from torchbed.data.folds import Fold, Folds, count_folds, hold_out_fold
 from torchbed.data.samples import UNLABELLED, class_of_each, inputs_and_labels
 from torchbed.data.splits import hold_out, hold_out_computed
-from torchbed.engine import Data, Fixed, Role, Spec, UsageError
-from torchbed.engine.contracts.data import Sharded
-from torchbed.engine.feeds import is_map_style, peek_at, permutation
-from torchbed.engine.feeds.order import checked_weights
-from torchbed.engine.ranks import Ranks
+from torchbed.engine import Data, Fixed, Role, Spec, UsageError, order
+from torchbed.engine.data import Sharded
+from torchbed.engine.distributed import Ranks
+from torchbed.engine.streams import first_items, is_map_style
 from torchbed.utils.hints import Count, Fraction, Positive
 from torchbed.utils.roles import PLACES_SAMPLES
 from torchbed.utils.text import printable, show
@@ -77,10 +76,10 @@ class Custom(Data):
         if folds := count_folds(folds, fold):
             kept = self._hold_out_fold(folds, fold or 0, split_seed)
         elif val is None and val_fraction and is_map_style(train):
-            is_computed = len(train) > permutation.LARGEST_STORED and sample_weights is None
+            is_computed = len(train) > order.LARGEST_STORED and sample_weights is None
             kept = self._hold_out(is_computed)
         if kept is not None and sample_weights is not None:
-            self.sample_weights = checked_weights(sample_weights, len(train))[kept]
+            self.sample_weights = order.checked_weights(sample_weights, len(train))[kept]
 
     def _hold_out_fold(self, folds: int, fold: int, seed: int) -> list[int]:
         if self.val is not None:
@@ -217,7 +216,7 @@ class Custom(Data):
 
     def _samples(self, dataset: Any, count: int) -> list[Any]:
         if not is_map_style(dataset):
-            return peek_at(self, dataset, count)
+            return first_items(dataset, count)
         # From both ends and evenly between them, since data is often sorted by class.
         indices = torch.linspace(0, len(dataset) - 1, min(count, len(dataset)), dtype=torch.float64)
         return [dataset[index] for index in indices.round().long().tolist()]

@@ -3,7 +3,7 @@ import torch
 from torch import Tensor
 
 from torchbed.engine import UsageError, rng
-from torchbed.engine.feeds.permutation import scramble
+from torchbed.engine.order import scramble
 
 BLOCK = 256  # neighbours, of which a computed split holds out its share
 

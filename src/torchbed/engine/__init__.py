@@ -1,19 +1,10 @@
 """The trainer: plain PyTorch, usable from a script or a notebook without Hydra."""
 
-from torchbed.engine.contracts import (
-    BatchedDataset,
-    Callback,
-    Context,
-    Data,
-    Logger,
-    Mean,
-    Optimization,
-    Spec,
-    Sum,
-    Task,
-)
-from torchbed.engine.loop import Result
+from torchbed.engine.callback import Callback, Context, Logger
+from torchbed.engine.data import BatchedDataset, Data, Spec
+from torchbed.engine.fit import Result
 from torchbed.engine.rng import seed_everything
+from torchbed.engine.task import Mean, Optimization, Sum, Task
 from torchbed.engine.trainer import Trainer
 from torchbed.utils.errors import UsageError
 from torchbed.utils.monitor import Mode, Monitor

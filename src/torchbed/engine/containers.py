@@ -9,8 +9,6 @@ import numpy as np
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from torchbed.utils.errors import UsageError
-
 
 def map_leaves(
     function: Callable[[Any], Any], tree: Any, is_leaf: Callable[[Any], bool] | None = None
@@ -33,7 +31,7 @@ def map_leaves(
         for key, value in mapped.items():  # not update(): a Counter's adds
             subclass[key] = value
         return subclass
-    if isinstance(tree, list | tuple) and not _is_plain_list(tree):
+    if isinstance(tree, list | tuple) and not is_plain_list(tree):
         items = [map_leaves(function, item, is_leaf) for item in tree]
         return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
     if dataclasses.is_dataclass(tree):
@@ -79,39 +77,8 @@ def without_numpy(tree: Any) -> Any:
     return map_leaves(convert, tree)
 
 
-def cut_along_time(batch: Any, steps: int) -> list[tuple[Any, int]]:
-    """Chunks with their lengths. Time is dimension 1, and the first sequence sets its length.
-
-    Whatever has another length there, such as labels and static features, goes whole into
-    each chunk.
-    """
-    length = next(filter(None, map(_time_length, leaves(batch))), None)
-    if length is None:
-        raise UsageError("trainer.truncated_bptt_steps needs batches shaped (batch, time, ...).")
-
-    def cut(start: int) -> Any:
-        def cut_leaf(leaf: Any) -> Any:
-            if _time_length(leaf) != length:
-                return leaf
-            if isinstance(leaf, Tensor):
-                return leaf[:, start : start + steps]
-            return [sequence[start : start + steps] for sequence in leaf]
-
-        return map_leaves(cut_leaf, batch)
-
-    return [(cut(start), min(steps, length - start)) for start in range(0, length, steps)]
-
-
-def _time_length(leaf: Any) -> int | None:
-    if isinstance(leaf, Tensor):
-        return leaf.shape[1] if leaf.ndim > 1 else None
-    if _is_plain_list(leaf) and leaf and all(isinstance(item, list | tuple) for item in leaf):
-        return max(map(len, leaf))
-    return None
-
-
-def _is_plain_list(value: Any) -> bool:
+def is_plain_list(value: Any) -> bool:
     """Whether it holds only numbers, strings and such lists, and so counts as one leaf."""
     return isinstance(value, list | tuple) and all(
-        isinstance(item, str | bytes | int | float) or _is_plain_list(item) for item in value
+        isinstance(item, str | bytes | int | float) or is_plain_list(item) for item in value
     )

@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from torchbed.engine.contracts import Data, Task
+from torchbed.engine.data import Data
+from torchbed.engine.task import Task
 from torchbed.utils.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -36,7 +37,7 @@ _INSTEAD = {
     r"prepare_data": "Data.prepare",
 }
 _MEMBERS = {
-    "log": 'Return the value from the step: {"loss": loss, "acc": acc}.',
+    "log": 'Return the value or its metric from the step: {"loss": loss, "acc": acc}.',
     "log_dict": "Return the values from the step, beside the loss.",
     "save_hyperparameters": "Drop it: the checkpoint holds the config.",
     "hparams": "Keep the constructor's arguments as attributes.",

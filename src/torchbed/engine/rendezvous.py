@@ -1,10 +1,11 @@
-"""How ranks find one another and connect, and what they say when that fails."""
+"""How ranks find one another, and what they say when one can't connect or hangs."""
 
 import os
+import re
 import socket
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
@@ -19,6 +20,11 @@ from torchbed.utils.text import list_some
 ADDRESS_FILE = "address-file://"  # an `init_method`: the main rank writes its address there
 START_SECONDS = 120  # the least wait for a rank to start: importing torch from a busy disk is slow
 CONNECT_SECONDS = 30  # counted once all ranks are known to be there
+ANSWER_SECONDS = 5  # for the ranks that were waiting too
+
+# gloo's errors are plain RuntimeErrors, which only their text tells apart.
+_TIMEOUT = re.compile("Timed out waiting|Application timeout")
+_FROM_GLOO = re.compile("gloo/transport|caused pair closure")
 
 store: Any = None  # the keys that this attempt's ranks share, while they are joined
 
@@ -37,7 +43,9 @@ def join_ranks(init_method: str = "env://", seconds: float = 1800) -> None:
             shared.set_timeout(timeout)
         else:
             shared, _, _ = next(dist.rendezvous(init_method, rank, size, timeout=timeout))
-        attempt = _call_roll(shared, size, seconds) if rank == 0 else _answer_roll(shared, rank)
+        attempt = (
+            _name_attempt(shared, size, seconds) if rank == 0 else _learn_attempt(shared, rank)
+        )
     except dist.DistError as error:
         raise SystemFault(
             f"Rank {rank} could not meet the main rank: {_first_line(error)}\n"
@@ -91,7 +99,7 @@ def connecting(backend: str) -> Iterator[None]:
         raise SystemFault(message) from error
 
 
-def _call_roll(shared: Any, size: int, seconds: float) -> str:
+def _name_attempt(shared: Any, size: int, seconds: float) -> str:
     """Names this attempt, and tells every rank.
 
     torchrun's store outlives a restart and still holds the dead ranks' keys, and its count of
@@ -111,7 +119,7 @@ def _call_roll(shared: Any, size: int, seconds: float) -> str:
     return attempt
 
 
-def _answer_roll(shared: Any, rank: int) -> str:
+def _learn_attempt(shared: Any, rank: int) -> str:
     name = uuid.uuid4().hex
     shared.set(f"asks/{rank}", name)
     attempt = shared.get(f"answer/{name}").decode()
@@ -152,3 +160,50 @@ def _own_address() -> str:
 
 def _first_line(error: Exception) -> str:
     return str(error).partition("\n")[0][:300]
+
+
+@contextmanager
+def naming_hung_ranks() -> Iterator[None]:
+    """Turns a collective's timeout into an error that names the rank which didn't come.
+
+    The first rank to time out drops its connections, so all that wait fail at once. Each of them
+    says so in the store, and a rank that doesn't is somewhere else.
+    """
+    try:
+        yield
+    except RuntimeError as error:
+        if store is None or not _FROM_GLOO.search(str(error)):
+            raise
+        if (hung := _hung_ranks(bool(_TIMEOUT.search(str(error))))) is None:
+            raise
+        who = f"Rank {list_some(list(map(str, hung)))} hangs, or is slow"
+        raise SystemFault(
+            f"{who if hung else 'The ranks wait in different collectives'}: the others waited "
+            "for trainer.timeout. If a step or a callback may take that long, raise it."
+        ) from error
+
+
+def _hung_ranks(has_timed_out: bool) -> list[int] | None:
+    """None if no rank has timed out: then one has failed, and reports that itself."""
+    size = int(os.environ["WORLD_SIZE"])
+
+    def absent() -> list[int]:
+        return [rank for rank in range(size) if not store.check([f"waiting/{rank}"])]
+
+    with suppress(RuntimeError):  # the main rank may hold the store
+        store.set_timeout(timedelta(seconds=ANSWER_SECONDS))
+        store.set(f"waiting/{os.environ['RANK']}", "")
+        if has_timed_out:
+            store.set("timed out", "")
+        if not _comes_true(lambda: store.check(["timed out"]), seconds=2):
+            return None
+        _comes_true(lambda: len(absent()) < 2, ANSWER_SECONDS)
+        return absent()
+    return [0] if has_timed_out else None
+
+
+def _comes_true(condition: Callable[[], bool], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not (is_true := condition()) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return is_true

@@ -1,28 +1,30 @@
 """This process's device and precision, and the collectives for tensors on that device."""
 
 import copy
+import logging
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any, Self
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
+from torch.backends import cuda, cudnn
 
 from torchbed.engine import devices
 from torchbed.engine.containers import map_leaves
+from torchbed.engine.distributed import Ranks, StatusExchange
 from torchbed.engine.modules import is_plain
-from torchbed.engine.placement import describe_placements, own_placement
-from torchbed.engine.precision import in_32_bits, in_64_bits
-from torchbed.engine.ranks import Ranks
 from torchbed.engine.rendezvous import connecting
-from torchbed.engine.status import StatusExchange
 from torchbed.utils.errors import UsageError, say_once
 from torchbed.utils.settings import Settings, is_one_process
 
+log = logging.getLogger(__name__)
+
+_IN_32_BITS = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 _AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 _SENDABLE = {torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64, torch.complex64}
 _SENDABLE |= {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex128}
@@ -52,7 +54,7 @@ class Runtime(Ranks):
         self.devices = self._own_devices()
         self.device = self.devices[0]
         if settings.accelerator != "cpu":
-            describe_placements(self.all_gather_object(own_placement(self.devices)))
+            devices.describe_placements(self.all_gather_object(devices.own_placement(self.devices)))
         self.has_float64 = devices.has_float64(self.device)
         self.dtype = torch.float64 if settings.precision == 64 else None
         self.autocast_dtype = _AUTOCAST.get(str(settings.precision))
@@ -95,6 +97,33 @@ class Runtime(Ranks):
             with connecting("nccl"):
                 dist.all_reduce(torch.zeros(1, device=self.device), group=self.device_group)
 
+    @contextmanager
+    def setting_switches(self) -> Iterator[None]:
+        """Sets those of torch's global switches that a key asks for, and then puts them back."""
+        settings = self.settings
+        tf32, benchmark = settings.tf32, settings.cudnn_benchmark
+        with ExitStack() as undo:
+            if settings.deterministic:
+                was_on = torch.are_deterministic_algorithms_enabled()
+                warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+                undo.callback(torch.use_deterministic_algorithms, was_on, warn_only=warn_only)
+                torch.use_deterministic_algorithms(True)
+                tf32, benchmark = bool(tf32), False
+            if benchmark is not None:
+                undo.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
+                cudnn.benchmark = benchmark
+            if tf32 is not None:
+                backends: list[Any] = [cuda.matmul, cudnn]
+                for backend, is_on in zip(backends, _uses_tf32(), strict=True):
+                    undo.callback(setattr, backend, "allow_tf32", is_on)
+                    backend.allow_tf32 = tf32
+            if self.device.type == "cuda":
+                states = ["on" if is_on else "off" for is_on in _uses_tf32()]
+                log.info(
+                    "TF32 is %s for matrix products, and %s for cuDNN (trainer.tf32).", *states
+                )
+            yield
+
     def new_group(self, backend: str, ranks: Sequence[int] | None = None) -> Any:
         # NCCL's timeout aborts the process, so gloo's, which names the hung rank, comes first.
         seconds = self.settings.timeout_seconds + (60 if backend == "nccl" else 0)
@@ -112,11 +141,7 @@ class Runtime(Ranks):
     def _move_leaf(self, leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
             return leaf.to(self.device) if hasattr(leaf, "to") else leaf
-        if self.dtype:
-            leaf = leaf.to(in_64_bits(leaf.dtype))
-        elif not self.has_float64 and in_32_bits(leaf.dtype) != leaf.dtype:
-            say_once("This device has no 64-bit floats, so the task gets its batches in 32 bits.")
-            leaf = leaf.to(in_32_bits(leaf.dtype))
+        leaf = _in_precision(leaf, self.dtype, self.has_float64)
         is_dense = leaf.layout == torch.strided and not (leaf.is_nested or leaf.is_quantized)
         to_gpu = self.device.type == "cuda" and leaf.is_cpu and is_dense
         # Unpinned, the copy waits for the device. A subclass would lose its type in a new tensor.
@@ -165,6 +190,35 @@ class Runtime(Ranks):
                 for tensor, part in zip(batch, parts, strict=True):
                     # Unseen by autograd: a backward pass may be to come.
                     tensor.data.copy_(part.view(tensor.shape))
+
+
+def set_precision(task: nn.Module, dtype: torch.dtype | None, has_float64: bool = True) -> None:
+    """`dtype` is float64 for `precision=64`. Without one, weights stay as they are if they can."""
+    if dtype:
+        task.double()  # It leaves complex numbers in 32 bits.
+    if dtype or not has_float64:
+        for tensor in (*task.parameters(), *task.buffers()):
+            if not nn.parameter.is_lazy(tensor):
+                converted = _in_precision(tensor, dtype, has_float64)
+                if converted is not tensor:
+                    tensor.data = converted.data
+
+
+def _in_precision(tensor: Tensor, dtype: torch.dtype | None, has_float64: bool) -> Tensor:
+    if dtype and (tensor.is_floating_point() or tensor.is_complex()):
+        return tensor.to(torch.complex128 if tensor.is_complex() else dtype)
+    if not has_float64 and tensor.dtype in _IN_32_BITS:
+        say_once(
+            "This device has no 64-bit floats, so the task's weights and batches are in 32 bits."
+        )
+        return tensor.to(_IN_32_BITS[tensor.dtype])
+    return tensor
+
+
+def _uses_tf32() -> list[bool]:
+    """Reading `allow_tf32` raises once a script has used these newer switches."""
+    switches: list[Any] = [cuda.matmul, cudnn.conv]  # type: ignore[attr-defined]
+    return [each.fp32_precision == "tf32" for each in switches]
 
 
 def _in_buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:

@@ -1,54 +1,38 @@
-"""The trainer's public methods, and the wiring of a fit's parts."""
+"""The trainer's public methods. Each sets up the data and the task, and then fits or evaluates."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
-from torchbed.engine import checkpoints, timing
-from torchbed.engine.checkpoints import Checkpoint, load_matching_weights
-from torchbed.engine.checkpoints.background import BackgroundWriter
-from torchbed.engine.checkpoints.checkpointer import Checkpointer
-from torchbed.engine.contracts import Context, Data, Logger, Task
+from torchbed import extras
+from torchbed.engine import checkpoints, rng
+from torchbed.engine.callback import Callback, Context, Logger
+from torchbed.engine.checkpointer import restore_callbacks
+from torchbed.engine.checkpoints import Checkpoint
+from torchbed.engine.cursor import make_cursor
+from torchbed.engine.data import Data, Spec
+from torchbed.engine.ddp import DDP
 from torchbed.engine.evaluate import Evaluator, Prediction
-from torchbed.engine.feeds import Cursor, TimeChunkCursor
-from torchbed.engine.folder_watch import FolderWatch
+from torchbed.engine.fit import Fit, Result
 from torchbed.engine.hooks import Hooks
-from torchbed.engine.lightning_habits import explaining_members
+from torchbed.engine.lightning_habits import check_habits, explaining_members
 from torchbed.engine.loggable import scalars_of
-from torchbed.engine.loop import Loop, Result
-from torchbed.engine.metric_buffer import MetricBuffer
-from torchbed.engine.monitors import Monitors
-from torchbed.engine.objectives import make_updater, objectives_of
-from torchbed.engine.optim.optimizers import optimizations_of, parameters_of
-from torchbed.engine.optim.schedule import Schedule
-from torchbed.engine.parallel import Strategy
-from torchbed.engine.preflight import Preflight
-from torchbed.engine.profiler import Profiler
 from torchbed.engine.runtime import Runtime
-from torchbed.engine.schedule_free import EvaluationPoint, is_schedule_free
-from torchbed.engine.set_up import (
-    Callbacks,
-    Location,
-    make_context,
-    named,
-    placed,
-    restore_callbacks,
-    set_up_evaluation,
-    set_up_training,
-)
-from torchbed.engine.trial import Trial, build_lazy_modules
-from torchbed.engine.truncated_bptt import TruncatedBPTT
+from torchbed.engine.strategy import Strategy
+from torchbed.engine.task import Task
+from torchbed.engine.weights import load_matching_weights, load_trained
 from torchbed.utils import signals
-from torchbed.utils.errors import UsageError
+from torchbed.utils.errors import UsageError, forget_messages
 from torchbed.utils.settings import Settings
 
-# Among the callbacks' names.
-EVALUATION_POINT = "(evaluation point)"
-BACKGROUND_WRITER = "(background writer)"
+T = TypeVar("T")
+Location = str | Path | None
+Callbacks = Sequence[Callback] | Mapping[str, Callback]
 
 
 @dataclass(kw_only=True)
@@ -77,29 +61,23 @@ class Trainer(Settings):
         """
         runtime = Runtime(self)
         folder = Path(folder).resolve() if folder else None
-        parent = checkpoints.find_parent(ckpt_path, folder)
+        parent = checkpoints.find_parent(ckpt_path, folder)  # the checkpoint to resume from
         saved = checkpoints.read(parent, lazily=True) if parent else None
         seed = _choose_seed(seed, saved, runtime)
-        with signals.listening(), explaining_members():
-            cursor = set_up_training(task, data, runtime, seed, saved["spec"] if saved else None)
-            with placed(task, runtime, seed) as strategy:
-                build_lazy_modules(strategy, cursor, seed)
-                storage, loaded = strategy.storage, []
-                if parent:
-                    saved = storage.read(parent)
-                    loaded = list(saved["state_dict"])
-                elif weights_path:
-                    loaded = load_matching_weights(
-                        task, weights_path, weights_prefix, storage.fetch
-                    )
-                strategy.meta.check_set(loaded)
-                context = make_context(strategy, data, callbacks, config)
-                context.folder, context.parent = folder, parent
-                loop = _make_loop(context, cursor, strategy, seed, named(loggers))
-                result = loop.fit(saved, test)
-                if point := loop.hooks.callbacks.get(EVALUATION_POINT):
-                    checkpoints.overlay_weights(task, point.evaluation_weights())
-                return result
+        spec = saved["spec"] if saved else None
+        with signals.listening(), _setting_up(task, data, runtime, seed, spec) as strategy:
+            cursor = make_cursor(strategy, data, saved)
+            strategy.build_lazy_modules(cursor.first_batch)
+            loaded: list[str] = []  # the names of the weights that come from a file
+            if parent:
+                saved = strategy.storage.read(parent)
+                loaded = list(saved["state_dict"])
+            elif weights_path:
+                fetch = strategy.storage.fetch
+                loaded = load_matching_weights(task, weights_path, weights_prefix, fetch)
+            extras.notify("after_loading", task, loaded)
+            context = _make_context(strategy, data, callbacks, folder, config, parent)
+            return Fit(strategy, cursor, context, _by_name(loggers)).run(saved, test)
 
     def validate(
         self,
@@ -113,8 +91,8 @@ class Trainer(Settings):
 
         Of the `callbacks`, `on_setup` and `on_evaluate` are called. They may write to `folder`.
         """
-        with self._evaluator(task, data, ckpt_path, "val", callbacks, folder) as evaluator:
-            return scalars_of(evaluator.run("val", {}))
+        with self.restoring(task, data, ckpt_path, callbacks, folder) as evaluator:
+            return scalars_of(evaluator.needing("val").run("val"))
 
     def test(
         self,
@@ -124,117 +102,111 @@ class Trainer(Settings):
         callbacks: Callbacks = (),
         folder: Location = None,
     ) -> dict[str, float]:
-        with self._evaluator(task, data, ckpt_path, "test", callbacks, folder) as evaluator:
-            return scalars_of(evaluator.run("test", {}))
+        """Like `validate`, on the test split."""
+        with self.restoring(task, data, ckpt_path, callbacks, folder) as evaluator:
+            return scalars_of(evaluator.needing("test").run("test"))
 
     def predict(self, task: Task, data: Data, ckpt_path: Location = None) -> list[Prediction]:
         """For each batch of the test split, in order: what `predict_step` returns, and its size."""
-        with self._evaluator(task, data, ckpt_path, "test", (), None) as evaluator:
-            return evaluator.predict()
+        with self.restoring(task, data, ckpt_path) as evaluator:
+            return evaluator.needing("test").predict()
 
     @contextmanager
-    def _evaluator(
+    def restoring(
         self,
         task: Task,
         data: Data,
         ckpt_path: Location,
-        stage: str,
-        callbacks: Callbacks,
-        folder: Location,
+        callbacks: Callbacks = (),
+        folder: Location = None,
     ) -> Iterator[Evaluator]:
+        """Sets up the task with a checkpoint's weights, and yields an evaluator for it."""
         runtime = Runtime(self)
-        saved, seed = set_up_evaluation(task, data, runtime, ckpt_path)
-        with placed(task, runtime, seed) as strategy, explaining_members():
-            context = make_context(strategy, data, callbacks, saved and saved["config"])
-            context.folder = Path(folder).resolve() if folder else None
-            strategy.meta.check_set(saved["state_dict"] if saved else ())
+        saved = checkpoints.read_trained(ckpt_path, lazily=True) if ckpt_path else None
+        seed, spec = (saved["seed"], saved["spec"]) if saved else (0, task.spec or None)
+        with _setting_up(task, data, runtime, seed, spec) as strategy:
+            context = _make_context(strategy, data, callbacks, folder, saved and saved["config"])
+            extras.notify("after_loading", task, list(saved["state_dict"]) if saved else [])
             if saved:
-                checkpoints.load_trained(task, saved, strategy.storage.fetch)
+                load_trained(task, saved, strategy.storage.fetch)
                 restore_callbacks(context, saved, strategy.storage)
-            del saved  # it keeps the file's weights in memory
-            hooks = Hooks(context.callbacks, context, runtime, seed, strategy.running_hook)
-            hooks.observe("on_setup")
-            evaluator = Evaluator(data, strategy, hooks)
-            if not evaluator.feeds(stage):
-                raise UsageError(
-                    f"There is nothing to evaluate: the data has no {stage} split, "
-                    f"or trainer.limit_{stage}_batches is 0."
-                )
-            yield evaluator
+            del saved  # It would keep the file's weights in memory.
+            hooks = Hooks(context, strategy)
+            hooks.call_isolated("on_setup")
+            yield Evaluator(strategy, hooks)
 
 
-def _make_loop(
-    context: Context, cursor: Cursor, strategy: Strategy, seed: int, loggers: dict[str, Logger]
-) -> Loop:
-    task, runtime, settings = strategy.task, strategy.runtime, strategy.runtime.settings
-    length = timing.run_length(settings, cursor.steps_per_epoch)
-    schedules = [Schedule(each, length, context.progress) for each in optimizations_of(task)]
-    context.total_steps = length.steps
-    context.optimizers = [schedule.optimizer for schedule in schedules]
-    strategy.check_optimizers(context.optimizers)
-    context.schedulers = [each.scheduler.inner for each in schedules if each.scheduler]
-    task.keep_eval_parts(optimized=set(parameters_of(context.optimizers)))
-    task.train()
+@contextmanager
+def _setting_up(
+    task: Task, data: Data, runtime: Runtime, seed: int, trained_on: Spec | None
+) -> Iterator[Strategy]:
+    """Sets up the data and then the task, and yields the strategy that has placed the task."""
+    forget_messages()
+    check_habits(task, data)
+    with explaining_members():
+        if type(data).prepare is not Data.prepare:
+            with runtime.first_on_machine(type(data).__qualname__):
+                if runtime.local_rank == 0:
+                    data.prepare()
+        if not trained_on:
+            data.task_needs = task.data_needs()
+        with rng.isolated(rng.derive(seed, "data")):
+            spec = data.setup(trained_on) or {}
+        set_up_task(task, trained_on or spec, seed)
+        default = DDP if runtime.world_size > 1 else Strategy
+        strategy = extras.make_strategy(runtime.settings.strategy, task, runtime, seed)
+        strategy = strategy or default(task, runtime, seed)
+        with strategy.cleanup:
+            strategy.setup()
+            yield strategy
 
-    trial = Trial(task, strategy, objectives_of(schedules))
-    callbacks = context.callbacks
-    if schedule_free := list(filter(is_schedule_free, context.optimizers)):
-        callbacks = {EVALUATION_POINT: EvaluationPoint(schedule_free, cursor, trial), **callbacks}
-    if background := BackgroundWriter(runtime) if settings.save_in_background else None:
-        callbacks = {BACKGROUND_WRITER: background, **callbacks}
-    hooks = Hooks(callbacks, context, runtime, seed, strategy.running_hook)
-    monitors = Monitors(callbacks, schedules)
-    profiler = Profiler(runtime)
-    scaler = strategy.make_scaler()
-    updater = make_updater(schedules, strategy, scaler, hooks, context, profiler)
-    if isinstance(cursor, TimeChunkCursor):
-        updater = TruncatedBPTT(updater, cursor, task)
-    evaluator = Evaluator(context.data, strategy, hooks, cursor.feed)
-    folder_watch = FolderWatch(context)
-    metrics = MetricBuffer(context, runtime, loggers, folder_watch)
 
-    # A checkpoint keeps each part's state under its name, beside the task and the progress.
-    parts: dict[str, Any] = {"means": metrics.epoch_means, "monitors": monitors}
-    if scaler.is_enabled():
-        parts["scaler"] = scaler
-    parts |= {f"optimizer/{index}": schedule for index, schedule in enumerate(schedules)}
-    parts |= {f"callback/{name}": callback for name, callback in context.callbacks.items()}
-    parts |= {f"logger/{name}": logger for name, logger in metrics.loggers.items()}
-    checkpointer = Checkpointer(
-        context, strategy.storage, hooks, seed, parts, {"cursor": cursor}, folder_watch, background
-    )
+def set_up_task(task: Task, spec: Spec, seed: int) -> None:
+    task.keep_eval_parts()  # This comes first too, since `setup` may switch modes.
+    if not task.is_set_up:
+        task.spec = spec
+        with rng.isolated(rng.derive(seed, "task")):
+            task.setup()
+        task.is_set_up = True
+        task.keep_eval_parts()
 
-    profiler.time_iteration(cursor, windows="data")
-    profiler.time_methods(evaluator, run="validation")
-    profiler.time_methods(checkpointer, write="saving")
-    return Loop(
-        context=context,
-        strategy=strategy,
-        cursor=cursor,
-        updater=updater,
-        schedules=schedules,
-        evaluator=evaluator,
-        hooks=hooks,
-        metrics=metrics,
-        checkpointer=checkpointer,
-        preflight=Preflight(trial, cursor, schedules, evaluator, hooks, monitors),
-        profiler=profiler,
-        seed=seed,
+
+def _make_context(
+    strategy: Strategy,
+    data: Data,
+    callbacks: Callbacks,
+    folder: Location,
+    config: dict[str, Any] | None,
+    parent: Path | None = None,
+) -> Context:
+    return Context(
+        task=strategy.task,
+        data=data,
+        callbacks=_by_name(callbacks),
+        config=config or {},
+        folder=Path(folder).resolve() if folder else None,
+        parent=parent,
+        is_main=strategy.runtime.is_main,
+        world_size=strategy.runtime.world_size,
+        max_epochs=strategy.settings.max_epochs,
+        total_norm=strategy.total_norm,
     )
 
 
-def restore(task: Task, data: Data, runtime: Runtime, ckpt_path: Location) -> int:
-    """Sets up the task with a checkpoint's weights for evaluation, and returns the run's seed."""
-    saved, seed = set_up_evaluation(task, data, runtime, ckpt_path)
-    with placed(task, runtime, seed) as strategy:
-        strategy.meta.check_set(saved["state_dict"] if saved else ())
-        if saved:
-            checkpoints.load_trained(task, saved, strategy.storage.fetch)
-    return seed
+def _by_name(parts: Sequence[T] | Mapping[str, T]) -> dict[str, T]:
+    """Names a list's entries by class, like EMA and EMA_1, for their states in a checkpoint."""
+    if isinstance(parts, Mapping):
+        return dict(parts)
+    by_name, seen = {}, Counter[str]()
+    for part in parts:
+        kind = type(part).__name__
+        by_name[f"{kind}_{seen[kind]}" if seen[kind] else kind] = part
+        seen[kind] += 1
+    return by_name
 
 
 def _choose_seed(asked: int | None, saved: Checkpoint | None, runtime: Runtime) -> int:
     if saved and asked not in (None, saved["seed"]):
         raise UsageError(f"seed={asked}, but the run has the seed {saved['seed']}. Omit it.")
     seed = saved["seed"] if saved else asked
-    return runtime.from_main(int(torch.randint(2**31, ())) if seed is None else seed)
+    return runtime.broadcast_object(int(torch.randint(2**31, ())) if seed is None else seed)

@@ -1,127 +1,198 @@
-"""One update: forward, backward, clip, step."""
+"""One update: zero the gradients, forward, backward, clip, step."""
 
-from dataclasses import dataclass
-from typing import Protocol
+from typing import Any
 
 import torch
-from torch import Tensor
-from torch.optim import Optimizer
+from torch import Tensor, nn
 
-from torchbed.engine.accumulation import Weighting
-from torchbed.engine.contracts import Context
-from torchbed.engine.feeds import MicroBatch
-from torchbed.engine.gradients import make_dense, needing_dense
+from torchbed.engine import rng
+from torchbed.engine.batches import MicroBatch, Window
 from torchbed.engine.hooks import Hooks
-from torchbed.engine.optim.optimizers import parameters_of
-from torchbed.engine.optim.stepping import step_optimizer
-from torchbed.engine.parallel import Strategy
-from torchbed.engine.step_output import StepResult, loss_of, read_output
-
-Window = list[MicroBatch]  # the batches of one update: `accumulate_grad_batches` of them
-
-
-class UpdaterLike(Protocol):
-    """An `Updater`, or a wrapper that calls it, from `objectives.py` or `truncated_bptt.py`."""
-
-    def update(self, window: Window) -> list[StepResult]: ...
+from torchbed.engine.metrics import StepResult, loss_of, read_output
+from torchbed.engine.optim import Objective, make_objectives, scale_gradients
+from torchbed.engine.strategy import Strategy
+from torchbed.engine.task import Optimization, StepOutput
+from torchbed.utils.errors import UsageError
 
 
-@dataclass
 class Updater:
-    """Trains on one loss, with the optimizers that minimise it."""
-
-    objective: str | None  # the loss's name, if the task has several
-    optimizers: list[Optimizer]
-    strategy: Strategy
-    scaler: torch.amp.GradScaler  # does nothing unless the precision is 16-mixed
-    hooks: Hooks
-    context: Context
-    every: int = 1  # it has its turn at every so many updates
-
-    def __post_init__(self) -> None:
-        self.runtime, self.settings = self.strategy.runtime, self.strategy.settings
-        self.task_parameters = list(self.context.task.parameters())
-        self.optimized_parameters = parameters_of(self.optimizers)
-        self._needs_dense = needing_dense(self.context.task, self.optimizers)
-        self._has_listeners = bool(self.hooks.listeners("on_gradients"))
-        # torch refuses to unscale float16 weights' gradients, but a fused optimizer trains them.
-        is_half = any(p.dtype == torch.float16 for p in self.optimized_parameters)
-        reads_gradients = self.settings.gradient_clip_val or self._has_listeners
-        self._scales = self.scaler.is_enabled()
-        self._unscales = self._scales and (reads_gradients or not is_half)
-        self._is_plain = self.runtime.world_size == self.settings.accumulate_grad_batches == 1
+    def __init__(self, optimizations: list[Optimization], strategy: Strategy, hooks: Hooks) -> None:
+        self.strategy, self.hooks, self.context = strategy, hooks, hooks.context
+        self.runtime, self.settings = strategy.runtime, strategy.settings
+        # An objective is one loss with its optimizers. Most tasks have one, and a GAN has two.
+        self.objectives = make_objectives(optimizations, strategy)
+        self.optimizers = [each.optimizer for each in optimizations]
+        self.parameters = list(strategy.task.parameters())
+        self.scaler = strategy.make_scaler()
+        self.scales_loss = self.scaler.is_enabled()  # It does so in 16-mixed only.
 
     def update(self, window: Window) -> list[StepResult]:
-        results, has_loss = self.forward_backward(window)
-        if has_loss:  # else every batch was skipped, and not even momentum may move a weight
-            self.unscale_gradients()  # undoes the loss scaling of 16-mixed
-            self.call_on_gradients()
-            self.clip_gradients()
-            self.step()
+        """Trains each objective on the window, and returns this rank's values for each batch."""
+        self.context.skipped = True  # It stays so unless an optimizer steps.
+        results = []
+        for objective in self.objectives:
+            if self.context.progress.step % objective.every == 0:
+                frozen = objective.freeze_others()
+                try:
+                    results += self.train_objective(objective, window)
+                finally:
+                    for parameter in frozen:
+                        parameter.requires_grad_(True)
+        if self.scales_loss and not self.context.skipped:
+            self.scaler.update()
+        return results
+
+    def train_objective(self, objective: Objective, window: Window) -> list[StepResult]:
+        if objective.needs_closure:
+            return self.step_with_closure(objective, window)
+        results, has_loss = self.compute_gradients(objective, window)
+        if has_loss:  # If every batch was skipped, not even momentum may move a weight.
+            self.show_gradients(objective)
+            self.clip_gradients(objective)
+            self.step(objective)
             self.context.skipped = False
-        self.zero_grad()
         return results
 
-    def forward_backward(self, window: Window) -> tuple[list[StepResult], bool]:
-        """Leaves the gradient of the mean loss over the whole window, the same on all ranks."""
-        self.zero_grad()  # a validation or a callback may have called `backward`
-        self.strategy.start_update(self.objective, window)
-        results = self._backward_plain(window[0]) if self._is_plain else self._accumulate(window)
-        if self._needs_dense:
-            make_dense(self._needs_dense)
-        for result in results:
-            if not result.is_skipped:
-                return results, True
-        return results, self.strategy.others_have_loss()
+    def compute_gradients(
+        self, objective: Objective, window: Window
+    ) -> tuple[list[StepResult], bool]:
+        """Leaves the gradient of the mean loss over the whole window, the same on all ranks.
 
-    def _backward_plain(self, micro_batch: MicroBatch) -> list[StepResult]:
-        """One batch in one process, at less cost than `_accumulate`."""
-        loss, result = self.forward(micro_batch)
-        if type(result.weight) is not int or result.weight == 0:  # It may count for nothing.
-            loss = Weighting(self.strategy, self.task_parameters, 1).weigh(loss, result)
-        if loss is not None:
-            self.backward(loss)
-        return [result]
-
-    def _accumulate(self, window: Window) -> list[StepResult]:
-        results, weighting = [], Weighting(self.strategy, self.task_parameters, len(window))
+        It returns each batch's values, and whether any rank had a loss.
+        """
+        strategy, results, has_loss = self.strategy, [], False
+        for optimizer in self.optimizers:
+            optimizer.zero_grad()
+        for parameter in objective.other_parameters:
+            parameter.grad = None
+        strategy.start_update(objective.name, window)
+        weighting = LossWeighting(strategy, self.parameters, len(window))
         for number, micro_batch in enumerate(window, 1):
-            with self.strategy.sync_gradients(enabled=number == len(window)):
-                loss, result = self.forward(micro_batch)
-                self.backward(self.strategy.complete_loss(weighting.weigh(loss, result)))
+            with strategy.sync_gradients(number == len(window)):
+                output = self.forward(micro_batch, objective.name)
+                result = read_output(output, micro_batch, strategy.task_metrics, objective.name)
+                loss = None if output is None else loss_of(output)
+                has_loss = has_loss or loss is not None
+                self.backward(strategy.complete_loss(weighting.weigh(loss, result.weight)))
             results.append(result)
-        return results
+        for parameter in objective.needing_dense_gradients:
+            parameter.grad = None if parameter.grad is None else parameter.grad.to_dense()
+        return results, has_loss or strategy.others_have_loss()
 
-    def forward(self, micro_batch: MicroBatch) -> tuple[Tensor | None, StepResult]:
-        """The loss, unless the batch is skipped, and this rank's values."""
-        output = self.strategy.training_step(micro_batch, self.objective)
-        loss = None if output is None else loss_of(output)
-        return loss, read_output(output, micro_batch, self.objective)
+    def forward(self, micro_batch: MicroBatch, objective: str | None) -> StepOutput:
+        """Moves the batch to the device, and calls the task's `training_step` on it."""
+        return self.strategy.training_step(micro_batch, objective)
 
     def backward(self, loss: Tensor) -> None:
-        (self.scaler.scale(loss) if self._scales else loss).backward()
+        (self.scaler.scale(loss) if self.scales_loss else loss).backward()
 
-    def unscale_gradients(self) -> None:
-        if self._unscales:
-            for optimizer in self.optimizers:
-                self.scaler.unscale_(optimizer)
-
-    def call_on_gradients(self) -> None:
-        if self._has_listeners:
-            self.context.objective = self.objective
+    def show_gradients(self, objective: Objective) -> None:
+        """Undoes the loss scaling of 16-mixed, and calls the callbacks' `on_gradients`."""
+        listeners = self.hooks.listeners["on_gradients"]
+        if self.scales_loss:
+            # torch can't unscale the gradients of float16 weights, but a fused optimizer can.
+            is_half = any(each.dtype == torch.float16 for each in objective.parameters())
+            if listeners or self.settings.gradient_clip_val or not is_half:
+                for optimizer in objective.optimizers:
+                    self.scaler.unscale_(optimizer)
+        if listeners:
+            self.context.objective = objective.name
             self.hooks.call("on_gradients")
 
-    def clip_gradients(self) -> None:
+    def clip_gradients(self, objective: Objective) -> None:
         if max_norm := self.settings.gradient_clip_val:
-            self.strategy.clip_gradients(self.optimized_parameters, max_norm)
+            self.strategy.clip_gradients(objective.parameters(), max_norm)
 
-    def step(self) -> None:
-        for optimizer in self.optimizers:
-            if self._scales:
-                self.scaler.step(optimizer)
+    def step(self, objective: Objective, *closure: Any) -> None:
+        for optimizer in objective.optimizers:
+            if self.scales_loss:
+                self.scaler.step(optimizer)  # It leaves out the step if a gradient overflowed.
             else:
-                step_optimizer(optimizer)
+                optimizer.step(*closure)
 
-    def zero_grad(self) -> None:
-        for parameter in self.task_parameters:  # Optimizer.zero_grad() costs ten times as much
-            parameter.grad = None
+    def step_with_closure(self, objective: Objective, window: Window) -> list[StepResult]:
+        """For an optimizer that computes the loss several times in a step, as LBFGS does.
+
+        It branches on the loss, so all ranks and all calls must see the same function.
+        """
+        randomness = rng.get_state(self.runtime.device)
+        first_results: list[StepResult] = []
+
+        def closure() -> Tensor:
+            rng.set_state(randomness, self.runtime.device)
+            if first_results:
+                with self.strategy.task_metrics.restoring():  # They count each batch once.
+                    results, has_loss = self.compute_gradients(objective, window)
+                if not has_loss:
+                    raise UsageError(
+                        "training_step skipped a batch that the optimizer was evaluating again. "
+                        "Skip by what the batch holds, not by the loss."
+                    )
+            else:
+                results, has_loss = self.compute_gradients(objective, window)
+                first_results.extend(results)
+                if not has_loss:
+                    raise _AllSkipped
+                self.show_gradients(objective)
+            self.clip_gradients(objective)
+            return self._mean_loss(results)
+
+        try:
+            self.step(objective, closure)
+            self.context.skipped = False
+        except _AllSkipped:
+            pass
+        return first_results
+
+    def _mean_loss(self, results: list[StepResult]) -> Tensor:
+        own = [(x.loss, x.weight) for x in map(StepResult.on_host, results) if x.weight != 0]
+        pairs = [pair for of_rank in self.runtime.all_gather_object(own) for pair in of_rank]
+        total = sum(weight or 0 for _, weight in pairs)
+        mean = sum(loss if weight is None else loss * (weight / total) for loss, weight in pairs)
+        return torch.tensor(mean, dtype=torch.float64)
+
+
+class _AllSkipped(Exception):
+    """Leaves the optimizer's step from within its closure."""
+
+
+class LossWeighting:
+    """Scales each batch's loss, so that a window on any number of ranks equals one large batch.
+
+    The factor is the batch's weight, divided by the window's weight per rank. That divisor is
+    known only after the last forward pass. So earlier batches use an estimate, and the gradients
+    that they have left are rescaled when it changes.
+    """
+
+    def __init__(self, strategy: Strategy, parameters: list[nn.Parameter], batches: int) -> None:
+        self.strategy, self.parameters, self.batches = strategy, parameters, batches
+        self.done = 0
+        self.total: Any = 0  # This rank's weight so far. It is None if the loss is a `Sum`.
+        self.divisor: Any = None
+
+    def weigh(self, loss: Tensor | None, weight: Any) -> Tensor | None:
+        """Call it after each forward pass, also for a skipped batch, whose loss is None."""
+        self.done += 1
+        is_sum, is_last = weight is None or self.total is None, self.done == self.batches
+        self.total, weight = (None, 1) if is_sum else (self.total + weight, weight)
+        per_rank = self.strategy.pool_weights(self.total, is_last)
+        before = divisor = self.divisor
+        if is_last:
+            divisor = _at_least(per_rank, 1e-30)
+        elif per_rank is not None:
+            divisor = _at_least(per_rank, 1) * self.batches / self.done
+        elif loss is not None and divisor is None:
+            divisor = 1 if is_sum else _at_least(weight, 1) * self.batches
+        if before is not None and divisor is not before and not _is_one(before / divisor):
+            scale_gradients(self.parameters, before / divisor)
+        self.divisor = divisor
+        return loss if loss is None or _is_one(share := weight / divisor) else loss * share
+
+
+def _is_one(number: Any) -> bool:
+    """False for any tensor, since reading it would make the host wait for the device."""
+    return type(number) is float and number == 1
+
+
+def _at_least(number: Any, floor: float) -> Any:
+    return number.clamp(min=floor) if hasattr(number, "clamp") else max(number, floor)

@@ -8,11 +8,18 @@ The core names no extra. It finds what a folder has by its place:
 - `strategy.py` has a `make_strategy`, for the `trainer.strategy` that `STRATEGY` in the folder's
   `__init__.py` names. `ONE_PROCESS` there says that it needs no process for each device.
 - `checkpoint_format.py` reads checkpoints that are an index to other files, and looks after those.
+- `plugin.py` joins the trainer, by having any of these functions:
+  - `before_placing(task, settings, seed)`: the task is set up, and about to move to its device.
+  - `after_loading(task, names)`: `names` are the weights that a checkpoint or a file supplies.
+  - `before_fit(fit)`: the `Fit` has built its parts. It may add callbacks, or replace parts.
+  - `wrap_cursor(cursor)`, `wrap_scheduler(scheduler)` and `wrap_weights(weights, task, path,
+    prefix)` return their first argument, or what takes its place.
 """
 
 import re
 import sys
 import tomllib
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -49,6 +56,25 @@ def after_sweep(folder: Path) -> None:
         module.run(folder)
 
 
+def notify(name: str, *args: Any) -> None:
+    """Calls each plugin's function of this name."""
+    for function in _plugin_functions(name):
+        function(*args)
+
+
+def wrap(name: str, part: Any, *args: Any) -> Any:
+    """Passes the part through each plugin's function of this name."""
+    for function in _plugin_functions(name):
+        part = function(part, *args)
+    return part
+
+
+def make_strategy(name: str, *args: Any) -> Any:
+    """None for the core's own strategies, and where the extra has nothing to do."""
+    extra = with_strategy(name)
+    return extra and import_module(f"{extra.__name__}.strategy").make_strategy(*args)
+
+
 def with_strategy(name: str) -> ModuleType | None:
     """The extra that has this `trainer.strategy`, or None for the core's own."""
     if name == "ddp":
@@ -71,9 +97,10 @@ def command() -> None:
 
 
 def refuse_deleted(asked: str) -> None:
-    """Raises if an option like "model=NAME", or a dotted name, belongs to a deleted extra."""
+    """Raises if an option like "model=NAME", a key or a dotted name belongs to a deleted extra."""
     for name, entry in _index_of_deleted().items():
-        if asked in entry.get("options", ()) or f"{asked}.".startswith(f"{__name__}.{name}."):
+        is_listed = asked in (*entry.get("options", ()), *entry.get("keys", ()))
+        if is_listed or f"{asked}.".startswith(f"{__name__}.{name}."):
             raise _deleted(asked, name)
 
 
@@ -87,6 +114,11 @@ def refuse_deleted_format(version: int, asked: str) -> None:
 def _index_of_deleted() -> dict[str, Any]:
     index = tomllib.loads((FOLDER / "index.toml").read_text(encoding="utf-8"))
     return {name: index[name] for name in index.keys() - set(present())}
+
+
+@cache
+def _plugin_functions(name: str) -> list[Any]:
+    return [getattr(plugin, name) for plugin in modules("plugin") if hasattr(plugin, name)]
 
 
 def _having(module: str) -> list[str]:

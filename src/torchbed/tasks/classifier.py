@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy
 from torchbed.data.samples import UNLABELLED, inputs_and_labels
 from torchbed.engine import UsageError
 from torchbed.engine.containers import map_leaves
-from torchbed.engine.modules import unchanged
+from torchbed.engine.modules import restoring_state
 from torchbed.tasks.class_weights import ClassWeights, weight_of_each_class
 from torchbed.tasks.configured import ConfiguredTask, Net, needs_of
 from torchbed.utils.hints import ForBaseClass, Fraction
@@ -114,7 +114,7 @@ class Classifier(ConfiguredTask):
     def _check_fit(self, example: Tensor) -> None:
         shape, classes = tuple(example.shape[1:]), self.spec.get("num_classes")
         try:
-            with unchanged(self):
+            with restoring_state(self, parameters=False):
                 logits = self.eval()(example)
         except RuntimeError as error:
             if not re.search(r"shape|size|dimension|channels|dtype", str(error)):

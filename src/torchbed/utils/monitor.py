@@ -68,7 +68,7 @@ def describe_drift(then: Mapping[str, float | None], now: Mapping[str, float]) -
 
 
 class Monitor:
-    """The trainer resolves a callback's `monitor` attribute before it trains.
+    """The trainer resolves a callback's `monitor` attribute before it is first needed.
 
     The name "auto" becomes the validation accuracy, else the validation loss, else None.
     The name "loss" becomes the validation loss, else the training loss.
@@ -85,13 +85,12 @@ class Monitor:
 
     @property
     def on_validation(self) -> bool:
-        return self.name is not None and self.name.startswith("val/")
+        """Also true for a name that the first validation will decide."""
+        return self.name in ("auto", "loss") or str(self.name).startswith("val/")
 
-    def resolve(
-        self, available: Collection[str], key: str, higher_is_better: Mapping[str, bool] = {}
-    ) -> None:
+    def choose_name(self, validation: Collection[str], key: str) -> None:
+        """`validation` has the names of the `val/` metrics, and `key` is the monitor's own."""
         key = self.key or key
-        validation = [name for name in available if name.startswith("val/")]
         if self.name == "loss":
             self.name = next((name for name in validation if name.endswith("/loss")), "train/loss")
         if self.name == "auto":
@@ -102,16 +101,18 @@ class Monitor:
                     f"{key}=auto chose {self.name}, which doesn't go with mode={self.mode}. "
                     f"Name the metric: {key}=..."
                 )
-        if self.name is None:
-            return
-        if self.name not in available:
-            advice = suggest(self.name, available)
-            if self.on_validation and not validation:
+
+    def refuse_missing(self, available: Collection[str], key: str) -> None:
+        if self.name is not None and self.name not in available:
+            key, advice = self.key or key, suggest(self.name, available)
+            if self.on_validation and not any(name.startswith("val/") for name in available):
                 advice = f"There is no validation: use {key}=auto or a train/ metric."
             raise UsageError(f"{key}={self.name} is not produced while this run trains. {advice}")
-        if self.mode == "auto":
-            self.mode = direction_of(self.name, higher_is_better)[0] or "auto"
-        if self.mode == "auto" and self.needs_mode:
+
+    def take_mode(self, mode: str | None, key: str) -> None:
+        """`mode` is what the metric's object or its name says, if either does."""
+        self.mode, key = mode or "auto", self.key or key
+        if not mode and self.needs_mode:
             raise UsageError(
                 f"{key}={self.name}: is less or more better? "
                 f"Set {key.removesuffix('monitor')}mode to min or max."

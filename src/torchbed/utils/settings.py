@@ -61,7 +61,9 @@ class Settings:
 
     def __post_init__(self) -> None:
         for name, hint in get_type_hints(Settings, include_extras=True).items():
-            check_value(f"trainer.{name}", getattr(self, name), hint)
+            check_value(f"trainer.{name}", value := getattr(self, name), hint)
+            if value != getattr(Settings, name):
+                extras.refuse_deleted(f"trainer.{name}")
         extras.with_strategy(self.strategy)  # It refuses an unknown name.
         self.max_seconds = _seconds("max_time", self.max_time)
         self.timeout_seconds = min(_seconds("timeout", self.timeout) or FOREVER, FOREVER)

@@ -17,7 +17,7 @@ from torchbed.utils.text import printable, show
 
 # The default prefixes also hold helpers that write, download or unpickle files.
 _CORE = ("torchbed.app", "torchbed.utils", "torchbed.engine", "torchbed.migrate")
-_SAFE_IN_CORE = ("torchbed.engine.trainer.Trainer", "torchbed.engine.contracts.data.Data")
+_SAFE_IN_CORE = ("torchbed.engine.trainer.Trainer", "torchbed.engine.data.Data")
 _UNSAFE_IN_LIBRARIES = ("torch.utils.data.datapipes", "torch.utils.data.graph", "torch.nn.parallel")
 _LOCAL = "local/default.yaml"
 

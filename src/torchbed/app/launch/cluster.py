@@ -53,9 +53,9 @@ def join(shared_folder: Path, timeout: float = 1800) -> None:
 def from_main(value: Any) -> Any:
     if world_size() == 1:
         return value
-    from torchbed.engine.ranks import Ranks
+    from torchbed.engine.distributed import Ranks
 
-    return Ranks().from_main(value)
+    return Ranks().broadcast_object(value)
 
 
 def first_folder(folder: Path) -> Path:

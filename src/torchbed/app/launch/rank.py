@@ -12,9 +12,8 @@ import torch
 from torchbed.app import logs
 from torchbed.app.launch import cluster
 from torchbed.app.launch.outcome import Outcome, outcome_of
-from torchbed.engine.hangs import naming_hung_ranks
-from torchbed.engine.ranks import Ranks
-from torchbed.engine.rendezvous import join_ranks, leave_ranks
+from torchbed.engine.distributed import Ranks
+from torchbed.engine.rendezvous import join_ranks, leave_ranks, naming_hung_ranks
 
 
 def run_as_rank(
@@ -40,7 +39,7 @@ def run_as_rank(
         except (Exception, SystemExit) as error:
             outcome = outcome_of(error)
     if outcome.status != "failed":
-        with Ranks().patiently():  # the main rank's tracker may be uploading
+        with Ranks().no_timeout():  # the main rank's tracker may be uploading
             leave_ranks()
     return outcome
 

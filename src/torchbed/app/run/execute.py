@@ -85,8 +85,8 @@ def _work(plan: Plan, init_method: str) -> Outcome:
 
 def _build_and_run(plan: Plan) -> dict[str, Any]:
     from torchbed.engine import seed_everything
+    from torchbed.engine.distributed import Ranks
     from torchbed.engine.lightning_habits import explaining_members
-    from torchbed.engine.ranks import Ranks
 
     log.debug("Config: %s", plan.config)
     graph = plan.graph_to_build()

@@ -11,7 +11,6 @@ from torchbed.app.run import changes
 from torchbed.app.run.commands import short_path
 from torchbed.app.run.plan import Plan
 from torchbed.engine import Callback, Context, Monitor
-from torchbed.engine.timing import ended_by
 from torchbed.utils.runs import Run
 from torchbed.utils.settings import Settings
 from torchbed.utils.text import printable
@@ -49,7 +48,7 @@ class Record(Callback):
         changed = changes.changed_settings(self.plan.earlier, config)
         if any(key.startswith("callbacks.") for key in changed):
             progress = replace(progress, stop_requests=[])  # a new patience may withdraw them
-        if limit := ended_by(self.settings, progress, progress.seconds):
+        if limit := progress.ended_by(self.settings, progress.seconds):
             changes.refuse_too_late(changed, config, limit, progress.step)
         if any(each.monitor and each.monitor.name for each in self.others):
             changes.warn_of_old_scores(changed, config)

@@ -9,33 +9,25 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
 from torchbed.engine.containers import map_leaves
-from torchbed.engine.feeds.counting import count_samples, may_be_samples
 from torchbed.utils.errors import warn_once
 
 
-def divide(batch: Any, devices: list[torch.device], samples: int | None = None) -> list[Any]:
-    """Splits the batch evenly. BatchNorm can't take a lone sample, so devices may stay idle.
-
-    `samples` is how many the batch holds, where that is known from elsewhere.
-    """
-    size, is_guessed = count_samples(batch)
+def divide(batch: Any, devices: list[torch.device], size: int | None) -> list[Any]:
+    """Splits a batch of `size` samples evenly. No device gets a lone one, for BatchNorm's sake."""
+    if size is None:
+        return _whole(batch, devices)
 
     def is_whole(value: Any) -> bool:
         """What is cut as one, such as a list of images, rather than field by field."""
-        is_list = may_be_samples(value, is_whole_batch=value is batch) and len(value) == size
-        return is_list or isinstance(value, PackedSequence)
+        is_list = type(value) is list or (type(value) is tuple and value is not batch)
+        return (is_list and len(value) == size) or isinstance(value, PackedSequence)
 
     fields: list[Any] = []
     map_leaves(fields.append, batch, is_whole)
-    is_clear = not is_guessed and samples in (None, size) and all(_can_cut(x, size) for x in fields)
-    active = max(1, min(len(devices), size // 2))
-    if active > 1 and not is_clear:
-        warn_once(
-            "trainer=dp can't tell how to divide these batches, so one GPU takes them whole. "
-            "Put the samples first in each tensor, or use trainer=ddp."
-        )
-    if active == 1 or not is_clear:
+    if (active := min(len(devices), size // 2)) < 2:
         return [move_to(devices[0], batch)]
+    if not all(_can_cut(x, size) for x in fields) or not any(_has(x, size) for x in fields):
+        return _whole(batch, devices)
     bounds = pairwise([0, *accumulate(even_counts(size, active))])
     parts = [map_leaves(partial(_cut, size=size, own=slice(*x)), batch, is_whole) for x in bounds]
     return [move_to(device, part) for part, device in zip(parts, devices, strict=False)]
@@ -49,8 +41,25 @@ def move_to(device: torch.device, tree: Any) -> Any:
     return map_leaves(lambda leaf: leaf.to(device) if hasattr(leaf, "to") else leaf, tree)
 
 
+def _whole(batch: Any, devices: list[torch.device]) -> list[Any]:
+    warn_once(
+        "trainer=dp can't tell how to divide these batches, so one GPU takes them whole. "
+        "Put the samples first in each tensor, or use trainer=ddp."
+    )
+    return [move_to(devices[0], batch)]
+
+
+def _has(field: Any, size: int) -> bool:
+    """Whether it has an entry for each sample."""
+    is_sized = isinstance(field, list | tuple) or getattr(field, "ndim", 0) > 0
+    return isinstance(field, PackedSequence) or (is_sized and len(field) == size)
+
+
 def _can_cut(field: Any, size: int) -> bool:
-    """Not if time comes first, nor an object such as a graph."""
+    """Not if time comes first, nor an object such as a graph, nor what may be views of a batch."""
+    if type(field) in (list, tuple):
+        shapes = {getattr(each, "shape", ()) for each in field}
+        return len(shapes) != 1 or shapes.pop()[:1] != (size,)
     if getattr(field, "ndim", 0) > 1:
         return field.shape[0] == size or field.shape[1] != size
     return isinstance(field, Tensor | PackedSequence) or not hasattr(field, "to")
@@ -59,8 +68,7 @@ def _can_cut(field: Any, size: int) -> bool:
 def _cut(leaf: Any, size: int, own: slice) -> Any:
     if isinstance(leaf, PackedSequence):
         return pack_sequence(unpack_sequence(leaf)[own], enforce_sorted=False)
-    is_sized = isinstance(leaf, list | tuple) or getattr(leaf, "ndim", 0) > 0
-    if not (is_sized and len(leaf) == size):
+    if not _has(leaf, size):
         return leaf
     part = leaf[own]
     # torchvision's images and masks come out of indexing as plain tensors.

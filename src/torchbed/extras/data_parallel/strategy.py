@@ -1,18 +1,17 @@
 """Runs a training step on each GPU through `nn.DataParallel`, and joins the outputs."""
 
-from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torchbed.engine.contracts import Mean, StepOutput, Sum, Task
-from torchbed.engine.feeds import MicroBatch
-from torchbed.engine.feeds.counting import count_samples
-from torchbed.engine.parallel.strategy import Strategy
+from torchbed.engine.batches import MicroBatch, count_samples
+from torchbed.engine.metrics import RESERVED, SeveralOutputs
 from torchbed.engine.runtime import Runtime
-from torchbed.engine.step_output import RESERVED, PerDevice
+from torchbed.engine.strategy import Strategy
+from torchbed.engine.task import Mean, StepOutput, Sum, Task
 from torchbed.extras.data_parallel.division import divide, even_counts, move_to
 from torchbed.utils.errors import UsageError
 
@@ -30,15 +29,19 @@ class DataParallel(Strategy):
     def setup(self) -> None:
         super().setup()
         self.task.trainer_gather = _refuse_gather
+        if self.task_metrics.objects:
+            name = min(self.task_metrics.objects)
+            raise UsageError(
+                f"Under trainer=dp, each GPU would update a copy of {name}. Put that metric under "
+                "model.metrics, or use trainer=ddp."
+            )
+        step = WeightedStep(self.task, self.runtime)
+        self.forward = WeightedDataParallel(step, self.runtime.devices)
 
     def training_step(self, micro_batch: MicroBatch, objective: str | None) -> StepOutput:
         # Not its number of samples: a time chunk weighs as much as its steps.
-        kwargs = {**micro_batch.kwargs, "batch_weight": micro_batch.size}
-        return super().training_step(micro_batch._replace(kwargs=kwargs), objective)
-
-    @cached_property
-    def _forward(self) -> Callable[..., StepOutput]:
-        return WeightedDataParallel(WeightedStep(self.task, self.runtime), self.runtime.devices)
+        kwargs = {**(micro_batch.kwargs or {}), "batch_weight": micro_batch.size}
+        return super().training_step(replace(micro_batch, kwargs=kwargs), objective)
 
 
 def _refuse_gather(tensor: Tensor) -> Tensor:
@@ -52,12 +55,16 @@ class WeightedStep(nn.Module):
         super().__init__()
         self.task, self.runtime = task, runtime
 
-    def forward(self, batch: Any, batch_weight: float, **kwargs: Any) -> StepOutput:
+    def forward(self, batch: Any, batch_weight: float | None, **kwargs: Any) -> StepOutput:
         with self.runtime.autocast():  # DataParallel's threads would fall back to float16
             output = self.task.training_step(batch, **kwargs)
         if output is None:
             return None
         values = output if isinstance(output, Mapping) else {"loss": output}
+        if batch_weight is None and "weight" not in values:
+            raise UsageError(
+                "trainer=dp needs these batches' sizes. Give the task a batch_size method."
+            )
         return {"weight": batch_weight, **values}
 
 
@@ -69,11 +76,12 @@ class WeightedDataParallel(nn.DataParallel[WeightedStep]):
         # A checkpoint holds the generators of the host and of the first device only.
         for device in [each for each in devices[1:] if each.type == "cuda"]:
             torch.cuda.default_generators[device.index].manual_seed(int(torch.randint(2**62, ())))
-        parts = divide(inputs[0], devices, None if "hidden" in kwargs else kwargs["batch_weight"])
-        counts = even_counts(count_samples(inputs[0])[0], len(parts))
+        size = count_samples(inputs[0]) if "hidden" in kwargs else kwargs["batch_weight"]
+        parts = divide(inputs[0], devices, size)
         own_kwargs = [dict(kwargs) for _ in parts]
         for index, own in enumerate(own_kwargs):
-            own["batch_weight"] = own["batch_weight"] * counts[index] / sum(counts)
+            if size and len(parts) > 1:
+                own["batch_weight"] *= even_counts(size, len(parts))[index] / size
             if own.get("hidden") is not None:
                 own["hidden"] = move_to(devices[index], own["hidden"][index])
         return [(part,) for part in parts], own_kwargs
@@ -108,7 +116,7 @@ class WeightedDataParallel(nn.DataParallel[WeightedStep]):
                 joined[name] = mean(stack(values), stack(each["weight"] for each in outputs))
         # Neither is joined, since only the task knows their layout.
         if collected := [output["outputs"] for output in outputs if "outputs" in output]:
-            joined["outputs"] = PerDevice(collected)
+            joined["outputs"] = SeveralOutputs(collected)
         if any(each is not None for each in hidden):
             joined["hidden"] = hidden
         return joined

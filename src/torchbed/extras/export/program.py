@@ -10,11 +10,8 @@ from torch import Tensor, nn
 
 from torchbed.app.data_class import call_with_keys, data_class
 from torchbed.app.run.plan import Plan
-from torchbed.engine import Data, Task, UsageError
-from torchbed.engine.runtime import Runtime
-from torchbed.engine.trainer import restore
+from torchbed.engine import Data, Task, Trainer, UsageError
 from torchbed.utils.files import replacing
-from torchbed.utils.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +19,8 @@ log = logging.getLogger(__name__)
 def export(
     task: Task, plan: Plan, file_format: str = "pt2", shape: Sequence[int] | None = None
 ) -> dict[str, Any]:
-    restore(task, Data(), Runtime(Settings(accelerator="cpu")), plan.checkpoint)
+    with Trainer(accelerator="cpu").restoring(task, Data(), plan.checkpoint):
+        pass  # The task keeps the weights.
     if file_format == "pt2" and (files := task.export_to(plan.folder)) is not None:
         return {"files": files}
     if (example := task.example_input()) is None:

@@ -1,10 +1,11 @@
 """Keeps idle ranks in step: a rank without samples runs another's batch, and so takes its path."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
+from torchbed.engine.batches import MicroBatch
 from torchbed.engine.containers import on_host
-from torchbed.engine.feeds import MicroBatch
 from torchbed.engine.runtime import Runtime
 
 
@@ -38,15 +39,15 @@ def borrow_fillers(runtime: Runtime, window: list[MicroBatch]) -> dict[int, Micr
     """This rank's fillers for an update, by their places in the window."""
     if all(status.filled == len(window) for status in runtime.status.statuses()):
         return {}
-    fillers, of_ranks = {}, runtime.all_gather_object([each.size > 0 for each in window])
+    fillers, of_ranks = {}, runtime.all_gather_object([each.batch is not None for each in window])
     for place, has_samples in enumerate(zip(*of_ranks, strict=True)):
         if any(has_samples) and not all(has_samples):
             lent = lend(runtime, window[place], has_samples.index(True))
-            if not window[place].size:
-                fillers[place] = lent._replace(kwargs=runtime.move(lent.kwargs))
+            if window[place].batch is None:
+                fillers[place] = replace(lent, kwargs=runtime.move(lent.kwargs))
     return fillers
 
 
 def lend(runtime: Runtime, own: MicroBatch | None, lender: int) -> MicroBatch:
     """The lender's batch, on every rank."""
-    return runtime.from_rank(on_host(own if runtime.rank == lender else None), lender)
+    return runtime.broadcast_object(on_host(own if runtime.rank == lender else None), lender)

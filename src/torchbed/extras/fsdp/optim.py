@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 
-from torchbed.engine import gradients
-from torchbed.engine.optim.optimizers import parameters_of
+from torchbed.engine import strategy
+from torchbed.engine.optim import parameters_of
 from torchbed.engine.runtime import Runtime
 from torchbed.engine.shards import is_sharded, local, whole
 
@@ -21,9 +21,9 @@ def total_norm(tensors: Iterable[Any], order: float = 2.0) -> Tensor:
     plain = [each for each in tensors if not is_sharded(each)]
     if sharded := [each for each in tensors if is_sharded(each)]:
         first = sharded[0]
-        own = gradients.total_norm(map(local, sharded), order).to(local(first))
+        own = strategy.total_norm(map(local, sharded), order).to(local(first))
         plain.append(whole(DTensor.from_local(own[None], first.device_mesh, first.placements)))
-    return gradients.total_norm(plain, order)
+    return strategy.total_norm(plain, order)
 
 
 def may_read_norms(optimizer: Optimizer) -> bool:

@@ -13,7 +13,7 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from torchbed.engine.ranks import Ranks
+from torchbed.engine.distributed import Ranks
 from torchbed.engine.runtime import Runtime
 from torchbed.utils.errors import UsageError
 

@@ -13,11 +13,11 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from torchbed.engine.containers import leaves
-from torchbed.engine.gradients import sparse_parameters
-from torchbed.engine.optim.optimizers import needs_closure, parameters_of
-from torchbed.engine.replaced import HOOK_METHODS, hooks_of
+from torchbed.engine.modules import sparse_parameters
+from torchbed.engine.optim import needs_closure, parameters_of
 from torchbed.engine.shards import is_sharded
 from torchbed.extras.fsdp.order import RULE
+from torchbed.extras.large_models.replaced import HOOK_METHODS, hooks_of
 from torchbed.utils.errors import SystemFault, UsageError
 from torchbed.utils.nested import join_key
 from torchbed.utils.settings import Settings

@@ -8,16 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchbed.engine.blocks import Blocks
 from torchbed.engine.containers import leaves
-from torchbed.engine.meta import MetaInit
-from torchbed.engine.modules import inside_out
 from torchbed.engine.runtime import Runtime, can_broadcast
 from torchbed.engine.shards import is_sharded, whole
 from torchbed.extras.fsdp.order import Event, OrderCheck
 from torchbed.extras.fsdp.reading import locking
 from torchbed.extras.fsdp.tensors import own_rows, shard_like
 from torchbed.extras.fsdp.unit import Step, Unit, can_shard
+from torchbed.extras.large_models.blocks import Blocks
+from torchbed.extras.large_models.meta import MetaInit, inside_out
 from torchbed.utils.errors import UsageError
 from torchbed.utils.text import list_some
 

@@ -8,11 +8,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torchbed.engine.checkpoints import Checkpoint, read
-from torchbed.engine.checkpoints.storage import Storage
+from torchbed.engine.checkpoints import Checkpoint, Storage, read
 from torchbed.engine.containers import leaves, map_leaves
-from torchbed.engine.folder_watch import FolderWatch
-from torchbed.engine.ranks import Ranks
+from torchbed.engine.distributed import Ranks
 from torchbed.engine.runtime import Runtime
 from torchbed.engine.shards import is_sharded, local
 from torchbed.extras.fsdp import checkpoint_format, shard_folders
@@ -29,16 +27,16 @@ class ShardedStorage(Storage):
         super().__init__(runtime)
         self.runtime, self.task, self.mesh, self.writes = runtime, sharded.task, sharded.mesh, True
 
-    def check_folder(self, folder_watch: FolderWatch) -> None:
+    def check_folder(self, folder: Path, marker: Path | None) -> None:
         # The ranks write through a group of their own, which a thread can use meanwhile.
         self._group = self.runtime.new_group("gloo")
-        checkpoints, marker = self.ranks.from_main((folder_watch.checkpoints, folder_watch.marker))
+        checkpoints, marker = self.ranks.broadcast_object((folder, marker or folder))
         is_seen = False
         with suppress(OSError):
             if self.ranks.is_main:
                 own_folder(checkpoints / "shards", keep="*")
             checkpoints.mkdir(exist_ok=True)  # NFS may remember that it wasn't there
-            is_seen = checkpoints == folder_watch.checkpoints and marker in checkpoints.iterdir()
+            is_seen = checkpoints == folder and marker in checkpoints.iterdir()
         if self.ranks.all_reduce_max(not is_seen)[0]:
             raise UsageError(
                 f"Not every rank sees {checkpoints}, where each must write its share. Put the "
@@ -52,7 +50,7 @@ class ShardedStorage(Storage):
         name = shard_folders.new_name()
         if self.ranks.is_main:  # A kill may leave the shards without an index.
             shard_folders.mark(path, name)
-        name = self.ranks.from_main(name)
+        name = self.ranks.broadcast_object(name)
         return partial(checkpoint_format.write, checkpoint, path, name, self._group)
 
     def read(self, path: Path) -> Checkpoint:

@@ -1,8 +1,8 @@
 """The strategy: it runs the task's steps through the sharded root, with fillers on idle ranks."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -11,20 +11,21 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from torchbed.engine import rng
-from torchbed.engine.contracts import Mean, StepOutput, Sum, Task
-from torchbed.engine.feeds import MicroBatch
-from torchbed.engine.gradients import scale_gradients
-from torchbed.engine.parallel import Strategy
-from torchbed.engine.parallel.multi_rank import MultiRank
-from torchbed.engine.runtime import Runtime
+from torchbed.engine.batches import MicroBatch
+from torchbed.engine.ddp import MultiRank
+from torchbed.engine.metrics import loss_of
+from torchbed.engine.optim import scale_gradients
+from torchbed.engine.runtime import NO_CONTEXT, Runtime
 from torchbed.engine.shards import is_sharded
-from torchbed.engine.step_output import loss_of, read_output
+from torchbed.engine.strategy import Strategy
+from torchbed.engine.task import Mean, StepOutput, Sum, Task
 from torchbed.extras.fsdp import fillers, optim, refusals
 from torchbed.extras.fsdp.mesh import make_mesh, ranks_by_node
 from torchbed.extras.fsdp.order import Event
 from torchbed.extras.fsdp.reading import ReadingWhole
 from torchbed.extras.fsdp.sharded_task import ShardedTask
 from torchbed.extras.fsdp.storage import ShardedStorage
+from torchbed.extras.large_models.plugin import start_meta_init
 from torchbed.utils.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -50,20 +51,19 @@ class FSDP(MultiRank):
         self._fillers: dict[int, MicroBatch] = {}  # The keys are places in the window.
         self._is_filler = False
         self._may_gather = True  # whether the ranks are on their shares of one batch
-        self._evaluation = ExitStack()
 
     def setup(self) -> None:
         super().setup()
         self.order, self.storage = self.sharded.order, ShardedStorage(self.runtime, self.sharded)
         self._reading = partial(ReadingWhole, partial(self.order.note, _READ))
         self._guard = refusals.Guard(self.task)
-        self.in_force.enter_context(refusals.explaining_errors(bool(self.runtime.autocast_dtype)))
-        self.in_force.enter_context(self.order.answering())
+        self.cleanup.enter_context(refusals.explaining_errors(bool(self.runtime.autocast_dtype)))
+        self.cleanup.enter_context(self.order.answering())
 
     def check_optimizers(self, optimizers: list[Optimizer]) -> None:
         refusals.check_optimizers(self.task, optimizers)
         self.sharded.find_unused(self.settings.find_unused_parameters)
-        enter = self.in_force.enter_context
+        enter = self.cleanup.enter_context
         for each in optimizers:
             if optim.lacks_fused_kernel(each):
                 enter(optim.enclosing_steps(each, partial(optim.unfused, each)))
@@ -121,16 +121,15 @@ class FSDP(MultiRank):
     def running_hook(self) -> AbstractContextManager[Any]:
         return self._reading()
 
-    def start_evaluation(self) -> None:
-        super().start_evaluation()
-        self.check_weights()
-        self._evaluation.enter_context(self.sharded.root_in_use())
-        with self.order.section("evaluation"):
-            self.sharded.root.unshard()
-        self._evaluation.enter_context(self._reading())
-
-    def end_evaluation(self) -> None:
-        self._evaluation.close()
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        with super().evaluating():
+            self.check_weights()
+            with self.sharded.root_in_use():
+                with self.order.section("evaluation"):
+                    self.sharded.root.unshard()
+                with self._reading():
+                    yield
 
     def run_steps(
         self, step: Callable[[Any], Any], batches: Iterator[MicroBatch]
@@ -141,7 +140,8 @@ class FSDP(MultiRank):
             else:
                 micro_batch = fillers.own_or_filler(self.runtime, own, list(positions))
                 self._is_filler, self._may_gather = own is None, len({*positions.values()}) == 1
-                output = self._call(step, micro_batch.batch)
+                with NO_CONTEXT if own else self.task_metrics.restoring():
+                    output = self.call_step(step, micro_batch.batch)
             if own:
                 yield own, output
 
@@ -150,27 +150,28 @@ class FSDP(MultiRank):
             self._fillers = fillers.borrow_fillers(self.runtime, self._window)
         filler = self._fillers.get(len(self._losses))
         self._is_filler = filler is not None
-        output = super().training_step(filler or micro_batch, objective)
+        with self.task_metrics.restoring() if filler else NO_CONTEXT:  # A filler counts in none.
+            output = super().training_step(filler or micro_batch, objective)
         self._is_filler = False
         if refusals.checked_output(output) is None or filler is None:
             return output
-        zero = loss_of(output) * 0
-        return Sum(zero) if read_output(output, filler).weight is None else Mean(zero, 0)
+        zero, loss = loss_of(output) * 0, output["loss"] if isinstance(output, Mapping) else output
+        return Sum(zero) if isinstance(loss, Sum) else Mean(zero, 0)
 
     def _predict_together(self, own: MicroBatch | None, positions: dict[int, float]) -> Any:
         """All ranks run each rank's batch, since a text that is generated has no fixed length."""
         kept = None
         for rank, position in positions.items():
             batch, self._may_gather = fillers.lend(self.runtime, own, rank).batch, False
-            with rng.isolated(rng.derive(self._seed, rank, position), self.runtime.device):
-                output = self._call(self.task.predict_step, batch)
+            with rng.isolated(rng.derive(self.seed, rank, position), self.runtime.device):
+                output = self.call_step(self.task.predict_step, batch)
             kept = output if rank == self.runtime.rank else kept
         return kept
 
-    def _call(self, step: Callable[[Any], Any], batch: Any) -> Any:
+    def call_step(self, step: Callable[[Any], Any], batch: Any) -> Any:
         self._gatherer.reset()
         with self.sharded.stepping(getattr(step, "__name__", None)):
-            output = self.sharded.run(partial(super()._call, step, batch))
+            output = self.sharded.run(partial(super().call_step, step, batch))
         self._is_filler, self._may_gather = False, True  # A callback may gather too.
         return refusals.checked_output(output)
 
@@ -207,16 +208,17 @@ class FSDP(MultiRank):
         self.order.note(Event("calls all_gather"))
         return super()._all_gather(tensor[:0] if self._is_filler and tensor.ndim else tensor)
 
-    def _place(self) -> None:
+    def place(self) -> None:
         task, runtime = self.task, self.runtime
+        meta = start_meta_init(task, self.settings, self.seed)
         if SHARDED not in vars(task):
             refusals.check_task(task)
             mesh = make_mesh(runtime, self._rows)
-            vars(task)[SHARDED] = ShardedTask(task, self.blocks, self.meta, mesh, runtime)
+            vars(task)[SHARDED] = ShardedTask(task, meta.blocks, meta, mesh, runtime)
             log.info("%s", vars(task)[SHARDED].describe())
         self.sharded: ShardedTask = vars(task)[SHARDED]
         refusals.check_precision(self.sharded.runtime.settings, self.settings)
 
-    def _refuse_sharded_task(self) -> None:
+    def refuse_sharded_task(self) -> None:
         if SHARDED not in vars(self.task):
-            super()._refuse_sharded_task()
+            super().refuse_sharded_task()

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from torchbed.engine.containers import leaves
-from torchbed.engine.replaced import retire
 from torchbed.engine.runtime import all_gather_single
 from torchbed.engine.shards import is_sharded
 from torchbed.extras.fsdp import refusals
 from torchbed.extras.fsdp.order import Event, OrderCheck
 from torchbed.extras.fsdp.writes import WriteCheck
+from torchbed.extras.large_models.replaced import retire
 
 # Newer torch has renamed it.
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import numpy as np
 
 from torchbed.engine import Callback, Context, UsageError
-from torchbed.engine.gradients import total_norm
-from torchbed.engine.optim.scheduler import UNSCALED_RATE
+from torchbed.engine.schedule import UNSCALED_RATE
+from torchbed.engine.strategy import total_norm
 from torchbed.extras.plots.figures import COLOURS, GREY, drawing, tidy
 from torchbed.utils.hints import Range
 from torchbed.utils.nested import flatten

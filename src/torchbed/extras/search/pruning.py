@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from torchbed.engine import Callback, Context, Monitor
-from torchbed.engine.ranks import Ranks
-from torchbed.engine.timing import ended_by
+from torchbed.engine.distributed import Ranks
 from torchbed.extras.search.trial_file import trial_file
 from torchbed.utils.errors import Pruned
 from torchbed.utils.settings import Settings
@@ -24,6 +23,7 @@ class Pruning(Callback):
         self.file, self.watched, self.settings = trial_file(folder), watched, settings
         self.scores: list[float] | None = []  # of each check; None if some weren't noted
         self.number: int | None = None
+        self._handed: dict[str, Any] = {}
         self._trial: Any = None
         self._is_restored = False
 
@@ -35,12 +35,8 @@ class Pruning(Callback):
         if context.progress.step and not self._is_restored:
             self.scores = None
         if context.is_main:
-            handed = pickle.loads(self.file.read_bytes())
-            self.number = handed.pop("number")
-            if handed["pruner"] and self.watched.name and self.scores is not None:
-                self._trial = self._copy_of_trial(**handed)
-                for check, score in enumerate(self.scores):
-                    self._should_prune(score, check)  # some pruners take notes when asked
+            self._handed = pickle.loads(self.file.read_bytes())
+            self.number = self._handed.pop("number")
 
     def on_validation_end(self, context: Context) -> None:
         if self.watched.on_validation:
@@ -53,16 +49,20 @@ class Pruning(Callback):
     def on_fit_end(self, context: Context) -> None:
         """A trial that has reached its end anyway counts as finished."""
         progress = context.progress
-        if ended_by(self.settings, progress, 0) == f"callbacks.{context.caller}":
+        if progress.ended_by(self.settings, 0) == f"callbacks.{context.caller}":
             log.info("Pruned at step %d.", progress.step)
             raise Pruned(self.entries())
 
     def _check(self, context: Context) -> None:
         if self.scores is None:
             return
+        if self._handed.get("pruner") and not self._trial:  # The direction is known by now.
+            self._trial = self._copy_of_trial(**self._handed)
+            for check, earlier in enumerate(self.scores):
+                self._should_prune(earlier, check)  # Some pruners take notes when asked.
         self.scores.append(score := context.metrics.get(str(self.watched.name), math.nan))
         is_hopeless = bool(self._trial and self._should_prune(score, len(self.scores) - 1))
-        context.request_stop(Ranks().from_main(is_hopeless))
+        context.request_stop(Ranks().broadcast_object(is_hopeless))
 
     def _should_prune(self, score: float, check: int) -> bool:
         self._trial.report(score, check)

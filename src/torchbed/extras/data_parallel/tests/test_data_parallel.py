@@ -23,7 +23,7 @@ def test_dp_divides_lists_of_images_and_packed_sequences(size):
     images = [torch.full((4, 5 + index, 6), index) for index in range(size)]
     targets = [{"boxes": torch.full((4, 4), index)} for index in range(size)]
     packed = pack_sequence([torch.full((n + 1,), n) for n in range(size)], enforce_sorted=False)
-    parts = divide((images, targets, packed), [CPU] * 2)
+    parts = divide((images, targets, packed), [CPU] * 2, size)
     for part, own in zip(parts, [range(2), range(2, size)], strict=True):
         torch.testing.assert_close(part[:2], ([images[n] for n in own], [targets[n] for n in own]))
         assert [each.tolist() for each in unpack_sequence(part[2])] == [[n] * (n + 1) for n in own]
@@ -31,9 +31,9 @@ def test_dp_divides_lists_of_images_and_packed_sequences(size):
 
 def test_dp_leaves_whole_what_it_cannot_divide():
     time_first = (torch.ones(7, 4, 3), torch.ones(4))
-    torch.testing.assert_close(divide(time_first, [CPU] * 2), [time_first])
+    torch.testing.assert_close(divide(time_first, [CPU] * 2, 4), [time_first])
     all_time_first = (torch.ones(8, 4, 3), torch.ones(8, 4))
-    assert len(divide(all_time_first, [CPU] * 2, samples=4)) == 1
+    assert len(divide(all_time_first, [CPU] * 2, 4)) == 1
 
 
 @pytest.fixture
@@ -98,7 +98,7 @@ def test_dp_carries_hidden_states_and_nested_outputs(tmp_path, three_devices, st
 @pytest.mark.parametrize(("size", "sizes"), [(1, [1]), (7, [2, 2, 3]), (9, [2, 2, 2, 3])])
 def test_data_parallel_gives_no_device_a_lone_sample(size, sizes):
     batch = {"x": torch.arange(size), "names": list("abcdefghi"[:size]), "scale": torch.tensor(2)}
-    parts = divide(batch, [torch.device("cpu")] * 4)
+    parts = divide(batch, [torch.device("cpu")] * 4, size)
     assert [len(part["x"]) for part in parts] == sizes
     assert torch.equal(torch.cat([part["x"] for part in parts]), batch["x"])
     assert [name for part in parts for name in part["names"]] == batch["names"]

@@ -12,7 +12,7 @@ from PIL import Image
 
 from torchbed.data.digits import Digits
 from torchbed.engine import UsageError
-from torchbed.engine.parallel.batch_norm import synchronize_batch_norms
+from torchbed.engine.ddp import synchronize_batch_norms
 from torchbed.extras.timm.net import TimmNet
 from torchbed.tasks.classifier import Classifier
 

@@ -1,0 +1,103 @@
+"""What the trainer asks of data."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import Dataset
+
+from torchbed.utils.errors import UsageError
+from torchbed.utils.hints import Count, Positive, check_value
+from torchbed.utils.roles import PLACES_SAMPLES, Role
+
+Spec = dict[str, Any]  # plain facts about the data (shape, classes); they travel in checkpoints
+Collate = Callable[[list[Any]], Any]
+Sharded = bool | Sequence[Literal["train", "val", "test"]] | None
+
+
+class BatchedDataset(Dataset[Any]):
+    """A data set that loads and augments a whole batch at once."""
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def load_batch(self, indices: Tensor, seeds: Tensor) -> Any:
+        """Returns the batch. Its only randomness may be `seeds`, with 62 bits for each sample."""
+        raise NotImplementedError
+
+    def move_to(self, device: torch.device) -> bool:
+        """Moves the samples to the device. False if they are read from disk instead."""
+        return False
+
+
+class Data:
+    """The splits of a data set.
+
+    A split is a `Dataset`, which the trainer shuffles, batches and divides among the processes,
+    or any other iterable of ready batches. `val` and `test` may be dicts of named splits.
+    """
+
+    train_collate_fn: Collate | None = None  # replaces `collate_fn` in training
+    drop_last: bool = False  # leaves out a last training batch that is short
+    sample_weights: Any = None  # one for each training sample, to draw them with replacement
+    sharded: Sharded = None  # whether each rank's loaders hold its own share, or which splits' do
+    task_needs: Mapping[str, Any] = {}  # the task's `data_needs()`; set before a new run's `setup`
+
+    def __init__(
+        self,
+        train: Any = None,
+        val: Annotated[Any, Role.SCORING] = None,
+        test: Annotated[Any, Role.SCORING] = None,
+        batch_size: Positive = 64,
+        num_workers: Annotated[Count, Role.NEUTRAL] = 0,
+        shuffle: Annotated[bool, PLACES_SAMPLES] = True,
+        collate_fn: Collate | None = None,
+        train_collate_fn: Collate | None = None,
+        drop_last: bool = False,
+        sample_weights: Annotated[Any, PLACES_SAMPLES] = None,
+        sharded: Sharded = None,
+    ) -> None:
+        check_value("data.batch_size", batch_size, Positive)
+        self.train, self.val, self.test = train, val, test
+        self.batch_size = batch_size  # of all processes together
+        self.num_workers = num_workers
+        self.shuffle = shuffle
+        self.collate_fn = collate_fn
+        check_value("data.sharded", sharded, Sharded)
+        # A subclass may state these as attributes, which an omitted argument leaves alone.
+        if train_collate_fn:
+            self.train_collate_fn = train_collate_fn
+        if drop_last:
+            self.drop_last = drop_last
+        if sample_weights is not None:
+            self.sample_weights = sample_weights
+        if sharded is not None:
+            self.sharded = sharded
+
+    def prepare(self) -> None:
+        """Downloads and writes files. One process per machine runs this at a time."""
+
+    def setup(self, trained_on: Spec | None) -> Spec:
+        """Builds the splits on every rank and describes them.
+
+        `trained_on` is a checkpoint's spec, whose classes and preprocessing must be kept.
+        """
+        return trained_on or {}
+
+    def train_split(self, epoch: int) -> Any:
+        """Override this to rebuild the training data every epoch."""
+        return self.train
+
+    @classmethod
+    def preprocessor(cls, spec: Spec) -> nn.Module | None:
+        """From a batch of raw inputs to what the task takes. An export starts with it."""
+        return None
+
+    @classmethod
+    def read_inputs(cls, path: str, spec: Spec) -> Any:
+        """The split to predict for `input=PATH`, preprocessed as the test split is."""
+        raise UsageError(
+            f"input= needs the data's preprocessing, and {cls.__name__} doesn't say how it reads "
+            "new inputs. Give it a read_inputs method, or predict on data.test."
+        )

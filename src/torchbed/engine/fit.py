@@ -1,0 +1,319 @@
+"""One fit from top to bottom: resume, train and validate each epoch, and score the best weights."""
+
+import logging
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from torchbed import extras
+from torchbed.engine import rng
+from torchbed.engine.batches import Window
+from torchbed.engine.callback import Context, Logger
+from torchbed.engine.checkpointer import Checkpointer
+from torchbed.engine.checkpoints import Checkpoint
+from torchbed.engine.cursor import Cursor
+from torchbed.engine.distributed import Requests
+from torchbed.engine.evaluate import Evaluator
+from torchbed.engine.hooks import Hooks, Logs
+from torchbed.engine.loggable import scalars_of
+from torchbed.engine.metrics import TrainingMetrics, of_stage
+from torchbed.engine.modules import warn_of_eval_parts
+from torchbed.engine.monitors import Monitors
+from torchbed.engine.optim import make_optimizations
+from torchbed.engine.progress import RunLength
+from torchbed.engine.rendezvous import naming_hung_ranks
+from torchbed.engine.schedule import Schedule
+from torchbed.engine.strategy import Strategy
+from torchbed.engine.update import Updater
+from torchbed.utils import signals
+from torchbed.utils.errors import Interrupted
+from torchbed.utils.monitor import describe_drift
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Result:
+    """What `Trainer.fit` returns. `train.py` writes each field to `result.json`."""
+
+    metrics: dict[str, float]  # of the best checkpoint
+    global_step: int
+    epoch: int
+    best_step: int
+    seed: int
+
+
+class Fit:
+    def __init__(
+        self, strategy: Strategy, cursor: Cursor, context: Context, loggers: dict[str, Logger]
+    ) -> None:
+        self.strategy = strategy  # runs the task on one device or on several
+        self.cursor = cursor  # yields the training batches, and knows the position in them
+        self.context = context  # what callbacks see
+        self.task, self.progress = context.task, context.progress
+        self.runtime, self.settings = strategy.runtime, strategy.settings
+
+        length = RunLength.of(self.settings, cursor.steps_per_epoch)
+        optimizations = make_optimizations(strategy)
+        self.schedules = [Schedule(each, length, self.progress) for each in optimizations]
+        context.total_steps = length.steps
+        context.optimizers = [each.optimizer for each in optimizations]
+        context.schedulers = [each.scheduler.inner for each in self.schedules if each.scheduler]
+        context.has_fixed_schedule = any(x.scheduler and not x.monitor for x in self.schedules)
+
+        self.hooks = Hooks(context, strategy)  # calls the callbacks
+        self.updater = Updater(optimizations, strategy, self.hooks)
+        self.evaluator = Evaluator(strategy, self.hooks, cursor.feed)
+        self.train_metrics = TrainingMetrics(strategy, self.progress)
+        self.logs = Logs(context, loggers)
+        self.monitors = Monitors(context.callbacks, self.schedules)
+
+        # A checkpoint keeps each part's state under its name, beside the task and the progress.
+        shared: dict[str, Any] = {"means": self.train_metrics.means, "monitors": self.monitors}
+        if self.updater.scaler.is_enabled():
+            shared["scaler"] = self.updater.scaler
+        shared |= {f"optimizer/{index}": each for index, each in enumerate(self.schedules)}
+        shared |= {f"callback/{name}": each for name, each in context.callbacks.items()}
+        shared |= {f"logger/{name}": each for name, each in self.logs.loggers.items()}
+        per_rank = {"cursor": cursor, "task_metrics": strategy.task_metrics}
+        self.checkpointer = Checkpointer(strategy, self.hooks, shared, per_rank)
+
+        self.has_unsaved_changes = self.is_first_update = True
+        self.clock = time.monotonic()  # when `progress.seconds` was last brought up to date
+        extras.notify("before_fit", self)
+
+    def run(self, saved: Checkpoint | None, test: bool) -> Result:
+        """`saved` is the checkpoint to resume from, and `test` says whether to end with a test."""
+        self.prepare(saved, test)
+        try:
+            with self.checkpointer.using_folder(), naming_hung_ranks():
+                self.start(saved)
+                self.train()
+                result = self.score_best_weights(test)
+                self.hooks.call_isolated("on_result")
+                self.write_row()
+        except BaseException as error:
+            self.logs.finish("interrupted" if isinstance(error, Interrupted) else "failed", {})
+            raise
+        self.logs.finish("finished", result.metrics)
+        return result
+
+    def prepare(self, saved: Checkpoint | None, test: bool) -> None:
+        """Loads the state, and finds the mistakes that can be found now. It writes nothing."""
+        self.task.train()
+        self.update_task_progress()
+        if saved:
+            self.checkpointer.restore(saved)
+            self.has_unsaved_changes = not self.checkpointer.is_up_to_date(saved)
+            self.progress.refuse_passed_limits(self.settings)
+        self.context.steps_per_epoch = self.cursor.steps_per_epoch
+        self.hooks.call("on_setup")
+        if test:
+            self.evaluator.feeds("test")  # It refuses an empty split.
+        self.check_validation()
+        for schedule in self.schedules:
+            schedule.check_and_describe()
+
+    def check_validation(self) -> None:
+        """Runs the sanity check, which also tells the monitors the names of the metrics."""
+        batches, evaluator = self.settings.num_sanity_val_steps, self.evaluator
+        if not evaluator.feeds("val"):
+            self.monitors.resolve([], {}, is_complete=True)
+        elif batches:
+            values = evaluator.run("val", self.hooks.evaluation_weights(), max_batches=batches)
+            is_complete = not self.hooks.listeners["on_evaluate"]  # These may add names.
+            self.monitors.resolve(scalars_of(values), evaluator.higher_is_better, is_complete)
+        else:  # A resumed run knows the names. A new one waits for its first validation.
+            self.monitors.resolve(of_stage("val", self.context.metrics) or None, None, False)
+
+    def start(self, saved: Checkpoint | None) -> None:
+        self.checkpointer.seed_rank(saved)
+        self.logs.start()
+        self.hooks.call("on_fit_start")
+        self.checkpointer.seed_rank(saved)  # Loggers and callbacks may have drawn random numbers.
+        if saved:
+            self.context.row.clear()  # What `on_fit_start` logs was logged before the stop.
+            self.save()  # It writes only if the run has a new folder or a changed config.
+        elif self.settings.validate_on_start:
+            self.logs.record(self.validate())
+        self.write_row()
+
+    def train(self) -> None:
+        """Trains until a limit, a callback or a signal says stop, and saves."""
+        self.clock = time.monotonic()
+        try:
+            if not self.progress.epoch_done:  # A signal may have cut a validation short.
+                self.validate_within_epoch()
+                if self.cursor.exhausted:
+                    self.end_epoch()
+            self.train_epochs()
+        except Interrupted:
+            self.save()
+            raise
+        self.train_metrics.flush()
+        self.progress.refuse_untrained(self.settings, self.seconds())
+        self.save()
+
+    def train_epochs(self) -> None:
+        while not self.save_and_check_stop(wait=True):
+            if self.progress.epoch_done:
+                self.start_epoch()
+            self.update_task_progress()
+            for window in self.cursor.windows():
+                self.train_step(window)
+                if self.settings.val_check_interval:
+                    self.validate_within_epoch()
+                if not self.cursor.exhausted and self.save_and_check_stop(wait=False):
+                    return
+            self.end_epoch()
+
+    def start_epoch(self) -> None:
+        self.progress.epoch += 1
+        self.progress.epoch_done = False
+        self.progress.step_in_epoch = 0
+        if self.progress.epoch > 0:  # A new cursor stands at epoch 0 already.
+            self.cursor.start_epoch(self.progress.epoch)
+        self.context.steps_per_epoch = self.cursor.steps_per_epoch
+        self.hooks.call("on_epoch_start")
+        self.write_row()
+
+    def train_step(self, window: Window) -> None:
+        """Makes one update from the window's batches, and logs it if that is due."""
+        context, progress = self.context, self.progress
+        if context.has_fixed_schedule:
+            # Schedulers step for the previous update only now, so that its hooks saw its rate.
+            for schedule in self.schedules:
+                schedule.before_update()
+        progress.step += 1
+        progress.step_in_epoch += 1
+        self.has_unsaved_changes = True
+        context.logging = progress.step % self.settings.log_every_n_steps == 0
+
+        results = self.updater.update(window)
+
+        if self.is_first_update:
+            self.is_first_update = False
+            self.strategy.check_weights()
+        self.task.trainer_progress.finish_step()
+        self.train_metrics.add(results, self.cursor.samples)
+        if context.logging:  # Only at these updates does the host wait for the device.
+            self.logs.record(self.train_metrics.step_values())
+        self.hooks.call("on_step_end")
+        if context.row:
+            self.write_row()
+
+    def end_epoch(self) -> None:
+        progress = self.progress
+        warn_of_eval_parts(self.task, self.task.eval_parts)
+        training = self.epoch_values()
+        validation = self.validate() if progress.ends_with_validation(self.settings) else {}
+        # No signal acts from here on, so the epoch ends exactly once.
+        self.logs.record(training | validation)
+        self.train_metrics.reset()
+        progress.epoch_done = self.has_unsaved_changes = True
+        if validation:
+            self.end_validation()
+        self.hooks.call_isolated("on_epoch_end")
+        for schedule in self.schedules:
+            schedule.after_epoch(self.context.metrics)
+        self.write_row()
+
+    def epoch_values(self) -> dict[str, Any]:
+        """The `train/` metrics of the epoch so far."""
+        with rng.isolated(self.progress.step, self.runtime.device), self.strategy.running_hook():
+            values = self.train_metrics.epoch_values()
+        if values:
+            self.monitors.refuse_missing("train/", scalars_of(values))
+        return values
+
+    def validate_within_epoch(self) -> None:
+        """Validates if `trainer.val_check_interval` says so."""
+        is_due = self.progress.is_validation_due(self.settings, self.cursor.steps_per_epoch)
+        if is_due and (validation := self.validate()):
+            self.logs.record(validation)
+            self.end_validation()
+            self.write_row()
+
+    def validate(self) -> dict[str, Any]:
+        self.train_metrics.flush()  # It raises `Diverged` if a loss wasn't finite.
+        self.task.zero_grad()  # This frees their memory.
+        values = self.evaluator.run("val", self.hooks.evaluation_weights())
+        self.monitors.resolve(scalars_of(values), self.evaluator.higher_is_better, True)
+        return values
+
+    def end_validation(self) -> None:
+        self.progress.validated_step = self.progress.step
+        self.has_unsaved_changes = True
+        self.hooks.call_isolated("on_validation_end")
+        for schedule in self.schedules:
+            schedule.after_validation(self.context.metrics)
+
+    def save_and_check_stop(self, wait: bool) -> bool:
+        """Saves if a callback asked, raises if a signal came, and says whether to stop.
+
+        With `wait`, the ranks wait for each other, so that a request of any one acts at once.
+        """
+        settings = self.settings
+        # Only the main rank's time counts, since that is the one in the checkpoints.
+        seconds = self.seconds() if settings.max_time and self.runtime.is_main else 0
+        stop = bool(self.progress.ended_by(settings, seconds)) or not settings.limit_train_batches
+        signum, save = signals.received, self.context.save_requested
+        if self.runtime.world_size > 1:  # Ranks notice signals at different steps.
+            signum, save, stop = self.runtime.status.agree(Requests(signum, save, stop), wait)
+        if signum:
+            raise Interrupted(signum)
+        if save:
+            self.save()
+        return stop
+
+    def save(self) -> None:
+        """Writes `last.ckpt`, unless that is up to date."""
+        self.train_metrics.flush()
+        self.context.save_requested = False
+        if self.has_unsaved_changes:
+            self.task.zero_grad()
+            self.strategy.check_weights()
+            self.progress.seconds, self.clock = self.seconds(), time.monotonic()
+            self.checkpointer.save()
+            self.has_unsaved_changes = False
+
+    def score_best_weights(self, test: bool) -> Result:
+        """Validates the final weights, then scores the best. None of this is saved."""
+        context, progress = self.context, self.progress
+        if not progress.epoch_done and progress.step_in_epoch:
+            self.logs.record(self.epoch_values())
+        if progress.validated_step != progress.step:
+            context.metrics = of_stage("train", context.metrics)
+            self.logs.record(self.validate())
+        self.hooks.call_isolated("on_fit_end")  # `ModelCheckpoint` names the best checkpoint here.
+        self.write_row()
+
+        best = self.checkpointer.best()
+        scores = of_stage("train", best.metrics) | of_stage("val", best.metrics)
+        if best.step != progress.step:
+            validation = scalars_of(self.evaluator.run("val", best.weights, best.progress))
+            if context.parent and (drift := describe_drift(scores, validation)):
+                log.warning(
+                    "The best checkpoint was chosen under other settings or code: %s", drift
+                )
+            scores = of_stage("train", scores) | validation
+        if test:
+            values = self.evaluator.run("test", best.weights, best.progress)
+            scores |= scalars_of(values)
+            self.logs.record(values)
+            self.write_row()
+        return Result(scores, progress.step, max(progress.epoch, 0), best.step, self.strategy.seed)
+
+    def write_row(self) -> None:
+        """Sends the loggers what has been logged since the last row."""
+        self.checkpointer.check_folder()
+        self.logs.write_row()
+
+    def update_task_progress(self) -> None:
+        step, epoch = self.progress.step, max(self.progress.epoch, 0)
+        totals = self.context.total_steps, self.context.max_epochs
+        self.task.trainer_progress.set(step, epoch, *totals)
+
+    def seconds(self) -> float:
+        """The time of training so far, over all starts of the run."""
+        return self.progress.seconds + time.monotonic() - self.clock

@@ -1,1 +1,0 @@
-"""Optimizers and schedulers: building, stepping and continuing them."""

@@ -1,0 +1,1 @@
+"""`weights_path` for other programs' files, and for weights under another prefix."""

@@ -1,0 +1,1 @@
+"""Activation checkpointing, and networks that are built on the meta device."""

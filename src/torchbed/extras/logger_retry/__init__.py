@@ -1,0 +1,1 @@
+"""Keeps a logger's rows while its tracker is down."""

@@ -1,0 +1,1 @@
+"""The time per phase of a fit: `trainer.profile`."""

@@ -1,0 +1,1 @@
+"""Schedule-free optimizers, which train at one point and are scored at another."""

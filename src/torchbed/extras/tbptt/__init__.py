@@ -1,0 +1,1 @@
+"""Truncated backpropagation through time: `trainer.truncated_bptt_steps`."""

@@ -1,0 +1,122 @@
+"""torchmetrics objects that a task keeps and updates itself, against scikit-learn."""
+
+import pytest
+import torch
+from harness import assert_same_run, column_of, need_extra, on_ranks
+from parts import Toy, fit_with_stops, points, trainer
+from sklearn.metrics import f1_score, recall_score, roc_auc_score
+from torch.nn.functional import cross_entropy
+from torch.optim import LBFGS, SGD
+from torch.utils.data import TensorDataset
+from torchmetrics import MeanMetric, MetricCollection, PearsonCorrCoef
+from torchmetrics.classification import MulticlassAUROC, MulticlassF1Score, MulticlassRecall
+
+from torchbed.callbacks.model_checkpoint import ModelCheckpoint
+from torchbed.engine import Data, Mean, UsageError
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # A batch may lack a class.
+
+
+def by_class(size, seed):
+    """Sorted as an image folder is, so that a mean of the batches' scores is far off."""
+    inputs, labels = points(size, seed).tensors
+    return TensorDataset(inputs[labels.argsort()], labels.sort().values)
+
+
+class Ported(Toy):
+    """One step and one set of objects serve all stages."""
+
+    def __init__(self, rate=0.0):
+        super().__init__(lambda net: SGD(net.parameters(), rate))
+        self.auroc, self.f1, self.count = MulticlassAUROC(3), MulticlassF1Score(3), MeanMetric()
+        self.metrics = MetricCollection({"recall": MulticlassRecall(3)})
+        self.per_class, self.pearson = MulticlassF1Score(3, average=None), PearsonCorrCoef()
+
+    def training_step(self, batch):
+        logits, labels = self.net(batch[0]), batch[1]
+        chances = logits.detach().softmax(1)
+        self.f1.update(chances, labels)
+        self.count.update(labels.float())
+        self.pearson.update(chances[:, 0], labels.float())
+        return {
+            "loss": cross_entropy(logits, labels),
+            "auroc": Mean(self.auroc(chances, labels).detach(), len(labels)),
+            "f1": self.f1,
+            "pearson": self.pearson,
+            "class": self.per_class(chances, labels),
+            **self.metrics(chances, labels),
+        }
+
+    def reduce_epoch(self, stage, means, outputs):
+        return {"label": self.count.compute()}
+
+
+def exact_scores(split, prefix):
+    inputs, labels = split.tensors
+    chances = Toy()(inputs).detach().double().softmax(1)
+    guesses = chances.argmax(1)
+    scores = {
+        "auroc": roc_auc_score(labels, chances, multi_class="ovr"),
+        "f1": f1_score(labels, guesses, average="macro"),
+        "class_1": f1_score(labels, guesses, average=None)[1],
+        "recall": recall_score(labels, guesses, average="macro"),
+        "pearson": torch.stack([chances[:, 0], labels]).corrcoef()[0, 1].item(),
+        "label": labels.float().mean().item(),
+    }
+    return {prefix + name: score for name, score in scores.items()}
+
+
+SPLITS = {"train/": by_class(41, 0), "val/a/": by_class(33, 1), "val/b/": by_class(25, 2)}
+
+
+def fit(folder, stops=(), rate=0.0, options=None):
+    def make():
+        train, a, b = SPLITS.values()
+        data = Data(train, {"a": a, "b": b}, batch_size=8, shuffle=False)
+        return Ported(rate), data, [ModelCheckpoint("val/a/pearson", "max")]
+
+    return fit_with_stops(folder, make, stops, val_check_interval=4, **options or {})[1].metrics
+
+
+def assert_exact(folder):
+    for prefix, split in SPLITS.items():
+        for name, score in exact_scores(split, prefix).items():
+            logged = [value for _, value in column_of(folder, name)]
+            assert len(logged) > 1 and logged == pytest.approx([score] * len(logged), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("size", "strategy"), [(1, "ddp"), (3, "ddp"), pytest.param(2, "fsdp", marks=pytest.mark.slow)]
+)
+def test_every_stage_gets_the_exact_scores(tmp_path, size, strategy):
+    need_extra(*["fsdp"] * (strategy == "fsdp"))
+    first, *others = on_ranks(size, fit, tmp_path, (), 0.0, {"strategy": strategy})
+    assert others == [first] * (size - 1)
+    assert_exact(tmp_path)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_run_resumes_in_mid_epoch_with_their_states(tmp_path, size):
+    on_ranks(size, fit, tmp_path / "a", (), 0.1)
+    on_ranks(size, fit, tmp_path / "b", [2, 4, 9], 0.1)
+    assert_same_run(tmp_path / "a", tmp_path / "b")
+
+
+def test_their_states_are_kept_on_another_number_of_ranks(tmp_path):
+    for size, steps in ((3, 2), (2, 9), (1, 12)):
+        on_ranks(size, fit, tmp_path, (), 0.0, {"max_steps": steps})
+    assert_exact(tmp_path)
+
+
+def test_a_closure_counts_each_batch_once():
+    task = Ported()
+    task.optimizers = lambda net: LBFGS(net.parameters(), max_iter=3)
+    task.reduce_epoch = lambda stage, means, outputs: {"samples": task.count.weight}
+    assert trainer().fit(task, Data(points(), batch_size=8)).metrics["train/samples"] == 50
+
+
+def test_one_object_for_two_uses_is_refused():
+    task = Ported()
+    task.test_step = lambda batch: {x: task.f1(batch[0][:, :3], batch[1]) for x in ("a", "b")}
+    with pytest.raises(UsageError, match="calls f1 several times"):
+        trainer().test(task, Data(test=points()))
