@@ -10,6 +10,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Each benchmark's function, and the extra that it needs.
 ALL = {
     "step": ("overhead:overhead", None),
+    "dataset": ("loading:epoch", None),
+    "workers": ("loading:workers", None),
     "peers": ("steps:peers", None),
     "process": ("processes:whole_process", None),
     "ddp": ("processes:two_ranks", None),

@@ -15,16 +15,18 @@ from collections.abc import Callable
 from itertools import count, pairwise
 from pathlib import Path
 
+from torch import nn
 from torch.nn.functional import cross_entropy
 
 from benchmarks.clock import now
 from benchmarks.measure import ROOT, spread
-from benchmarks.steps import Batches, Labelled, adam, fit, small_batches, small_net
-from torchbed.engine import Callback, Context, Data
+from benchmarks.steps import Batches, Plain, adam, classifier, fit, small_batches, small_net
+from torchbed.engine import Callback, Context, Data, Task
 from torchbed.utils.text import format_table
 
+MakeTask = Callable[[nn.Module], Task]
 STEPS = 500  # of an epoch, and of each turn of the bare loop
-SIDES = {"loss logged": Labelled, "also counting targets": Data}
+SIDES = {"the same step": Plain, "Classifier": classifier}
 
 
 class Turns(Callback):
@@ -47,9 +49,11 @@ class Turns(Callback):
     on_epoch_end = on_epoch_start
 
 
-def take_turns(data: type, epochs: int, mark: Callable[[], object], device: str = "cpu") -> None:
+def take_turns(
+    task: MakeTask, epochs: int, mark: Callable[[], object], device: str = "cpu"
+) -> None:
     batches = small_batches(STEPS, device)
-    fit(small_net(), data(batches), Turns(batches, mark), max_epochs=epochs)
+    fit(task(small_net()), Data(batches), Turns(batches, mark), max_epochs=epochs)
 
 
 def ratios(costs: list[float]) -> list[float]:
@@ -58,9 +62,9 @@ def ratios(costs: list[float]) -> list[float]:
     return [2 * ours / (before + after) for before, ours, after in turns]
 
 
-def by_time(data: type, options: Namespace) -> str:
+def by_time(task: MakeTask, options: Namespace) -> str:
     marks: list[float] = []  # those of the first epoch warm up
-    take_turns(data, 30 * options.rounds + 1, lambda: marks.append(now()), options.device)
+    take_turns(task, 30 * options.rounds + 1, lambda: marks.append(now()), options.device)
     return spread(ratios([later - earlier for earlier, later in pairwise(marks[4:])]), digits=3)
 
 
@@ -78,14 +82,14 @@ def by_instructions() -> list[str]:
 
 def overhead(options: Namespace) -> None:
     """MLP 64-64-10, batch 32, fused Adam, against a bare loop. Counting needs valgrind."""
-    times = [by_time(data, options) for data in SIDES.values()]
+    times = [by_time(task, options) for task in SIDES.values()]
     can_count = options.device == "cpu" and shutil.which("valgrind")
     counts = by_instructions() if can_count else ["-"] * len(SIDES)
     rows = zip(SIDES, times, counts, strict=True)
     print(format_table([("", "time (quartiles)", "instructions"), *rows]), flush=True)
 
 
-def _counted_turns(data: type) -> None:
+def _counted_turns(task: MakeTask) -> None:
     """Under callgrind, which is slow while it counts: it starts after the first epoch."""
     marks = count(1)
 
@@ -96,7 +100,7 @@ def _counted_turns(data: type) -> None:
             switch = f"--instr={'on' if number == 4 else 'off'}"
             subprocess.run(["callgrind_control", switch, str(os.getpid())], check=True)
 
-    take_turns(data, 2, mark)
+    take_turns(task, 2, mark)
 
 
 if __name__ == "__main__":

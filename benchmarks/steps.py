@@ -20,7 +20,7 @@ from torchbed.callbacks.model_checkpoint import ModelCheckpoint
 from torchbed.callbacks.model_summary import ModelSummary
 from torchbed.callbacks.progress_bar import ProgressBar
 from torchbed.callbacks.provenance import Provenance
-from torchbed.engine import Callback, Data, Trainer
+from torchbed.engine import Callback, Data, Task, Trainer
 from torchbed.loggers.csv import CSVLogger
 from torchbed.loggers.tensorboard import TensorBoardLogger
 from torchbed.tasks.classifier import Classifier
@@ -51,20 +51,32 @@ def bare_bf16(net: nn.Module, batches: Batches) -> float:
     return now() - start
 
 
-class Labelled(Data):
-    """Says of itself what the built-in sets do."""
+class Plain(Task):
+    """Its step is the bare loop's, without the checks of `Classifier`."""
 
-    def setup(self, trained_on: dict[str, Any] | None) -> dict[str, Any]:
-        return {"all_labelled": True}
+    def __init__(self, net: nn.Module) -> None:
+        super().__init__()
+        self.net = net
+
+    def training_step(self, batch: Any) -> Tensor:
+        inputs, labels = batch.values() if isinstance(batch, dict) else batch
+        return cross_entropy(self.net(inputs), labels)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return adam(self.parameters())
 
 
-def fit(net: nn.Module, data: Data, clock: Callback, **options: Any) -> None:
+def classifier(net: nn.Module) -> Task:
+    return Classifier(net, optimizer=adam)
+
+
+def fit(task: Task, data: Data, clock: Callback, **options: Any) -> None:
     """With the default callbacks and loggers."""
     callbacks = [ModelCheckpoint(), EarlyStopping(), ModelSummary(), ProgressBar(), LearningRate()]
-    accelerator: Any = "gpu" if data.train[0][0].is_cuda else "cpu"
+    accelerator: Any = "gpu" if next(task.parameters()).is_cuda else "cpu"
     with tempfile.TemporaryDirectory() as folder:
         Trainer(accelerator=accelerator, **options).fit(
-            Classifier(net, optimizer=adam),
+            task,
             data,
             callbacks=[*callbacks, Provenance(), clock],
             loggers=[CSVLogger(), TensorBoardLogger()],
@@ -73,7 +85,7 @@ def fit(net: nn.Module, data: Data, clock: Callback, **options: Any) -> None:
 
 
 def ours(net: nn.Module, batches: Batches, precision: Any = 32) -> float:
-    fit(net, Labelled(batches), clock := Clock(), max_epochs=1, precision=precision)
+    fit(Plain(net), Data(batches), clock := Clock(), max_epochs=1, precision=precision)
     return clock.seconds
 
 
@@ -98,22 +110,23 @@ def accelerate(net: nn.Module, batches: Batches) -> float:
     return now() - start
 
 
-def lightning(net: nn.Module, batches: Batches, logs: bool) -> float:
+def lightning(net: nn.Module, batches: Any, logs: bool, epochs: int = 1) -> float:
     import lightning as pl
 
     class Module(pl.LightningModule):
         def __init__(self) -> None:
             super().__init__()
-            self.net = net
+            self.net, self.start = net, 0.0
 
-        def on_train_epoch_start(self) -> None:
+        def on_train_start(self) -> None:
             self.start = now()
 
         def on_train_epoch_end(self) -> None:
             self.seconds = now() - self.start
 
         def training_step(self, batch: Any) -> Tensor:
-            loss = cross_entropy(self.net(batch[0]), batch[1])
+            inputs, labels = batch.values() if isinstance(batch, dict) else batch
+            loss = cross_entropy(self.net(inputs), labels)
             if logs:
                 self.log("train/loss", loss, on_step=True, on_epoch=True)
             return loss
@@ -126,10 +139,10 @@ def lightning(net: nn.Module, batches: Batches, logs: bool) -> float:
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         quiet = {"enable_progress_bar": False, "enable_model_summary": False}
         options: Any = {"default_root_dir": folder, **quiet} if logs else {"barebones": True}
-        trainer = pl.Trainer(
-            max_epochs=1, accelerator=batches[0][0].device.type, devices=1, **options
-        )
-        trainer.fit(module, (batch for batch in batches))
+        device = next(net.parameters()).device.type
+        trainer = pl.Trainer(max_epochs=epochs, accelerator=device, devices=1, **options)
+        # Lightning would take a list for several loaders.
+        trainer.fit(module, (batch for batch in batches) if isinstance(batches, list) else batches)
     return module.seconds
 
 

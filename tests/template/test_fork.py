@@ -106,7 +106,7 @@ def test_slimming_keeps_what_is_needed_and_ones_own_and_drops_the_dependencies(f
     fork.write(f"{EXTRAS}/mine/__init__.py", "")
     fork.write(f"{EXTRAS}/gan/__pycache__/task.pyc", "")
     fork.make("slim", "KEEP=search gpt").succeeds()
-    assert fork.extras() == {"search", "plots", "gpt", "text", "mine"}
+    assert fork.extras() == {"search", "plots", "gpt", "large_models", "text", "mine"}
     assert not (fork.folder / "benchmarks").exists()
     project = tomllib.loads(fork.read("pyproject.toml"))["project"]
     groups = {"optuna", "tokenizers", "joblib", "submitit", "dev"}
@@ -191,7 +191,7 @@ def test_a_restored_extra_is_the_templates_present_one(template, fork, is_up_to_
         fork.make(*update).succeeds()
     assert "no extra gtp" in fork.make(*update, "RESTORE=gtp").exits(2)
     fork.make(*update, "RESTORE=gpt report").succeeds()
-    assert fork.extras() == {"search", "report", "plots", "gpt", "text"}
+    assert fork.extras() == {"search", "report", "plots", "gpt", "large_models", "text"}
     assert not fork.git("status", "--porcelain")
     listing = ("ls-files", "--stage", f"{EXTRAS}/gpt", f"{EXTRAS}/text/*.py")
     assert "gpt/new.py" in fork.git(*listing) and fork.git(*listing) == template.git(*listing)

@@ -24,7 +24,6 @@ MAY_IMPORT = {
     "nets": {"torch", "torchvision"},
     "engine": {"engine", "utils", "torch", "numpy", "torchbed"},
 }
-ALSO_IMPORTS = {"foreign.py": {"safetensors"}}
 
 
 def imports_of(path):
@@ -38,9 +37,9 @@ def imports_of(path):
 def test_imports_point_down():
     for path in [path for path in MODULES.values() if path.parent != PACKAGE]:
         layer, found = path.relative_to(PACKAGE).parts[0], set(imports_of(path))
-        assert found - ALSO_IMPORTS.get(path.name, set()) <= MAY_IMPORT.get(layer, found), path
+        assert found <= MAY_IMPORT.get(layer, found), path
         assert layer in ("app", "extras") or not found & {"app", "hydra", "omegaconf"}, path
-        may_communicate = path.name in ("rendezvous.py", "ranks.py", "runtime.py")
+        may_communicate = path.name in ("rendezvous.py", "distributed.py", "runtime.py")
         may_communicate |= path.parent.name == "fsdp"
         assert "torch.distributed" not in path.read_text("utf-8") or may_communicate
 
@@ -77,10 +76,24 @@ def test_an_extra_is_imported_only_by_those_that_say_that_they_need_it():
         assert used <= allowed or (owner and owner not in index), path
 
 
-def test_only_the_trainer_knows_the_loop():
+def test_the_core_uses_five_private_names_of_torch():
+    """It leaves out the files that don't import torch, and what the core defines itself."""
+    used, defined = set(), {"_replace", "_asdict"}  # Those two are public in a named tuple.
     for name, path in MODULES.items():
-        knows_loop = re.search(r"\bLoop\b", path.read_text(encoding="utf-8"))
-        assert not knows_loop or name in ("torchbed.engine.loop", "torchbed.engine.trainer")
+        if not name.startswith("torchbed.extras.") and "torch" in set(imports_of(path)):
+            for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+                if isinstance(node, ast.ImportFrom):
+                    used |= {*node.module.split("."), *(alias.name for alias in node.names)}
+                elif isinstance(node, ast.Attribute):
+                    is_own = getattr(node.value, "id", "") == "self" and "_ddp" not in node.attr
+                    (defined if is_own else used).add(node.attr)
+    private = {name for name in used - defined if re.fullmatch(r"_[a-zA-Z]\w*", name)}
+    assert private - {"_computed", "_reductions", "_update_count"} == {  # Those are torchmetrics'.
+        "_BatchNorm",
+        "_check_reducer_finalized",
+        "_ddp_params_and_buffers_to_ignore",
+        "_forward_pre_hooks",
+    }
 
 
 def test_nothing_at_import_assumes_posix(shell):

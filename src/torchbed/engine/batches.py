@@ -5,11 +5,13 @@ import math
 from collections.abc import Callable, Generator, Mapping
 from typing import Any, NamedTuple
 
+from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from torchbed.engine.callback import Stateful
 from torchbed.engine.data import Data
 from torchbed.engine.runtime import Runtime
+from torchbed.engine.task import Task
 from torchbed.utils.errors import UsageError
 
 
@@ -46,10 +48,9 @@ class Feed(Stateful):
         self.split, self.data, self.runtime, self.options = split, data, runtime, options
         self.collate = (data.train_collate_fn if options.training else None) or data.collate_fn
         self.drop_last = options.name == "train" and data.drop_last
-        # A task may use this name for a number of its own.
-        self._ask_task: Callable[[Any], int | None] | None = (
-            options.batch_size_of if callable(options.batch_size_of) else None
-        )
+        ask = options.batch_size_of  # A task may use that name for a number of its own.
+        is_own = callable(ask) and getattr(ask, "__func__", None) is not Task.batch_size
+        self._ask_task: Callable[[Any], int | None] | None = ask if is_own else None
 
     def measure(self) -> None:
         """Sets `length` and `end`. It is called before each pass, since a split may grow."""
@@ -108,6 +109,10 @@ def count_samples(batch: Any, given: int | None = None) -> int | None:
     A ready batch counts by the first dimension that its tensors share. A batch that a collate
     function has made of `given` samples counts by those, unless its labels show another number.
     """
+    if type(batch) is tuple and len(batch) == 2 and type(batch[0]) is type(batch[1]) is Tensor:
+        first, second = batch[0].shape, batch[1].shape  # This is the usual case, at less cost.
+        if first and second and first[0] == second[0] and given in (None, first[0]):
+            return first[0]
     shapes = _shapes(batch, is_whole_batch=True)
     lengths = {shape[0] for shape in shapes}
     if given is None:

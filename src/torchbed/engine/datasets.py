@@ -50,11 +50,16 @@ class DatasetFeed(Feed):
 
     def batches(self, epoch: int, position: int = 0) -> Generator[MicroBatch, None, None]:
         take = self._order(epoch).take
+        # Workers ask ahead of the training, so they go through the shares by themselves.
         with closing(take(own) for own, _ in self._shares(position) if own) as requests:
             in_workers = self.data.num_workers and not self.on_device
-            loaded = self.workers.load(requests) if in_workers else map(self.loader.load, requests)
+            loaded = self.workers.load(requests) if in_workers else None
             for own, stop in self._shares(position):
-                if isinstance(batch := next(loaded) if own else None, UsageError):
+                if not own:
+                    batch = None
+                elif loaded is None:
+                    batch = self.loader.load(take(own))
+                elif isinstance(batch := next(loaded), UsageError):
                     raise batch
                 yield self.micro_batch(batch, len(own), stop, self.keeps_samples)
 
@@ -73,7 +78,10 @@ class DatasetFeed(Feed):
         weights = self.data.sample_weights if options.name == "train" else None
         if size > order.LARGEST_STORED and weights is None and not options.kept.get("stores_order"):
             return order.ComputedOrder(size, options.shuffle, seed, device)
-        return order.StoredOrder(size, options.shuffle, weights, seed, device)
+        stored = order.StoredOrder(size, options.shuffle, weights, seed, device)
+        if not self.loader.is_batched:  # NumPy cuts a slice several times faster.
+            stored.indices, stored.seeds = stored.indices.numpy(), stored.seeds.numpy()
+        return stored
 
     def _starts(self, position: int) -> range:
         """The position at which each remaining batch starts."""
@@ -89,8 +97,8 @@ class DatasetFeed(Feed):
 
     def _shares(self, position: int) -> Iterator[tuple[range, int]]:
         """For each batch: the places of this rank's samples, and the position after the batch."""
-        starts = self._starts(position)
+        starts, size = self._starts(position), self.data.batch_size
+        takes_rest = None if self.drop_last or not starts else starts[-1]
         for start in starts:
-            takes_rest = start == starts[-1] and not self.drop_last
-            stop = self.end if takes_rest else start + self.data.batch_size
+            stop = self.end if start == takes_rest else start + size
             yield self.own_share(range(start, stop)), stop

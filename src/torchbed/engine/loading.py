@@ -17,7 +17,7 @@ from torchbed.engine.data import BatchedDataset, Collate
 from torchbed.utils import signals
 from torchbed.utils.errors import UsageError
 
-Request = tuple[Any, Any]  # a batch's indices and its samples' seeds, as tensors or as lists
+Request = tuple[Any, Any]  # a batch's indices and its samples' seeds, as tensors, arrays or lists
 LARGEST_CHECKED = 2**25  # bytes; for more, starting new workers is as quick as a checksum
 
 
@@ -30,7 +30,9 @@ class BatchLoader(Dataset[Any]):
 
     def __init__(self, dataset: Any, collate: Collate | None) -> None:
         self.dataset, self.collate = dataset, collate or default_collate
+        self.is_batched = isinstance(dataset, BatchedDataset)
         self.seeded: set[str] = set()  # the names of those generators
+        self.watch = rng.DrawWatch()
 
     def __getitem__(self, request: Request) -> Any:
         """A worker calls this."""
@@ -40,18 +42,19 @@ class BatchLoader(Dataset[Any]):
             return error  # If a worker raised it, its message would turn into a traceback.
 
     def load(self, request: Request) -> Any:
-        if isinstance(self.dataset, BatchedDataset):
+        if self.is_batched:
             return self.dataset.load_batch(*map(torch.as_tensor, request))
-        indices, seeds = map(_as_list, request)
+        indices, seeds = request
         while True:
-            with rng.undoing_draws() as drawn_from:
+            self.watch.start()
+            try:
                 if self.seeded:
-                    samples = [
-                        self._read_seeded(*pair) for pair in zip(indices, seeds, strict=True)
-                    ]
+                    samples = list(map(self._read_seeded, _as_list(indices), _as_list(seeds)))
                 else:
-                    samples = _read_together(self.dataset, indices)
+                    samples = _read_together(self.dataset, _as_list(indices))
                 batch = self.collate(samples)
+            finally:
+                drawn_from = self.watch.undo()
             if drawn_from <= self.seeded:
                 return batch
             self.seeded |= drawn_from
@@ -73,7 +76,7 @@ def _read_together(dataset: Any, indices: list[int]) -> list[Any]:
                 return samples
         if "__getitem__" in vars(kind):
             break
-    return [dataset[index] for index in indices]
+    return list(map(dataset.__getitem__, indices))
 
 
 class Workers:
@@ -152,7 +155,7 @@ class _ChecksumFile(io.RawIOBase):
 
 
 def _as_list(numbers: Any) -> list[int]:
-    return numbers.tolist() if isinstance(numbers, Tensor) else numbers
+    return numbers if isinstance(numbers, list) else numbers.tolist()
 
 
 def _unchanged(batch: Any) -> Any:

@@ -20,7 +20,8 @@ from torchbed.engine.task import Mean, StepOutput, Sum
 from torchbed.utils.errors import Diverged, UsageError
 
 RESERVED = {"weight", "preds", "target", "outputs", "hidden"}  # These keys are no metrics.
-_MAPPINGS, _WRAPPERS = (dict, Mapping), (Mean, Sum)  # As tuples, `isinstance` takes them fastest.
+# `isinstance` is faster with these than with a union, which each call would build anew.
+_MAPPINGS, _WRAPPERS, _LOSSES = (dict, Mapping), (Mean, Sum), (Tensor, Mean, Sum)
 
 
 class SeveralOutputs(list[Any]):
@@ -50,8 +51,10 @@ class StepResult:
 
 def loss_of(output: StepOutput) -> Tensor:
     """The loss to call `backward` on."""
-    loss: Any = output.get("loss") if isinstance(output, _MAPPINGS) else output
-    loss = loss.value if isinstance(loss, _WRAPPERS) else loss
+    loss: Any = output
+    if not isinstance(loss, Tensor):
+        loss = loss.get("loss") if isinstance(loss, _MAPPINGS) else loss
+        loss = loss.value if isinstance(loss, _WRAPPERS) else loss
     if not isinstance(loss, Tensor) or not loss.requires_grad:
         raise UsageError(
             "training_step must return a loss with a gradient, or a dict with one as `loss`. "
@@ -65,10 +68,15 @@ def read_output(
 ) -> StepResult:
     """Gives each value that a step has returned its weight: its own, the step's, or the size."""
     loss_name = "loss" if objective is None else f"{objective}_loss"
-    if not isinstance(output, _MAPPINGS):
-        if not isinstance(output, (Tensor, Mean, Sum)) and output is not None:
-            raise UsageError(f"A step must return a loss or a dict, not {type(output).__name__}.")
-        output = {} if output is None else {"loss": output}
+    if type(output) is Tensor and (size := micro_batch.size) and not task_metrics.objects:
+        loss = _scalar("loss", output)  # This is the usual case, at a third of the cost.
+        return StepResult({loss_name: (loss, size)}, loss, size, None, type(loss) is float)
+    if output is None:
+        output = {}
+    elif isinstance(output, _LOSSES):
+        output = {"loss": output}
+    elif not isinstance(output, _MAPPINGS):
+        raise UsageError(f"A step must return a loss or a dict, not {type(output).__name__}.")
     if task_metrics.objects:
         output = task_metrics.take_from(output, loss_name)
     shared = _weight("weight", output["weight"]) if "weight" in output else micro_batch.size
@@ -147,21 +155,22 @@ class TrainingMetrics:
         own, self._pending, progress = self._pending, [], self.progress
         for _, _, results in own:
             results[:] = map(StepResult.on_host, results)
-        # Update by update, the sums don't depend on when this is called.
+        # Added update by update, the sums don't depend on when this is called.
+        in_order: list[StepResult] = []
         for of_ranks in zip(*self.strategy.runtime.all_gather_object(own), strict=True):
-            results, is_empty, weight = [], True, 0.0
-            for step, samples, of_rank in of_ranks:
+            latest, is_empty, weight = len(in_order), True, 0.0
+            for step, samples, results in of_ranks:
                 progress.samples += samples
-                results += of_rank
-                for result in of_rank:
+                in_order += results
+                for result in results:
                     if result.weight != 0:
                         if not math.isfinite(result.loss):
                             raise Diverged(f"The loss is {result.loss} at step {step}.")
                         is_empty, weight = False, weight + (result.weight or 0)
             progress.empty_steps += is_empty
             progress.loss_weight += weight
-            self.means.add(results)
-        return results
+        self.means.add(in_order)
+        return in_order[latest:]
 
     def step_values(self) -> dict[str, float]:
         means = Means().add(self.flush())
@@ -195,9 +204,9 @@ def _weight(name: str, value: Any) -> Any:
     if isinstance(value, Tensor):  # It stays a tensor, since it also scales the loss.
         exact = torch.float64 if devices.has_float64(value.device) else torch.float32
         return _copy_of(name, value).to(exact)
-    if (weight := _scalar(name, value)) < 0:
-        raise UsageError(f"The step returned {weight} as `{name}`. It can't be negative.")
-    return weight
+    if (value if type(value) is int else _scalar(name, value)) < 0:
+        raise UsageError(f"The step returned {value} as `{name}`. It can't be negative.")
+    return value
 
 
 def _scalar(name: str, value: Any) -> Any:

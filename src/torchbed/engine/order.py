@@ -23,8 +23,8 @@ class StoredOrder:
         self, size: int, shuffle: bool, weights: Any, seed: int, device: torch.device
     ) -> None:
         generator = torch.Generator().manual_seed(seed)
-        self.indices = draw_order(size, shuffle, weights, generator).to(device)
-        self.seeds = _draw_seeds(size, generator).to(device)
+        self.indices: Any = draw_order(size, shuffle, weights, generator).to(device)
+        self.seeds: Any = _draw_seeds(size, generator).to(device)
 
     def take(self, places: range) -> tuple[Tensor, Tensor]:
         """The indices and the seeds of the samples at these places in the epoch."""

@@ -1,13 +1,16 @@
 """Seeds, and the global random generators of torch, NumPy and `random`."""
 
+import ctypes
 import hashlib
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 CPU = torch.device("cpu")
 
@@ -48,8 +51,9 @@ def get_state(device: torch.device = CPU) -> dict[str, Any]:
 
 
 def set_state(state: dict[str, Any], device: torch.device = CPU) -> None:
+    name, keys, *rest = state["numpy"]
     torch.set_rng_state(state["torch"])
-    _set_numpy_state(*state["numpy"])
+    np.random.set_state((name, keys.tolist(), *rest))  # It reads a list ten times faster.
     random.setstate(state["python"])
     if device.type in state:
         torch.get_device_module(device).set_rng_state(state[device.type], device)
@@ -66,27 +70,50 @@ def isolated(seed: int, device: torch.device = CPU) -> Iterator[None]:
         set_state(state, device)
 
 
-@contextmanager
-def undoing_draws() -> Iterator[set[str]]:
-    """Puts back the host's generators that the block moves, and adds their names to the set."""
-    moved: set[str] = set()
-    of_torch, of_python = torch.get_rng_state(), random.getstate()
-    of_numpy: Any = np.random.get_state()
-    try:
-        yield moved
-    finally:
-        if torch.get_rng_state().numpy().tobytes() != of_torch.numpy().tobytes():
+class DrawWatch:
+    """Finds out which of the host's generators some code draws from, and undoes those draws.
+
+    Asking NumPy and `random` for their states takes as long as loading a small batch. So it asks
+    again only when the memory that holds a state has changed.
+    """
+
+    def __init__(self) -> None:
+        self._memory, self._has_spare = b"", False
+        self._numpy_and_python: Any = None
+
+    def start(self) -> None:
+        self._before = self._states()
+
+    def undo(self) -> set[str]:
+        """Puts back the generators that have moved since `start`, and returns their names."""
+        (of_torch, of_others), (torch_now, others_now) = self._before, self._states()
+        moved = set()
+        if not torch_now.equal(of_torch):
             moved.add("torch")
             torch.set_rng_state(of_torch)
-        now: Any = np.random.get_state()
-        if now[2:] != of_numpy[2:] or now[1].tobytes() != of_numpy[1].tobytes():
-            moved.add("numpy")
-            _set_numpy_state(*of_numpy)
-        if random.getstate() != of_python:
-            moved.add("python")
-            random.setstate(of_python)
+        if others_now is not of_others:
+            for name, before, now in zip(("numpy", "python"), of_others, others_now, strict=True):
+                if now != before:
+                    moved.add(name)
+                    (np.random.set_state if name == "numpy" else random.setstate)(before)
+        return moved
+
+    def _states(self) -> tuple[Tensor, Any]:
+        of_numpy, of_python = _memory_of(np.random.get_bit_generator())
+        memory = of_numpy.raw + of_python.raw
+        if memory != self._memory or self._has_spare:
+            (name, keys, *rest), python = np.random.get_state(), random.getstate()
+            self._memory, self._numpy_and_python = memory, ((name, keys.tolist(), *rest), python)
+            # Both draw Gaussians in pairs, and keep the spare one outside that memory.
+            self._has_spare = bool(rest[1]) or python[2] is not None
+        return torch.default_generator.get_state(), self._numpy_and_python
 
 
-def _set_numpy_state(name: str, keys: Any, *rest: Any) -> None:
-    # NumPy reads a list ten times faster than an array.
-    np.random.set_state((name, keys.tolist(), *rest))  # type: ignore[arg-type]
+@cache
+def _memory_of(numpy_generator: Any) -> tuple[Any, Any]:
+    """Views of the states of NumPy's MT19937, with its 625 words, and of `random`'s generator."""
+    python_generator = random.random.__self__  # type: ignore[attr-defined]
+    return (
+        (ctypes.c_char * (4 * 625)).from_address(numpy_generator.ctypes.state_address),
+        (ctypes.c_char * random.Random.__basicsize__).from_address(id(python_generator)),
+    )

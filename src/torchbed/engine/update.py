@@ -174,19 +174,23 @@ class LossWeighting:
         """Call it after each forward pass, also for a skipped batch, whose loss is None."""
         self.done += 1
         is_sum, is_last = weight is None or self.total is None, self.done == self.batches
-        self.total, weight = (None, 1) if is_sum else (self.total + weight, weight)
+        self.total = None if is_sum else self.total + weight
         per_rank = self.strategy.pool_weights(self.total, is_last)
-        before = divisor = self.divisor
         if is_last:
-            divisor = _at_least(per_rank, 1e-30)
+            self._divide_by(_at_least(per_rank, 1e-30))
         elif per_rank is not None:
-            divisor = _at_least(per_rank, 1) * self.batches / self.done
-        elif loss is not None and divisor is None:
-            divisor = 1 if is_sum else _at_least(weight, 1) * self.batches
-        if before is not None and divisor is not before and not _is_one(before / divisor):
-            scale_gradients(self.parameters, before / divisor)
+            self._divide_by(_at_least(per_rank, 1) * self.batches / self.done)
+        elif loss is not None and self.divisor is None:
+            self._divide_by(1 if is_sum else _at_least(weight, 1) * self.batches)
+        if loss is None:
+            return None
+        share = (1 if is_sum else weight) / self.divisor
+        return loss if _is_one(share) else loss * share
+
+    def _divide_by(self, divisor: Any) -> None:
+        if self.divisor is not None and not _is_one(factor := self.divisor / divisor):
+            scale_gradients(self.parameters, factor)
         self.divisor = divisor
-        return loss if loss is None or _is_one(share := weight / divisor) else loss * share
 
 
 def _is_one(number: Any) -> bool:
@@ -195,4 +199,4 @@ def _is_one(number: Any) -> bool:
 
 
 def _at_least(number: Any, floor: float) -> Any:
-    return number.clamp(min=floor) if hasattr(number, "clamp") else max(number, floor)
+    return number.clamp(min=floor) if type(number) is Tensor else max(number, floor)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Literal
 
-from torchbed.utils.errors import UsageError, suggest
+from torchbed.utils.errors import UsageError, nearest, suggest
 from torchbed.utils.hints import check_value
 
 Mode = Literal["auto", "min", "max"]
@@ -113,9 +113,11 @@ class Monitor:
         """`mode` is what the metric's object or its name says, if either does."""
         self.mode, key = mode or "auto", self.key or key
         if not mode and self.needs_mode:
+            is_near = str(self.name).startswith("train/") and nearest(str(self.name)[6:], ["loss"])
             raise UsageError(
                 f"{key}={self.name}: is less or more better? "
                 f"Set {key.removesuffix('monitor')}mode to min or max."
+                + (" Or did you mean train/loss?" if is_near else "")
             )
 
     def improves(self, score: float, best: float | None, min_delta: float = 0.0) -> bool:
