@@ -16,7 +16,7 @@ shuffle: true # the training samples, anew each epoch
 collate_fn: null # from a list of samples to a batch; give its _target_ and _partial_
 train_collate_fn: null # in its place for training, as MixUp needs
 sample_weights: null # one for each sample of train: each epoch draws by them, with replacement
-sharded: null # whether each process's streams hold its own share, or which do: [train]; null compares them
+sharded: null # on several processes: whether each one's loaders and streams hold its own share, or which do: [train]
 input_keys: null # the entries of a batch that are the network's arguments; null: the main array
 label_key: null # the entry that is the label; null: label, labels, target, targets or y
 ignore_index: null # a label that doesn't count, beside -100

@@ -113,7 +113,7 @@ def noam(optimizer):
 
 @pytest.mark.parametrize("name", NEEDING_INTERVAL)
 def test_an_interval_that_nothing_tells_must_be_stated(tmp_path, name):
-    with pytest.raises(UsageError, match="updates or epochs.*model.scheduler_interval"):
+    with pytest.raises(UsageError, match=r"updates or epochs.*model.scheduler_interval"):
         rates(tmp_path, EVERY_SCHEDULER[name], scheduler_interval="auto")
     assert not (tmp_path / "checkpoints").exists()
 

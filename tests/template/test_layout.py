@@ -84,15 +84,23 @@ def test_the_core_uses_five_private_names_of_torch():
             for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
                 if isinstance(node, ast.ImportFrom):
                     used |= {*node.module.split("."), *(alias.name for alias in node.names)}
+                elif isinstance(node, ast.FunctionDef):
+                    defined.add(node.name)
                 elif isinstance(node, ast.Attribute):
-                    is_own = getattr(node.value, "id", "") == "self" and "_ddp" not in node.attr
+                    is_own = (
+                        getattr(node.value, "id", "") in ("self", "Ranks")
+                        and "_ddp" not in node.attr
+                    )
                     (defined if is_own else used).add(node.attr)
     private = {name for name in used - defined if re.fullmatch(r"_[a-zA-Z]\w*", name)}
-    assert private - {"_computed", "_reductions", "_update_count"} == {  # Those are torchmetrics'.
+    of_torchmetrics = {"_computed", "_reductions", "_update_count"}
+    of_multiprocessing = {"_forkserver", "_forkserver_pid", "_pid", "_resource_tracker"}
+    assert private - of_torchmetrics - of_multiprocessing == {
         "_BatchNorm",
         "_check_reducer_finalized",
         "_ddp_params_and_buffers_to_ignore",
         "_forward_pre_hooks",
+        "_is_in_bad_fork",
     }
 
 

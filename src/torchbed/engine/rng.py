@@ -99,10 +99,11 @@ class DrawWatch:
         return moved
 
     def _states(self) -> tuple[Tensor, Any]:
-        of_numpy, of_python = _memory_of(np.random.get_bit_generator())
+        of_numpy, of_python = _memory_of(np.random.get_bit_generator())  # type: ignore[attr-defined]
         memory = of_numpy.raw + of_python.raw
         if memory != self._memory or self._has_spare:
-            (name, keys, *rest), python = np.random.get_state(), random.getstate()
+            numpy: Any = np.random.get_state()
+            (name, keys, *rest), python = numpy, random.getstate()
             self._memory, self._numpy_and_python = memory, ((name, keys.tolist(), *rest), python)
             # Both draw Gaussians in pairs, and keep the spare one outside that memory.
             self._has_spare = bool(rest[1]) or python[2] is not None

@@ -44,7 +44,7 @@ class TrainingPlan(Plan):
     typed_paths: Config = field(default_factory=dict)  # by key, before they became absolute
 
     # The first optimizer and the first save import these.
-    slow_imports = ("torch._dynamo", "torch.utils.serialization")
+    slow_imports = ("torchbed.app.launch.preload_optimizer", "torch.utils.serialization")
 
     @classmethod
     def make(cls, composed: DictConfig, hydra: DictConfig, folder: Path) -> Self:

@@ -14,7 +14,7 @@ net:
   num_layers: 1 # stacked
   dropout: 0.0 # before the head
 
-scheduler_interval: auto # step or epoch; auto: step if the scheduler plainly counts updates
+scheduler_interval: auto # step or epoch; auto: what the scheduler's class or signature says
 scheduler_monitor: null # for plateau; null: the validation loss, else the training loss
 decay_norms_and_biases: true # false keeps weight decay off them
 lr_scale: null # factors on the rate, by the names of parts: {net.body: 0.1}

@@ -16,7 +16,7 @@ discriminator:
   hidden_size: 256 # of its two hidden layers
 
 noise_size: 32 # the generator's input
-scheduler_interval: auto # step or epoch; auto: step if the scheduler plainly counts updates
+scheduler_interval: auto # step or epoch; auto: what the scheduler's class or signature says
 scheduler_monitor: null # for plateau; null: the validation loss, else the training loss
 decay_norms_and_biases: true # false keeps weight decay off them
 lr_scale: null # factors on the rate, by the names of parts: {net.body: 0.1}

@@ -18,7 +18,7 @@ temperature: 0.0 # of a continuation; 0 takes the likeliest token
 
 optimizer:
   lr: 5.0e-5
-scheduler_interval: auto # step or epoch; auto: step if the scheduler plainly counts updates
+scheduler_interval: auto # step or epoch; auto: what the scheduler's class or signature says
 scheduler_monitor: null # for plateau; null: the validation loss, else the training loss
 decay_norms_and_biases: false # false keeps weight decay off them
 lr_scale: null # factors on the rate, by the names of parts: {net.body: 0.1}
