@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from parts import Toy, points, trainer
 from torch.utils.data import Dataset, Subset, default_collate
 
-from torchbed.engine import Callback, Data, loading, rng
+from torchbed.engine import Callback, Data, checksum, loading, rng
 
 DRAWS = {"torch": lambda: torch.rand(()).item(), "numpy": np.random.randn, "python": random.random}
 
@@ -92,6 +92,13 @@ def test_getitems_is_used_unless_it_would_pass_over_getitem():
     )
 
 
+CURRICULUM = {"shift": 0}
+
+
+def shifted(inputs):
+    return torch.stack([value + CURRICULUM["shift"] for value in inputs])
+
+
 class Tagged(Dataset):
     level = 0
 
@@ -103,6 +110,7 @@ class Tagged(Dataset):
 
     def __getitem__(self, index):
         inputs, label = self.points[index]
+        inputs = shifted(inputs)
         return inputs * self.scale + float(self.offsets[index]) + self.level, label, os.getpid()
 
 
@@ -112,6 +120,7 @@ CHANGES = {
     "a tensor": lambda dataset: dataset.points.tensors[0][7].zero_(),
     "an array": lambda dataset: dataset.offsets.put(3, 1),
     "its class": lambda dataset: setattr(Tagged, "level", 1),
+    "a global variable": lambda dataset: CURRICULUM.update(shift=1),
 }
 
 
@@ -124,12 +133,13 @@ def test_workers_stay_until_the_set_changes(monkeypatch, change):
 
     def fit(workers):
         monkeypatch.setattr(Tagged, "level", 0)
+        monkeypatch.setitem(CURRICULUM, "shift", 0)
         task, data = Toy(), Data(Tagged(), batch_size=4, num_workers=workers)
         trainer(max_epochs=3).fit(task, data, callbacks=[Change()], seed=0)
         return [batch[0].tolist() for batch in task.seen], {int(x[2][0]) for x in task.seen}
 
     if change == "too large":
-        monkeypatch.setattr(loading, "LARGEST_CHECKED", 10)
+        monkeypatch.setattr(checksum, "LARGEST_CHECKED", 10)
     others = set(multiprocessing.active_children())
     samples, processes = fit(1)
     assert samples == fit(0)[0]

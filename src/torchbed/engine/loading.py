@@ -1,24 +1,18 @@
 """Loads a `Dataset`'s batches, in this process or in workers, with a seed for each sample."""
 
-import io
-import pickle
-import zlib
 from collections.abc import Iterator
-from types import FunctionType, ModuleType
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Subset, default_collate
 
 from torchbed.engine import rng
+from torchbed.engine.checksum import checksum_of
 from torchbed.engine.data import BatchedDataset, Collate
 from torchbed.utils import signals
 from torchbed.utils.errors import UsageError
 
 Request = tuple[Any, Any]  # a batch's indices and its samples' seeds, as tensors, arrays or lists
-LARGEST_CHECKED = 2**25  # bytes; for more, starting new workers is as quick as a checksum
 
 
 class BatchLoader(Dataset[Any]):
@@ -88,7 +82,7 @@ class Workers:
         self._loader: Any = None
 
     def load(self, requests: Iterator[Request]) -> Iterator[Any]:
-        checksum = _checksum((self.batch_loader.dataset, self.batch_loader.collate))
+        checksum = checksum_of((self.batch_loader.dataset, self.batch_loader.collate))
         if checksum is None or checksum != self._checksum:
             self._checksum = checksum
             self._loader = DataLoader(
@@ -115,43 +109,6 @@ class _Sampler:
 
     def __iter__(self) -> Iterator[Any]:
         return self.requests
-
-
-def _checksum(value: Any) -> int | None:
-    """A checksum of all that the value holds. It is None if that is large, or can't be pickled."""
-    file = _ChecksumFile()
-    try:
-        _ContentPickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
-    except Exception:  # Pickling a user's object may raise anything.
-        return None
-    return file.checksum
-
-
-class _ContentPickler(pickle.Pickler):
-    """Its output is never loaded, so `hash` merely stands in for a constructor."""
-
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, Tensor | np.ndarray) and value.nbytes > LARGEST_CHECKED:
-            raise OverflowError
-        if isinstance(value, Tensor):
-            return hash, (value.detach().cpu().flatten().view(torch.uint8).numpy(), [*value.shape])
-        if isinstance(value, FunctionType):
-            return hash, (id(value), [cell.cell_contents for cell in value.__closure__ or ()])
-        if isinstance(value, type | ModuleType):
-            numbers = [x for x in vars(value).values() if isinstance(x, int | float | str)]
-            return hash, (id(value), repr(numbers))
-        return NotImplemented
-
-
-class _ChecksumFile(io.RawIOBase):
-    checksum = size = 0
-
-    def write(self, chunk: Any) -> int:
-        self.size += (length := memoryview(chunk).nbytes)
-        if self.size > LARGEST_CHECKED:
-            raise OverflowError
-        self.checksum = zlib.crc32(chunk, self.checksum)
-        return length
 
 
 def _as_list(numbers: Any) -> list[int]:

@@ -25,6 +25,7 @@ class Updater:
         self.parameters = list(strategy.task.parameters())
         self.scaler = strategy.make_scaler()
         self.scales_loss = self.scaler.is_enabled()  # It does so in 16-mixed only.
+        self.has_scaled_gradients = False  # whether this update has left any for the scaler
 
     def update(self, window: Window) -> list[StepResult]:
         """Trains each objective on the window, and returns this rank's values for each batch."""
@@ -38,7 +39,8 @@ class Updater:
                 finally:
                     for parameter in frozen:
                         parameter.requires_grad_(True)
-        if self.scales_loss and not self.context.skipped:
+        if self.has_scaled_gradients:
+            self.has_scaled_gradients = False
             self.scaler.update()
         return results
 
@@ -90,6 +92,7 @@ class Updater:
         """Undoes the loss scaling of 16-mixed, and calls the callbacks' `on_gradients`."""
         listeners = self.hooks.listeners["on_gradients"]
         if self.scales_loss:
+            self.has_scaled_gradients = True
             # torch can't unscale the gradients of float16 weights, but a fused optimizer can.
             is_half = any(each.dtype == torch.float16 for each in objective.parameters())
             if listeners or self.settings.gradient_clip_val or not is_half:

@@ -35,12 +35,12 @@ def own_modules() -> dict[str, str]:
         for name, module in list(sys.modules.items())
         if type(module) is ModuleType
     }
-    own = {name: x for name, x in files.items() if isinstance(x, str) and _is_own(x)}
+    own = {name: x for name, x in files.items() if isinstance(x, str) and is_own(x)}
     # Libraries also generate modules in temporary folders, under their own names.
-    return {name: x for name, x in own.items() if _is_own(files.get(name.partition(".")[0]) or x)}
+    return {name: x for name, x in own.items() if is_own(files.get(name.partition(".")[0]) or x)}
 
 
-def _is_own(path: str) -> bool:
+def is_own(path: str) -> bool:
     is_library = path.startswith(_OF_PYTHON) or "site-packages" in path or "dist-packages" in path
     return os.path.isabs(path) and (not is_library or (path + os.sep).startswith(_PACKAGE))
 
@@ -51,7 +51,7 @@ class _Watcher:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> None:
-        if path is None or any(map(_is_own, path)):
+        if path is None or any(map(is_own, path)):
             spec = PathFinder.find_spec(name, path)
-            if spec and spec.origin and spec.origin.endswith(".py") and _is_own(spec.origin):
+            if spec and spec.origin and spec.origin.endswith(".py") and is_own(spec.origin):
                 remember(spec.origin)
