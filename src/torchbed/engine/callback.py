@@ -32,7 +32,8 @@ class Context:
     parent: Path | None  # the checkpoint that the run was resumed from
     is_main: bool  # Only the main rank should print and write files.
     world_size: int
-    total_norm: Callable[..., Tensor]  # the norm of some gradients; every rank must call it
+    # `total_norm([p.grad, ...])` is the joint L2 norm of those gradients. Every rank must call it.
+    total_norm: Callable[..., Tensor]
 
     optimizers: list[Optimizer] = field(default_factory=list)
     schedulers: list[Any] = field(default_factory=list)
@@ -44,7 +45,8 @@ class Context:
     progress: Progress = field(default_factory=Progress)
     metrics: dict[str, float] = field(default_factory=dict)  # the latest value of each
     logging: bool = False  # whether this update is one of every `log_every_n_steps`
-    skipped: bool = False  # whether the latest update stepped no optimizer
+    # Whether the latest update asked no optimizer to step. An overflow in 16-mixed doesn't set it.
+    skipped: bool = False
     objective: str | None = None  # in `on_gradients`: whose gradients these are
     stage: str | None = None  # in `on_evaluate`: "val" or "test"
     # In `on_evaluate`, this yields all batches of "train", "val", "test" or a Dataset.
@@ -82,7 +84,10 @@ class Stateful:
 
 
 class Callback(Stateful):
-    """Each method whose name starts with `on_` is a hook. `Fit` calls it through `Hooks`."""
+    """Each method whose name starts with `on_` is a hook. `Fit` calls it through `Hooks`.
+
+    The hooks stand here in the order of a fit, except that `on_save` follows any save.
+    """
 
     monitor: Monitor | None = None
 
@@ -97,7 +102,8 @@ class Callback(Stateful):
     def on_gradients(self, context: Context) -> None:
         """The update's gradients are complete and not yet clipped."""
 
-    def on_step_end(self, context: Context) -> None: ...
+    def on_step_end(self, context: Context) -> None:
+        """Called after every update, also after a skipped one."""
 
     def on_evaluate(self, context: Context) -> None:
         """Inside a validation or a test: eval mode, the evaluation weights and no gradients.
@@ -105,9 +111,11 @@ class Callback(Stateful):
         What it logs joins the stage's metrics, as val/NAME or test/NAME, and can be monitored.
         """
 
-    def on_validation_end(self, context: Context) -> None: ...
+    def on_validation_end(self, context: Context) -> None:
+        """`context.metrics` has the new `val/` scores."""
 
-    def on_epoch_end(self, context: Context) -> None: ...
+    def on_epoch_end(self, context: Context) -> None:
+        """Called after the epoch's validation, and before the schedulers that step per epoch."""
 
     def on_save(self, context: Context) -> None:
         """`last.ckpt` has just been written."""

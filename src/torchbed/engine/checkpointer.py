@@ -206,7 +206,7 @@ class TaskState(Stateful):
         return {
             "weights": dict(task.state_dict()),
             "frozen": [name for name, p in task.named_parameters() if not p.requires_grad],
-            "frozen_modules": sorted(task.frozen_modules),
+            "frozen_modules": sorted(task.frozen_norm_layers),
             "eval_modules": [name for name, part in task.named_modules() if not part.training],
             "progress": task.trainer_progress.state_dict(),
         }
@@ -217,7 +217,7 @@ class TaskState(Stateful):
         frozen = set(state["frozen"])
         for name, parameter in task.named_parameters():
             parameter.requires_grad_(name not in frozen)
-        task.frozen_modules = set(state["frozen_modules"])
+        task.frozen_norm_layers = set(state["frozen_modules"])
         task.train()
         if state["eval_modules"] is not None:
             in_eval = set(state["eval_modules"])

@@ -23,7 +23,7 @@ class BatchedDataset(Dataset[Any]):
         raise NotImplementedError
 
     def load_batch(self, indices: Tensor, seeds: Tensor) -> Any:
-        """Returns the batch. Its only randomness may be `seeds`, with 62 bits for each sample."""
+        """Returns the batch. Derive all randomness from `seeds`, a 62-bit integer per sample."""
         raise NotImplementedError
 
     def move_to(self, device: torch.device) -> bool:
@@ -36,12 +36,15 @@ class Data:
 
     A split is a `Dataset`, which the trainer shuffles, batches and divides among the processes,
     or any other iterable of ready batches. `val` and `test` may be dicts of named splits.
+
+    The `Annotated` roles say what changing a key means for a stored run: see docs/roles.md.
     """
 
     train_collate_fn: Collate | None = None  # replaces `collate_fn` in training
     drop_last: bool = False  # leaves out a last training batch that is short
     sample_weights: Any = None  # one for each training sample, to draw them with replacement
-    sharded: Sharded = None  # whether each rank's loaders hold its own share, or which splits' do
+    # True if your loaders give each rank its own share already, or the splits for which they do.
+    sharded: Sharded = None
     task_needs: Mapping[str, Any] = {}  # the task's `data_needs()`; set before a new run's `setup`
 
     def __init__(
@@ -76,7 +79,7 @@ class Data:
             self.sharded = sharded
 
     def prepare(self) -> None:
-        """Downloads and writes files. One process per machine runs this at a time."""
+        """Downloads and writes files. Only each machine's first rank runs this, under a lock."""
 
     def setup(self, trained_on: Spec | None) -> Spec:
         """Builds the splits on every rank and describes them.

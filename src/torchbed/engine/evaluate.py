@@ -67,8 +67,8 @@ class Evaluator:
         self, stage: str, prefix: str, feed: Feed, max_batches: int | None
     ) -> dict[str, Any]:
         step = self.task.validation_step if stage == "val" else self.task.test_step
-        configured = ConfiguredMetrics(self.task.metrics, self.runtime)
-        task_metrics = self.strategy.task_metrics
+        configured = ConfiguredMetrics(self.task.metrics, self.runtime)  # These get `preds`.
+        task_metrics = self.strategy.task_metrics  # The task keeps and updates these itself.
         task_metrics.reset()
         own: list[tuple[int, StepResult]] = []  # this rank's results, each with its position
         with closing(self._batches(step, feed, lambda: len(own) == max_batches)) as batches:
@@ -112,10 +112,10 @@ class Evaluator:
     ) -> Iterator[None]:
         """Eval mode, no gradients and separate randomness. Afterwards the task is as before."""
         task, runtime = self.task, self.runtime
-        present = task.trainer_progress.state_dict()
+        current = task.trainer_progress.state_dict()
         with ExitStack() as undo:
-            undo.callback(task.trainer_progress.set, **present)
-            task.trainer_progress.set(**(progress or present))
+            undo.callback(task.trainer_progress.set, **current)
+            task.trainer_progress.set(**(progress or current))
             undo.enter_context(self.strategy.task_metrics.restoring())
             undo.enter_context(using_weights(task, weights))
             undo.enter_context(self.strategy.evaluating())
@@ -142,7 +142,8 @@ class Evaluator:
         if stage == "val" and settings.overfit_batches and limit:  # It scores the training batches.
             if isinstance(training, RecordedFeed):
                 return {"val/": training}
-            splits, kept = self.data.train_split(0), training.options.kept if training else {}
+            splits = self.data.train_split(0)
+            kept = training.options.kept if training else {}  # A stored run keeps its order.
             options = options._replace(
                 name="train", limit=settings.overfit_batches, shuffle=self.data.shuffle, kept=kept
             )
@@ -155,7 +156,7 @@ class Evaluator:
             self._feeds[prefix] = make_feed(split, self.data, self.runtime, options, earlier)
         return {prefix: self._feeds[prefix] for prefix in prefixed}
 
-    def needing(self, stage: str) -> Self:
+    def require_split(self, stage: str) -> Self:
         """Refuses data that has nothing for this stage."""
         if not self.feeds(stage):
             raise UsageError(

@@ -69,9 +69,11 @@ class Fit:
         self.monitors = Monitors(context.callbacks, self.schedules)
 
         # A checkpoint keeps each part's state under its name, beside the task and the progress.
+        # The `shared` parts are saved once, and those in `per_rank` by each rank.
         shared: dict[str, Any] = {"means": self.train_metrics.means, "monitors": self.monitors}
         if self.updater.scaler.is_enabled():
             shared["scaler"] = self.updater.scaler
+        # A schedule's state includes its optimizer's.
         shared |= {f"optimizer/{index}": each for index, each in enumerate(self.schedules)}
         shared |= {f"callback/{name}": each for name, each in context.callbacks.items()}
         shared |= {f"logger/{name}": each for name, each in self.logs.loggers.items()}
@@ -121,16 +123,19 @@ class Fit:
             self.monitors.resolve([], {}, is_complete=True)
         elif batches:
             values = evaluator.run("val", self.hooks.evaluation_weights(), max_batches=batches)
-            is_complete = not self.hooks.listeners["on_evaluate"]  # These may add names.
+            # `on_evaluate` may log further metrics, but the sanity check doesn't call it.
+            is_complete = not self.hooks.listeners["on_evaluate"]
             self.monitors.resolve(scalars_of(values), evaluator.higher_is_better, is_complete)
         else:  # A resumed run knows the names. A new one waits for its first validation.
-            self.monitors.resolve(of_stage("val", self.context.metrics) or None, None, False)
+            names = of_stage("val", self.context.metrics) or None  # None stands for unknown.
+            self.monitors.resolve(names, higher_is_better=None, is_complete=False)
 
     def start(self, saved: Checkpoint | None) -> None:
+        # It seeds before the loggers and hooks, and again so that their draws change nothing.
         self.checkpointer.seed_rank(saved)
         self.logs.start()
         self.hooks.call("on_fit_start")
-        self.checkpointer.seed_rank(saved)  # Loggers and callbacks may have drawn random numbers.
+        self.checkpointer.seed_rank(saved)
         if saved:
             self.context.row.clear()  # What `on_fit_start` logs was logged before the stop.
             self.save()  # It writes only if the run has a new folder or a changed config.
@@ -142,7 +147,8 @@ class Fit:
         """Trains until a limit, a callback or a signal says stop, and saves."""
         self.clock = time.monotonic()
         try:
-            if not self.progress.epoch_done:  # A signal may have cut a validation short.
+            if not self.progress.epoch_done:
+                # The run is resuming, and may have been stopped in a validation that is still due.
                 self.validate_within_epoch()
                 if self.cursor.exhausted:
                     self.end_epoch()
@@ -160,7 +166,7 @@ class Fit:
                 self.start_epoch()
             self.update_task_progress()
             for window in self.cursor.windows():
-                self.train_step(window)
+                self.run_update(window)
                 if self.settings.val_check_interval:
                     self.validate_within_epoch()
                 if not self.cursor.exhausted and self.save_and_check_stop(wait=False):
@@ -177,11 +183,11 @@ class Fit:
         self.hooks.call("on_epoch_start")
         self.write_row()
 
-    def train_step(self, window: Window) -> None:
+    def run_update(self, window: Window) -> None:
         """Makes one update from the window's batches, and logs it if that is due."""
         context, progress = self.context, self.progress
         if context.has_fixed_schedule:
-            # Schedulers step for the previous update only now, so that its hooks saw its rate.
+            # Stepping here, not after the optimizer, lets `on_step_end` see its update's rate.
             for schedule in self.schedules:
                 schedule.before_update()
         progress.step += 1
@@ -207,7 +213,7 @@ class Fit:
         warn_of_eval_parts(self.task, self.task.eval_parts)
         training = self.epoch_values()
         validation = self.validate() if progress.ends_with_validation(self.settings) else {}
-        # No signal acts from here on, so the epoch ends exactly once.
+        # Nothing below checks for signals, so a resumed run never repeats it.
         self.logs.record(training | validation)
         self.train_metrics.reset()
         progress.epoch_done = self.has_unsaved_changes = True
@@ -236,9 +242,9 @@ class Fit:
 
     def validate(self) -> dict[str, Any]:
         self.train_metrics.flush()  # It raises `Diverged` if a loss wasn't finite.
-        self.task.zero_grad()  # This frees their memory.
+        self.task.zero_grad()  # This frees the gradients' memory.
         values = self.evaluator.run("val", self.hooks.evaluation_weights())
-        self.monitors.resolve(scalars_of(values), self.evaluator.higher_is_better, True)
+        self.monitors.resolve(scalars_of(values), self.evaluator.higher_is_better, is_complete=True)
         return values
 
     def end_validation(self) -> None:
@@ -252,11 +258,12 @@ class Fit:
         """Saves if a callback asked, raises if a signal came, and says whether to stop.
 
         With `wait`, the ranks wait for each other, so that a request of any one acts at once.
+        Without it, a request that only some ranks have acts one update later.
         """
         settings = self.settings
         # Only the main rank's time counts, since that is the one in the checkpoints.
         seconds = self.seconds() if settings.max_time and self.runtime.is_main else 0
-        stop = bool(self.progress.ended_by(settings, seconds)) or not settings.limit_train_batches
+        stop = bool(self.progress.ended_by(settings, seconds)) or settings.limit_train_batches == 0
         signum, save = signals.received, self.context.save_requested
         if self.runtime.world_size > 1:  # Ranks notice signals at different steps.
             signum, save, stop = self.runtime.status.agree(Requests(signum, save, stop), wait)
@@ -283,7 +290,7 @@ class Fit:
         if not progress.epoch_done and progress.step_in_epoch:
             self.logs.record(self.epoch_values())
         if progress.validated_step != progress.step:
-            context.metrics = of_stage("train", context.metrics)
+            context.metrics = of_stage("train", context.metrics)  # The rest is of older weights.
             self.logs.record(self.validate())
         self.hooks.call_isolated("on_fit_end")  # `ModelCheckpoint` names the best checkpoint here.
         self.write_row()

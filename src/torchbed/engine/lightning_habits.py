@@ -49,7 +49,7 @@ _MEMBERS = {
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 
 
-def check_habits(task: Task, data: Data) -> None:
+def refuse_lightning_habits(task: Task, data: Data) -> None:
     """An unused hook is only a warning, since the user's own code may call it."""
     for kind in (type(task), type(data)):
         for name in sorted(set(dir(kind)) - set(dir(Task))):
@@ -70,7 +70,7 @@ def check_habits(task: Task, data: Data) -> None:
 
 
 @contextmanager
-def explaining_members() -> Iterator[None]:
+def explaining_lightning_errors() -> Iterator[None]:
     """Turns the use of a LightningModule's member into a short error."""
     try:
         yield

@@ -53,7 +53,7 @@ class Task(nn.Module):
     - further scalars, which are averaged over the epoch;
     - `weight`: how much the batch counts, where that is not its size (tokens, say);
     - `preds` and `target`, for the objects in `metrics`;
-    - a torchmetrics object that is an attribute of the task, or its value for the batch;
+    - a torchmetrics object that the task keeps: `self.acc`, or `self.acc(preds, target)`;
     - `outputs`, which are collected for `reduce_epoch`.
 
     `Mean(value, weight)` gives one value its own denominator, and `Sum(value)` makes it a total.
@@ -64,13 +64,14 @@ class Task(nn.Module):
         super().__init__()
         self.spec: Spec = {}
         self.metrics: dict[str, Any] = {}  # torchmetrics objects, for validation and test
-        self.frozen_modules: set[str] = set()  # the norm layers that `freeze` keeps in eval mode
-        # The parts that stay in eval mode, each with how many of its tensors were trainable then.
+        self.frozen_norm_layers: set[str] = set()  # `freeze` keeps these in eval mode.
+        # The submodules that stay in eval mode, each with its number of trainable tensors.
+        # If that number grows, the submodule has been unfrozen.
         self.eval_parts: dict[str, int] = {}
         self.is_set_up = False
-        # The trainer uses these two names only, so a task may have a `progress` of its own.
+        self.trainer_gather: Callable[[Tensor], Tensor] | None = None  # serves `all_gather`
+        # Read `self.progress`. It is only an alias, so that a subclass may reuse that name.
         self.trainer_progress = TaskProgress()
-        self.trainer_gather: Callable[[Tensor], Tensor] | None = None
         if not hasattr(type(self), "progress") and "progress" not in vars(self):
             self.progress: Any = self.trainer_progress
 
@@ -82,6 +83,7 @@ class Task(nn.Module):
         """Builds what depends on `self.spec`. Called once, before anything else."""
 
     def training_step(self, batch: Any, *args: Any, **kwargs: Any) -> StepOutput:
+        """Most tasks take only the batch. One with several objectives also gets `objective`."""
         raise NotImplementedError(f"{type(self).__name__} needs a training_step")
 
     def validation_step(self, batch: Any) -> StepOutput:
@@ -127,7 +129,7 @@ class Task(nn.Module):
         return tensor if self.trainer_gather is None else self.trainer_gather(tensor)
 
     def freeze(self, *patterns: str) -> None:
-        """Stops training the parts that match (all, by default), BatchNorm statistics too."""
+        """Stops training the submodules that match (all, by default), their statistics too."""
         self._set_frozen(patterns, True)
 
     def unfreeze(self, *patterns: str) -> None:
@@ -141,12 +143,12 @@ class Task(nn.Module):
                 del self.eval_parts[name]  # It has been unfrozen.
             else:
                 part.eval()
-        for name in self.frozen_modules:
+        for name in self.frozen_norm_layers:
             self.get_submodule(name).training = False
         return self
 
     def keep_eval_parts(self, optimized: Collection[Tensor] | None = None) -> None:
-        """Notes the parts that are in eval mode and have nothing to train, such as a teacher.
+        """Notes the submodules that are in eval mode and have nothing to train, such as a teacher.
 
         From now on, `train()` leaves them in eval mode. `optimized` has the optimizers' tensors.
         """
@@ -155,7 +157,7 @@ class Task(nn.Module):
         for name, part in outermost_in_eval(self):
             trainable = [p for p in part.parameters() if p.requires_grad]
             trains = any(optimized is None or parameter in optimized for parameter in trainable)
-            if name and not trains and name not in self.frozen_modules:
+            if name and not trains and name not in self.frozen_norm_layers:
                 self.eval_parts[name] = len(trainable)
             elif name and trains and optimized is not None:
                 say_once(f"{name} was in eval mode, but is trained, so it goes to training mode.")
@@ -171,8 +173,8 @@ class Task(nn.Module):
                     parameters[name].requires_grad_(not frozen)
             matched = names.intersection(norms)
             if frozen:
-                self.frozen_modules = self.frozen_modules | matched
+                self.frozen_norm_layers = self.frozen_norm_layers | matched
             else:
-                self.frozen_modules = self.frozen_modules - matched
-        for name in self.frozen_modules:
+                self.frozen_norm_layers = self.frozen_norm_layers - matched
+        for name in self.frozen_norm_layers:
             self.get_submodule(name).training = False

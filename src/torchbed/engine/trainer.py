@@ -20,14 +20,14 @@ from torchbed.engine.ddp import DDP
 from torchbed.engine.evaluate import Evaluator, Prediction
 from torchbed.engine.fit import Fit, Result
 from torchbed.engine.hooks import Hooks
-from torchbed.engine.lightning_habits import check_habits, explaining_members
+from torchbed.engine.lightning_habits import explaining_lightning_errors, refuse_lightning_habits
 from torchbed.engine.loggable import scalars_of
 from torchbed.engine.runtime import Runtime
 from torchbed.engine.strategy import Strategy
 from torchbed.engine.task import Task
 from torchbed.engine.weights import load_matching_weights, load_trained
 from torchbed.utils import signals
-from torchbed.utils.errors import UsageError, forget_messages
+from torchbed.utils.errors import UsageError, reset_say_once
 from torchbed.utils.settings import Settings
 
 T = TypeVar("T")
@@ -61,22 +61,23 @@ class Trainer(Settings):
         """
         runtime = Runtime(self)
         folder = Path(folder).resolve() if folder else None
-        parent = checkpoints.find_parent(ckpt_path, folder)  # the checkpoint to resume from
-        saved = checkpoints.read(parent, lazily=True) if parent else None
+        resume_from = checkpoints.find_parent(ckpt_path, folder)
+        # This gives the seed and the spec. The strategy reads the tensors, once it exists.
+        saved = checkpoints.read(resume_from, lazily=True) if resume_from else None
         seed = _choose_seed(seed, saved, runtime)
         spec = saved["spec"] if saved else None
         with signals.listening(), _setting_up(task, data, runtime, seed, spec) as strategy:
             cursor = make_cursor(strategy, data, saved)
             strategy.build_lazy_modules(cursor.first_batch)
             loaded: list[str] = []  # the names of the weights that come from a file
-            if parent:
-                saved = strategy.storage.read(parent)
+            if resume_from:
+                saved = strategy.storage.read(resume_from)
                 loaded = list(saved["state_dict"])
             elif weights_path:
                 fetch = strategy.storage.fetch
                 loaded = load_matching_weights(task, weights_path, weights_prefix, fetch)
             extras.notify("after_loading", task, loaded)
-            context = _make_context(strategy, data, callbacks, folder, config, parent)
+            context = _make_context(strategy, data, callbacks, folder, config, resume_from)
             return Fit(strategy, cursor, context, _by_name(loggers)).run(saved, test)
 
     def validate(
@@ -92,7 +93,7 @@ class Trainer(Settings):
         Of the `callbacks`, `on_setup` and `on_evaluate` are called. They may write to `folder`.
         """
         with self.restoring(task, data, ckpt_path, callbacks, folder) as evaluator:
-            return scalars_of(evaluator.needing("val").run("val"))
+            return scalars_of(evaluator.require_split("val").run("val"))
 
     def test(
         self,
@@ -104,12 +105,12 @@ class Trainer(Settings):
     ) -> dict[str, float]:
         """Like `validate`, on the test split."""
         with self.restoring(task, data, ckpt_path, callbacks, folder) as evaluator:
-            return scalars_of(evaluator.needing("test").run("test"))
+            return scalars_of(evaluator.require_split("test").run("test"))
 
     def predict(self, task: Task, data: Data, ckpt_path: Location = None) -> list[Prediction]:
         """For each batch of the test split, in order: what `predict_step` returns, and its size."""
         with self.restoring(task, data, ckpt_path) as evaluator:
-            return evaluator.needing("test").predict()
+            return evaluator.require_split("test").predict()
 
     @contextmanager
     def restoring(
@@ -141,9 +142,9 @@ def _setting_up(
     task: Task, data: Data, runtime: Runtime, seed: int, trained_on: Spec | None
 ) -> Iterator[Strategy]:
     """Sets up the data and then the task, and yields the strategy that has placed the task."""
-    forget_messages()
-    check_habits(task, data)
-    with explaining_members():
+    reset_say_once()
+    refuse_lightning_habits(task, data)
+    with explaining_lightning_errors():
         if type(data).prepare is not Data.prepare:
             with runtime.first_on_machine(type(data).__qualname__):
                 if runtime.local_rank == 0:
@@ -162,7 +163,8 @@ def _setting_up(
 
 
 def set_up_task(task: Task, spec: Spec, seed: int) -> None:
-    task.keep_eval_parts()  # This comes first too, since `setup` may switch modes.
+    # `setup` may call `train()` and may add submodules, so they are noted before and after it.
+    task.keep_eval_parts()
     if not task.is_set_up:
         task.spec = spec
         with rng.isolated(rng.derive(seed, "task")):

@@ -49,7 +49,8 @@ class Updater:
             return self.step_with_closure(objective, window)
         results, has_loss = self.compute_gradients(objective, window)
         if has_loss:  # If every batch was skipped, not even momentum may move a weight.
-            self.show_gradients(objective)
+            self.unscale_gradients(objective)
+            self.call_on_gradients(objective)
             self.clip_gradients(objective)
             self.step(objective)
             self.context.skipped = False
@@ -58,14 +59,14 @@ class Updater:
     def compute_gradients(
         self, objective: Objective, window: Window
     ) -> tuple[list[StepResult], bool]:
-        """Leaves the gradient of the mean loss over the whole window, the same on all ranks.
+        """Fills `.grad` with the gradient of the window's mean loss, the same on all ranks.
 
         It returns each batch's values, and whether any rank had a loss.
         """
         strategy, results, has_loss = self.strategy, [], False
         for optimizer in self.optimizers:
             optimizer.zero_grad()
-        for parameter in objective.other_parameters:
+        for parameter in objective.other_parameters:  # No optimizer of this objective has them.
             parameter.grad = None
         strategy.start_update(objective.name, window)
         weighting = LossWeighting(strategy, self.parameters, len(window))
@@ -75,9 +76,11 @@ class Updater:
                 result = read_output(output, micro_batch, strategy.task_metrics, objective.name)
                 loss = None if output is None else loss_of(output)
                 has_loss = has_loss or loss is not None
-                self.backward(strategy.complete_loss(weighting.weigh(loss, result.weight)))
+                weighted = weighting.weigh(loss, result.weight)
+                # A rank without a loss still has to join the others' backward pass.
+                self.backward(strategy.complete_loss(weighted))
             results.append(result)
-        for parameter in objective.needing_dense_gradients:
+        for parameter in objective.needing_dense_gradients:  # Their optimizer needs that.
             parameter.grad = None if parameter.grad is None else parameter.grad.to_dense()
         return results, has_loss or strategy.others_have_loss()
 
@@ -88,17 +91,20 @@ class Updater:
     def backward(self, loss: Tensor) -> None:
         (self.scaler.scale(loss) if self.scales_loss else loss).backward()
 
-    def show_gradients(self, objective: Objective) -> None:
-        """Undoes the loss scaling of 16-mixed, and calls the callbacks' `on_gradients`."""
-        listeners = self.hooks.listeners["on_gradients"]
-        if self.scales_loss:
-            self.has_scaled_gradients = True
-            # torch can't unscale the gradients of float16 weights, but a fused optimizer can.
-            is_half = any(each.dtype == torch.float16 for each in objective.parameters())
-            if listeners or self.settings.gradient_clip_val or not is_half:
-                for optimizer in objective.optimizers:
-                    self.scaler.unscale_(optimizer)
-        if listeners:
+    def unscale_gradients(self, objective: Objective) -> None:
+        """Undoes the loss scaling of 16-mixed."""
+        if not self.scales_loss:
+            return
+        self.has_scaled_gradients = True
+        # `unscale_` refuses float16 weights, whose gradients a fused optimizer unscales in its
+        # step. That will do if nothing reads them earlier, so add any new reader here.
+        are_read = self.hooks.listeners["on_gradients"] or self.settings.gradient_clip_val
+        if are_read or all(each.dtype != torch.float16 for each in objective.parameters()):
+            for optimizer in objective.optimizers:
+                self.scaler.unscale_(optimizer)
+
+    def call_on_gradients(self, objective: Objective) -> None:
+        if self.hooks.listeners["on_gradients"]:
             self.context.objective = objective.name
             self.hooks.call("on_gradients")
 
@@ -116,7 +122,8 @@ class Updater:
     def step_with_closure(self, objective: Objective, window: Window) -> list[StepResult]:
         """For an optimizer that computes the loss several times in a step, as LBFGS does.
 
-        It branches on the loss, so all ranks and all calls must see the same function.
+        LBFGS decides by the loss's value. So each call starts from the same random state, and
+        returns the mean over all ranks.
         """
         randomness = rng.get_state(self.runtime.device)
         first_results: list[StepResult] = []
@@ -136,7 +143,8 @@ class Updater:
                 first_results.extend(results)
                 if not has_loss:
                     raise _AllSkipped
-                self.show_gradients(objective)
+                self.unscale_gradients(objective)
+                self.call_on_gradients(objective)
             self.clip_gradients(objective)
             return self._mean_loss(results)
 
@@ -162,28 +170,30 @@ class _AllSkipped(Exception):
 class LossWeighting:
     """Scales each batch's loss, so that a window on any number of ranks equals one large batch.
 
-    The factor is the batch's weight, divided by the window's weight per rank. That divisor is
-    known only after the last forward pass. So earlier batches use an estimate, and the gradients
-    that they have left are rescaled when it changes.
+    The factor is the batch's weight over a divisor. That is the window's weight on all ranks,
+    divided by the number of ranks, since DDP averages. For one batch on one rank the factor is 1.
+
+    The divisor is known only after the last forward pass. So earlier batches use an estimate, and
+    the gradients that they have left are rescaled when it changes.
     """
 
     def __init__(self, strategy: Strategy, parameters: list[nn.Parameter], batches: int) -> None:
         self.strategy, self.parameters, self.batches = strategy, parameters, batches
-        self.done = 0
+        self.seen = 0  # the batches so far
         self.total: Any = 0  # This rank's weight so far. It is None if the loss is a `Sum`.
         self.divisor: Any = None
 
     def weigh(self, loss: Tensor | None, weight: Any) -> Tensor | None:
         """Call it after each forward pass, also for a skipped batch, whose loss is None."""
-        self.done += 1
-        is_sum, is_last = weight is None or self.total is None, self.done == self.batches
+        self.seen += 1
+        is_sum, is_last = weight is None or self.total is None, self.seen == self.batches
         self.total = None if is_sum else self.total + weight
         per_rank = self.strategy.pool_weights(self.total, is_last)
-        if is_last:
+        if is_last:  # The divisor is exact now.
             self._divide_by(_at_least(per_rank, 1e-30))
-        elif per_rank is not None:
-            self._divide_by(_at_least(per_rank, 1) * self.batches / self.done)
-        elif loss is not None and self.divisor is None:
+        elif per_rank is not None:  # The ranks exchange gradients, so they share one estimate.
+            self._divide_by(_at_least(per_rank, 1) * self.batches / self.seen)
+        elif loss is not None and self.divisor is None:  # The first loss gives the estimate.
             self._divide_by(1 if is_sum else _at_least(weight, 1) * self.batches)
         if loss is None:
             return None

@@ -88,7 +88,7 @@ def say_once(message: str) -> None:
     logging.getLogger(__name__).info("%s", message)
 
 
-def forget_messages() -> None:
+def reset_say_once() -> None:
     """Each fit or evaluation says its own, also when it shares a process with earlier ones."""
     warn_once.cache_clear()
     say_once.cache_clear()

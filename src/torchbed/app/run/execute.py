@@ -86,7 +86,7 @@ def _work(plan: Plan, init_method: str) -> Outcome:
 def _build_and_run(plan: Plan) -> dict[str, Any]:
     from torchbed.engine import seed_everything
     from torchbed.engine.distributed import Ranks
-    from torchbed.engine.lightning_habits import explaining_members
+    from torchbed.engine.lightning_habits import explaining_lightning_errors
 
     log.debug("Config: %s", plan.config)
     graph = plan.graph_to_build()
@@ -96,7 +96,7 @@ def _build_and_run(plan: Plan) -> dict[str, Any]:
     has_datasets = any("_target_" in node for key, node in nodes(graph["data"]) if key)
     lock_name = str(graph["data"].get("train"))
     lock = Ranks().first_on_machine(lock_name) if has_datasets else nullcontext()
-    with lock, explaining_members():
+    with lock, explaining_lightning_errors():
         root = build(graph)
     return root.run(plan)  # `Experiment.run` or `Evaluation.run`
 
