@@ -8,7 +8,7 @@ from sklearn.metrics import f1_score, recall_score, roc_auc_score
 from torch.nn.functional import cross_entropy
 from torch.optim import LBFGS, SGD
 from torch.utils.data import TensorDataset
-from torchmetrics import MeanMetric, MetricCollection, PearsonCorrCoef
+from torchmetrics import ClasswiseWrapper, MeanMetric, MetricCollection, PearsonCorrCoef
 from torchmetrics.classification import MulticlassAUROC, MulticlassF1Score, MulticlassRecall
 
 from torchbed.callbacks.model_checkpoint import ModelCheckpoint
@@ -120,3 +120,44 @@ def test_one_object_for_two_uses_is_refused():
     task.test_step = lambda batch: {x: task.f1(batch[0][:, :3], batch[1]) for x in ("a", "b")}
     with pytest.raises(UsageError, match="calls f1 several times"):
         trainer().test(task, Data(test=points()))
+
+
+def scored(step, reduce_epoch=lambda task: {}):
+    task = Ported()
+    task.by_name = {"f1": MulticlassF1Score(3)}
+    task.classwise = ClasswiseWrapper(MulticlassF1Score(3, average=None))
+    task.test_step = lambda batch: step(task, task(batch[0]).softmax(1), batch[1])
+    task.reduce_epoch = lambda stage, means, outputs: reduce_epoch(task)
+    return trainer().test(task, Data(test=SPLITS["val/a/"], batch_size=8))
+
+
+DERIVED = {
+    "item": lambda task, *batch: {"x": task.f1(*batch).item()},
+    "percent": lambda task, *batch: {"x": 100 * task.f1(*batch)},
+    "index": lambda task, *batch: {"x": task.per_class(*batch)[1]},
+    "wrapper": lambda task, *batch: task.classwise(*batch),
+    "compute": lambda task, *batch: task.f1.update(*batch) or {"x": task.f1.compute()},
+    "collection": lambda task, *batch: task.metrics.update(*batch) or task.metrics.compute(),
+    "differentiable": lambda task, x, y: {"x": task.pearson(x[:, 0], x[:, 1]).item()},
+}
+
+
+@pytest.mark.parametrize("form", DERIVED)
+def test_a_mean_over_batches_does_not_pass_for_the_score(form):
+    with pytest.raises(UsageError, match="Return the object itself"):
+        scored(DERIVED[form])
+
+
+def test_a_batch_value_may_stand_beside_the_exact_score():
+    scores = scored(DERIVED["percent"], reduce_epoch=lambda task: {"f1": task.f1.compute()})
+    assert scores["test/f1"] == pytest.approx(exact_scores(SPLITS["val/a/"], "")["f1"])
+
+
+def scored_from_a_dict():
+    return scored(lambda task, *batch: {"f1": task.by_name["f1"](*batch)})
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_an_object_in_a_plain_dict_is_exact_too(size):
+    for scores in on_ranks(size, scored_from_a_dict):
+        assert scores["test/f1"] == pytest.approx(exact_scores(SPLITS["val/a/"], "")["f1"])

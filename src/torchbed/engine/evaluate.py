@@ -91,6 +91,7 @@ class Evaluator:
             values |= scores
             self.higher_is_better |= {prefix + name: x for name, x in higher_is_better.items()}
         reduced = self.task.reduce_epoch(stage, dict(values), means.outputs)
+        task_metrics.refuse_averaged_values()
         return loggables_of({**values, **reduced}, prefix)
 
     def predict(self) -> list[Prediction]:

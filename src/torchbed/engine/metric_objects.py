@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torchbed.engine.containers import map_leaves, on_host
 from torchbed.engine.runtime import Runtime
 from torchbed.engine.task import Mean, StepOutput, Task
 from torchbed.utils.errors import UsageError
+from torchbed.utils.text import list_some
 
 Scores = tuple[dict[str, float], dict[str, bool]]  # the values, and whether higher is better
 States = dict[str, Any]  # one rank's state of each metric that it has updated
@@ -56,14 +58,15 @@ class TaskMetrics:
 
     def __init__(self, task: Task, runtime: Runtime, cleanup: ExitStack) -> None:
         self.runtime = runtime
-        self.objects = _metrics_in(task, with_collections=True)  # by their names in the task
+        self.objects = _kept_by(task)  # by their names in the task
         for metric in self.objects.values():
-            vars(metric)[CALLS] = []
             cleanup.enter_context(metric.register_forward_hook(_note_call))
         self.reset()
 
     def reset(self) -> None:
         self.reported: dict[str, str] = {}  # for each of the steps' names, that of its object
+        # For each object that a step has read, the averaged entries that may derive from it.
+        self.suspects: dict[str, list[str]] = {}
         self.inherited: list[States] = []  # of other ranks, if the run resumed on another number
         for metric in self.objects.values():
             metric.reset()
@@ -71,26 +74,37 @@ class TaskMetrics:
 
     def take_from(self, output: Mapping[str, Any], loss_name: str) -> dict[str, Any]:
         """Notes which entries stand for an object, and leaves out those that are no number."""
-        rest = dict(output)
+        rest, averaged = dict(output), {}
         for key, entry in output.items():
             value = entry.value if isinstance(entry, Mean) else entry
-            if key in ("weight", "preds", "target", "outputs"):
+            if key in ("weight", "preds", "target", "outputs", "hidden"):
                 continue
-            for name, metric in self.objects.items():
-                calls = vars(metric)[CALLS]
-                if value is metric or any(_is_same(value, each) for each in calls):
-                    if value is not metric and len(calls) > 1:
-                        raise UsageError(
-                            f"One step calls {name} several times, so its score would mix them. "
-                            "Give each use an object of its own."
-                        )
-                    self.reported[loss_name if key == "loss" else key] = name
-                    if not (isinstance(value, Tensor) and value.numel() == 1):
-                        del rest[key]
-                    break
+            if name := self._source_of(value):
+                self.reported[loss_name if key == "loss" else key] = name
+                if not (isinstance(value, Tensor) and value.numel() == 1):
+                    del rest[key]
+            elif key != "loss":
+                averaged[key] = value
+        has_float = any(type(value) is float for value in averaged.values())
+        for name, metric in self._single().items() if averaged else ():
+            # A differentiable one may be part of the loss, but not after `.item()`.
+            is_called = vars(metric)[CALLS] and (has_float or not metric.is_differentiable)
+            if is_called or metric._computed is not None:
+                self.suspects[name] = list(averaged)
         for metric in self.objects.values():
-            vars(metric)[CALLS] = []
+            vars(metric).update({CALLS: [], "_computed": None})
         return rest
+
+    def refuse_averaged_values(self) -> None:
+        """After a stage: if only the steps have read an object, its score was never reported."""
+        for name, keys in self.suspects.items():
+            metric = self.objects[name]
+            if metric.update_called and metric.compute_with_cache and metric._computed is None:
+                raise UsageError(
+                    f"A step takes a value from self.{name}, and doesn't return it as it is. Its "
+                    f"entries {list_some(keys)} are averaged over batches, which gives no exact "
+                    "score. Return the object itself, or call its compute() in reduce_epoch."
+                )
 
     def compute(self) -> Scores:
         """Gives each object all ranks' state, and scores those that the steps have returned."""
@@ -105,7 +119,7 @@ class TaskMetrics:
     @contextmanager
     def restoring(self) -> Iterator[None]:
         """Whatever the block does to the objects is undone."""
-        reported, inherited = dict(self.reported), self.inherited
+        reported, suspects, inherited = dict(self.reported), dict(self.suspects), self.inherited
         before = [
             (vars(metric), {name: _copy_of_state(x) for name, x in vars(metric).items()})
             for metric in self.objects.values()
@@ -113,7 +127,7 @@ class TaskMetrics:
         try:
             yield
         finally:
-            self.reported, self.inherited = reported, inherited
+            self.reported, self.suspects, self.inherited = reported, suspects, inherited
             for attributes, saved in before:
                 attributes.update(saved)
 
@@ -123,7 +137,7 @@ class TaskMetrics:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.load_ranks([state])
-        _set_states(self._single(), [self.inherited.pop(0)], self.runtime)
+        _set_states(self._single(), [self.inherited.pop(0)])
 
     def load_ranks(self, saved: list[dict[str, Any]]) -> None:
         """Takes over these ranks' states, when a run resumes on another number of ranks."""
@@ -135,8 +149,37 @@ class TaskMetrics:
         }
         self.inherited = [states for own in saved for states in own["states"]]
 
+    def _source_of(self, value: Any) -> str | None:
+        """The name of the object that is this value, or has just returned it."""
+        for name, metric in self.objects.items():
+            calls = vars(metric)[CALLS]
+            if value is metric or any(_is_same(value, each) for each in calls):
+                if value is not metric and len(calls) > 1:
+                    raise UsageError(
+                        f"One step calls {name} several times, so its score would mix them. "
+                        "Give each use an object of its own."
+                    )
+                return name
+        return None
+
     def _single(self) -> dict[str, Any]:
         return {name: each for name, each in self.objects.items() if hasattr(each, "add_state")}
+
+
+def _kept_by(task: Task) -> dict[str, Any]:
+    """The metrics and collections among the task's submodules, and in its plain dicts and lists."""
+    found = _metrics_in(task, with_collections=True)
+    for attribute, value in vars(task).items():
+        if type(value) in (dict, list, tuple) and attribute not in ("metrics", "_modules"):
+            for key, each in value.items() if type(value) is dict else enumerate(value):
+                inner = _metrics_in(each, True) if isinstance(each, nn.Module) else {}
+                new = {name: x for name, x in inner.items() if not _is_among(x, found)}
+                found |= {f"{attribute}.{key}.{name}".strip("."): x for name, x in new.items()}
+    return found
+
+
+def _is_among(metric: Any, metrics: Mapping[str, Any]) -> bool:
+    return any(metric is each for each in metrics.values())  # `==` would build a new metric.
 
 
 def _metrics_in(module: nn.Module, with_collections: bool = False) -> dict[str, Any]:
@@ -181,13 +224,13 @@ def _combine_ranks(
     """
     if runtime.world_size > 1 or inherited:
         ranks = runtime.all_gather_object([_states_of(metrics), *inherited])
-        _set_states(metrics, [states for own in ranks for states in own], runtime)
+        _set_states(metrics, [states for own in ranks for states in own])
         for metric in metrics.values():
             metric.distributed_available_fn = bool  # It returns False, so `compute` doesn't sync.
     return any(metric.update_called for metric in metrics.values())
 
 
-def _set_states(metrics: Mapping[str, Any], parts: list[States], runtime: Runtime) -> None:
+def _set_states(metrics: Mapping[str, Any], parts: list[States]) -> None:
     """torchmetrics has no public name for its reductions, its count and its cached score."""
     for name, metric in metrics.items():
         if not (found := [states[name] for states in parts if name in states]):
@@ -195,13 +238,17 @@ def _set_states(metrics: Mapping[str, Any], parts: list[States], runtime: Runtim
         metric._update_count, metric._computed = sum(count for _, count in found), None
         for key, reduce in metric._reductions.items():
             own = [state[key] for state, _ in found]
-            values = map_leaves(lambda x: x.to(runtime.device) if isinstance(x, Tensor) else x, own)
+            values = map_leaves(partial(_moved, device=metric.device), own)
             if isinstance(values[0], list):
                 setattr(metric, key, [item for value in values for item in value])
             elif len(values) == 1:
                 setattr(metric, key, values[0].clone())
             else:
                 setattr(metric, key, reduce(torch.stack(values)) if reduce else torch.stack(values))
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    return value.to(device) if isinstance(value, Tensor) else value
 
 
 def _scores(metrics: Mapping[str, Any]) -> Scores:

@@ -184,6 +184,7 @@ class TrainingMetrics:
         with self.strategy.task_metrics.restoring():  # Each rank keeps its own part of their state.
             values |= self.strategy.task_metrics.compute()[0]
             reduced = self.strategy.task.reduce_epoch("train", dict(values), self.means.outputs)
+            self.strategy.task_metrics.refuse_averaged_values()
         return loggables_of({**values, **reduced}, "train/")
 
     def reset(self) -> None:
