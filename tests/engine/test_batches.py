@@ -152,6 +152,7 @@ def test_an_object_counts_by_the_samples_that_went_into_it():
         ({"x": torch.ones(5, 3), "y": torch.ones(5), "class_weights": torch.ones(8)}, 8, None),
         ({"x": torch.ones(20, 5), "edges": torch.ones(2, 60), "y": torch.ones(5)}, 8, None),
         (([torch.ones(8, 3)] * 2,), None, None),  # two views
+        ({"nodes": torch.ones(30, 5), "graph": torch.ones(30)}, 8, None),
         (object(), None, None),
     ],
 )

@@ -44,9 +44,9 @@ def ids(task):
     return [batch[2].tolist() for batch in task.seen]
 
 
-def train_numbered(make_split=lambda: numbered(43)):
+def train_numbered(make_split=lambda: numbered(43), sharded=None):
     task = Toy()
-    trainer().fit(task, Data(make_split(), batch_size=7, sharded=True), seed=0)
+    trainer().fit(task, Data(make_split(), batch_size=7, sharded=sharded), seed=0)
     return ids(task), dict(task.state_dict())
 
 
@@ -156,7 +156,7 @@ def unequal_stream():
 
 
 def test_streams_of_unequal_length_end_cleanly():
-    results = on_ranks(3, train_numbered, unequal_stream)
+    results = on_ranks(3, train_numbered, unequal_stream, True)
     assert sorted(i for own, _ in results for batch in own for i in batch) == sorted(
         [*range(40)] * 2
     )
@@ -214,6 +214,15 @@ def resume_as_released(folder):
 def test_a_stored_run_goes_on_reading_its_loader_as_it_did(tmp_path):
     on_ranks(2, resume_as_released, tmp_path)
     assert_identical(*(checkpoint_of(tmp_path / x)["state_dict"] for x in ("stored", "unbroken")))
+
+
+def train_on_own_dataset():
+    with pytest.raises(UsageError, match="divides a Dataset itself"):
+        trainer().fit(Toy(), Data(points(seed=rank()), sharded=True))
+
+
+def test_a_dataset_that_is_called_sharded_is_refused():
+    on_ranks(2, train_on_own_dataset)
 
 
 def refusals_of_loaders():

@@ -420,6 +420,7 @@ def test_an_objective_has_its_turn_at_every_third_update(tmp_path, caplog):
         (lambda o: [o, o], "2 times"),
         (lambda o: Optimization(o, every=2), "accumulate_grad_batches"),
         (lambda o: Optimization(o, objective="a", every=0), "from 1"),
+        (lambda o: Optimization(o, interval="batch"), "interval.*step"),
     ],
 )
 def test_turns_that_make_no_sense_are_refused(make, words):

@@ -107,7 +107,8 @@ def count_samples(batch: Any, given: int | None = None) -> int | None:
     """The number of samples in a batch, or None if it isn't certain.
 
     A ready batch counts by the first dimension that its tensors share. A batch that a collate
-    function has made of `given` samples counts by those, unless its labels show another number.
+    function has made of `given` samples counts by those, unless its labels show that it has
+    dropped some. More labels may be further samples, or the samples' tokens or nodes.
     """
     if type(batch) is tuple and len(batch) == 2 and type(batch[0]) is type(batch[1]) is Tensor:
         first, second = batch[0].shape, batch[1].shape  # This is the usual case, at less cost.
@@ -119,7 +120,7 @@ def count_samples(batch: Any, given: int | None = None) -> int | None:
         has_tensor = len(lengths) == 1 and shapes.count((shapes[0][0], ...)) < len(shapes)
         return lengths.pop() if has_tensor else None
     labels = {shape[0] for shape in shapes if len(shape) == 1}
-    counts = labels if len(lengths) == 1 else set()
+    counts = labels if len(lengths) == 1 and max(lengths) <= given else set()
     is_list_of_samples = type(batch) is list and len(batch) == given
     fits_given = (given in lengths or not lengths) and min(labels, default=given) >= given
     if is_list_of_samples or fits_given:

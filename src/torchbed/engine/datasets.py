@@ -22,6 +22,13 @@ class DatasetFeed(Feed):
         super().__init__(split, data, runtime, options)
         if len(split) == 0:
             raise UsageError(f"data.{options.name} is empty. Check its path and its split sizes.")
+        named = ["train"] if data.sharded is True else data.sharded or []
+        if runtime.world_size > 1 and options.name in named:
+            raise UsageError(
+                f"data.sharded says that each process has its own data.{options.name}, but the "
+                "trainer divides a Dataset itself. Give every process the whole Dataset, and list "
+                "only loaders and streams in data.sharded. Or pass a DataLoader of each share."
+            )
         is_batched = isinstance(split, BatchedDataset)
         if self.collate and is_batched:
             warn_once(f"data.{options.name} loads whole batches, so a collate function is ignored.")

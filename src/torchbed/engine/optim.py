@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -159,6 +159,7 @@ def _check_parameters(task: nn.Module, optimized: list[Tensor], world_size: int)
 
 def _check_turns(own: Optimization, same_loss: list[Optimization]) -> None:
     check_value("Optimization's every", own.every, Positive)
+    check_value("Optimization's interval", own.interval, Literal["auto", "step", "epoch"])
     if (times := sum(other.optimizer is own.optimizer for other in same_loss)) > 1:
         raise UsageError(
             f"configure_optimizers lists one optimizer {times} times, which would step on one "
