@@ -153,6 +153,7 @@ def test_an_object_counts_by_the_samples_that_went_into_it():
         ({"x": torch.ones(20, 5), "edges": torch.ones(2, 60), "y": torch.ones(5)}, 8, None),
         (([torch.ones(8, 3)] * 2,), None, None),  # two views
         ({"nodes": torch.ones(30, 5), "graph": torch.ones(30)}, 8, None),
+        ([torch.ones(1, 5), torch.ones(1)], 2, 1),  # One of two samples was dropped.
         (object(), None, None),
     ],
 )

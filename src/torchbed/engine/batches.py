@@ -121,7 +121,8 @@ def count_samples(batch: Any, given: int | None = None) -> int | None:
         return lengths.pop() if has_tensor else None
     labels = {shape[0] for shape in shapes if len(shape) == 1}
     counts = labels if len(lengths) == 1 and max(lengths) <= given else set()
-    is_list_of_samples = type(batch) is list and len(batch) == given
+    is_list = type(batch) is list and len(batch) == given
+    is_list_of_samples = is_list and len({getattr(each, "ndim", None) for each in batch}) == 1
     fits_given = (given in lengths or not lengths) and min(labels, default=given) >= given
     if is_list_of_samples or fits_given:
         counts = counts | {given}

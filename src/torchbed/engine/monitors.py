@@ -99,7 +99,10 @@ class Monitors(Stateful):
             monitor.take_mode(better, key)
             reason = f"by {source}"
         if key.startswith("scheduler/") and better not in (None, monitor.mode):
-            message = f"To watch {name}, set model.scheduler.mode={better}."
+            message = (
+                f"The scheduler watches {name} with mode={monitor.mode}. Give it another monitor, "
+                f"or set model.scheduler.mode={better}."
+            )
             if key not in self._saved:
                 raise UsageError(message)
             log.warning("%s That takes a new run.", message)

@@ -176,9 +176,13 @@ def naming_hung_ranks() -> Iterator[None]:
             raise
         if (hung := _hung_ranks(bool(_TIMEOUT.search(str(error))))) is None:
             raise
-        who = f"Rank {list_some(list(map(str, hung)))} hangs, or is slow"
+        if not hung:
+            raise SystemFault(
+                "The ranks wait in different collectives, and trainer.timeout has passed. Look for "
+                "a metric's compute() or another collective that only some of them reach."
+            ) from error
         raise SystemFault(
-            f"{who if hung else 'The ranks wait in different collectives'}: the others waited "
+            f"Rank {list_some(list(map(str, hung)))} hangs, or is slow: the others waited "
             "for trainer.timeout. If a step or a callback may take that long, raise it."
         ) from error
 

@@ -100,8 +100,11 @@ class Schedule(Stateful):
                     f"Watch a val/ metric, or say epoch with {keys}."
                 )
         whose = f" of {objective}" if objective else ""
-        span = f", over {self.total:,}" if self.total else ""
+        span = f", for {self.total:,} {when}s" if self.total else ""
         log.info("%s%s steps after every %s%s.", name, whose, when, span)
+        run = (self.length.steps or 0) // every if self.interval == "step" else self.length.epochs
+        if self.total and self.total < (run or 0):
+            log.warning("%s ends before the run's %d %ss. Its last rate stays.", name, run, when)
 
     def before_update(self) -> None:
         """Takes the step that belongs to the previous update."""
