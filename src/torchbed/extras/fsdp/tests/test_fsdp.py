@@ -256,7 +256,7 @@ class Probing(Callback):
 def fit(task, strategy, train=None, val=None, callbacks=(), **options):
     """49 samples in batches of 12 leave one for the last, so most ranks get none of it."""
     data = Data(train or points(49), val or points(13, 1), points(26, 2), batch_size=12)
-    data.shuffle, data.sharded, rows = False, train is not None, Rows()
+    data.shuffle, data.sharded, rows = False, False, Rows()
     fitting = trainer(strategy=strategy, log_every_n_steps=1, **OPTIONS, **options)
     result = fitting.fit(task, data, callbacks=list(callbacks), loggers=[rows], seed=0)
     weights = {name: whole(each).to("cpu", copy=True) for name, each in task.state_dict().items()}
