@@ -255,6 +255,5 @@ def synchronize_batch_norms(task: nn.Module, group: Any) -> None:
         elif isinstance(module, _BatchNorm):
             raise UsageError(
                 f"trainer.sync_batchnorm can't convert {name} ({type(module).__name__}) without "
-                "changing what it computes. In setup, replace it with a subclass of SyncBatchNorm. "
-                "timm has a function for that: timm.layers.convert_sync_batchnorm."
+                "changing what it computes. In setup, replace it with a subclass of SyncBatchNorm."
             )
