@@ -19,7 +19,7 @@ from released import GRID, MILESTONES, SEARCH, STOPPED, fit_with_milestones, unp
 
 import torchbed
 from torchbed import extras, migrate
-from torchbed.app.sweep.folders import folder_name
+from torchbed.app.sweep import folder_name
 from torchbed.utils import sources
 
 FIXTURES = TESTS / "fixtures/format_1"

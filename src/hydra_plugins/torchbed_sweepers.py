@@ -18,7 +18,7 @@ class ImportedSweeper(Sweeper):
         self.context = context
 
     def sweep(self, arguments: list[str]) -> Any:
-        from torchbed.app.config.signatures import locate
+        from torchbed.app.targets import locate
 
         sweeper = locate("hydra.sweeper.path", self.path)(**self.options)
         sweeper.setup(**self.context)

@@ -3,8 +3,6 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from torchbed.utils import imports
-
 if TYPE_CHECKING:
     from torchbed.app.loading import load
     from torchbed.utils.runs import Run
@@ -12,8 +10,6 @@ if TYPE_CHECKING:
 __all__ = ["Run", "load"]
 
 _MODULES = {"Run": "torchbed.utils.runs", "load": "torchbed.app.loading"}
-
-imports.install()
 
 
 def __getattr__(name: str) -> Any:

@@ -5,6 +5,7 @@ Nothing here changes a file. `tests/test_migrate.py` opens runs that each releas
 
 import logging
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import cache
@@ -14,9 +15,10 @@ import yaml
 
 from torchbed.utils import sources
 from torchbed.utils.errors import UsageError
+from torchbed.utils.leaks import URL_PASSWORD
 from torchbed.utils.monitor import infer_mode, mode_by_any_word
 from torchbed.utils.nested import is_below, lookup, nodes
-from torchbed.utils.snapshot import EXTERNAL, is_source
+from torchbed.utils.snapshot import EXTERNAL
 
 log = logging.getLogger(__name__)
 
@@ -76,6 +78,20 @@ def override(typed: str) -> str:
     return f"{key}={target(value)}" if key.endswith("._target_") else typed
 
 
+def job(overrides: Iterable[str]) -> tuple[str, ...]:
+    """The same value for a job's overrides, however a release has spelt them.
+
+    Up to commit d4d9e36, some keys had their values put in quotes, and URLs kept their passwords.
+    """
+    plain = []
+    for key, _, value in (override(each).lstrip("+").partition("=") for each in overrides):
+        if re.split(r"[._]", key)[-1] in ("path", "dir", "root", "input", "weights"):
+            value = re.sub(r"['\\]", "", value)
+        value = re.sub(URL_PASSWORD, r"://\1:@\3", value)
+        plain.append(key + "=" + re.sub(r":\$\{oc\.env:PASSWORD_\w+\}@", ":@", value))
+    return tuple(sorted(plain))
+
+
 def first_spelling(typed: str) -> str:
     """The reverse of `override`. A sweep names its folders by this, so that they never change."""
     key, _, value = typed.partition("=")
@@ -116,7 +132,9 @@ def _engine_package(stored: Stored) -> str:
     package, _, root = str(stored.get("_target_")).partition(".")
     has_root = root in ("app.experiment.Experiment", "app.evaluation.Evaluation")
     has_trainer = lookup(stored, "trainer._target_") == f"{package}.engine.Trainer"
-    return package if has_root or has_trainer else "torchbed"
+    # A renamed project had no torchbed left. Beside one, the root is the user's own.
+    has_torchbed = any(is_below(str(x.get("_target_")), ["torchbed"]) for _, x in nodes(stored))
+    return package if (has_root or has_trainer) and not has_torchbed else "torchbed"
 
 
 # Checkpoints. Those of commit 024a37d have no revision, and those of d4d9e36 have revision 1.
@@ -219,7 +237,7 @@ def snapshot(files: dict[str, bytes], start: Stored, package: str) -> dict[str, 
     for path in sources.PACKAGE.glob("*/**/*"):
         name = f"{top}/{path.relative_to(sources.PACKAGE).as_posix()}"
         has_place = f"{os.path.dirname(name)}/__init__.py" in files
-        if has_place and path.is_file() and not is_source(name):
+        if has_place and path.is_file() and not sources.is_source(name):
             log.info("The snapshot lacks %s, so the project's present version stands in.", name)
             files[name] = path.read_bytes()
     return files

@@ -19,11 +19,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from torchbed import extras
-from torchbed.app.config import yaml_source
-from torchbed.app.config.checks import check_targets
+from torchbed.app import yaml_source
+from torchbed.app.checks import check_targets
 from torchbed.app.config.override_errors import explaining, refuse_sweeps
-from torchbed.app.config.overrides import prepare
-from torchbed.app.launch.outcome import Outcome
+from torchbed.app.overrides import prepare
+from torchbed.app.outcome import Outcome
 from torchbed.app.run.evaluation_plan import EvaluationPlan
 from torchbed.app.run.folder import claimed
 from torchbed.app.run.summary import log_summary

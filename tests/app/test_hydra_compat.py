@@ -33,7 +33,7 @@ def compat():
 
 @pytest.fixture
 def loader(compat):
-    from torchbed.app.config.yaml_source import private_loader
+    from torchbed.app.yaml_source import private_loader
 
     with private_loader() as loader:
         yield loader
@@ -85,7 +85,7 @@ def test_group_options(compat, loader):
 
 def test_replace_file_source(loader):
     sources = {type(each).__module__ for each in loader.get_sources() if each.provider == "main"}
-    assert sources == {"torchbed.app.config.yaml_source"}
+    assert sources == {"torchbed.app.yaml_source"}
     assert loader.load_configuration("train", ["seed=3"], RunMode.RUN).seed == 3
 
 

@@ -19,9 +19,9 @@ from parts import points
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from torchbed.app.config.compare import differences
-from torchbed.app.config.paths import check_inputs, make_absolute
-from torchbed.app.config.roles import Roles
+from torchbed.app.compare import differences
+from torchbed.app.paths import check_inputs, make_absolute
+from torchbed.app.roles import Roles
 from torchbed.engine import Callback, Data, Fixed, Optimization, Role, Task, UsageError
 from torchbed.tasks.classifier import Classifier
 from torchbed.tasks.schedulers import WarmupCosine

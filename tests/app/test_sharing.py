@@ -25,9 +25,9 @@ from omegaconf import OmegaConf
 from parts import Toy, Tripwire, points, trainer
 
 import torchbed
-from torchbed.app.config import masking
-from torchbed.app.config.compare import differences
-from torchbed.app.config.yaml_source import read_yaml
+from torchbed.app import masking
+from torchbed.app.compare import differences
+from torchbed.app.yaml_source import read_yaml
 from torchbed.engine import Callback, Data
 from torchbed.loggers.csv import CSVLogger
 from torchbed.utils import limits

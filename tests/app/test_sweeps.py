@@ -20,8 +20,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchbed.app.config.overrides import quote
-from torchbed.app.sweep.folders import folder_name
+from torchbed.app.overrides import quote
+from torchbed.app.sweep import folder_name
 
 SWEEP = ("-m", "trainer.max_epochs=2", "hydra.sweep.dir=sweep")
 TRIPPED = "model._target_=parts.Tripwire"

@@ -11,9 +11,9 @@ from omegaconf import OmegaConf
 
 from torchbed import extras
 from torchbed.app import cli
-from torchbed.app.config import yaml_source
+from torchbed.app import yaml_source
 from torchbed.app.config.override_errors import explaining
-from torchbed.app.config.signatures import locate
+from torchbed.app.targets import locate
 from torchbed.utils.errors import UsageError
 from torchbed.utils.nested import nodes
 

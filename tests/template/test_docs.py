@@ -14,11 +14,11 @@ from hydra.types import RunMode
 
 from docs import PAGES, blocks_of, commands_of, run_python, write_files
 from torchbed import extras
-from torchbed.app.config import yaml_source
-from torchbed.app.config.checks import check_arguments
+from torchbed.app import yaml_source
+from torchbed.app.checks import check_arguments
 from torchbed.app.config.override_errors import explaining
-from torchbed.app.config.overrides import prepare
-from torchbed.app.config.signatures import locate
+from torchbed.app.overrides import prepare
+from torchbed.app.targets import locate
 from torchbed.app.config.values import GROUPS, resolve
 from torchbed.utils.errors import UsageError
 from torchbed.utils.nested import flatten, nodes

@@ -1,1 +1,1 @@
-"""All that knows Hydra. Its folders import in one direction: sweep, report, run, launch, config."""
+"""The commands: all that knows Hydra. Read `cli.py`, `compose.py`, `job.py` and `plan.py` first."""

@@ -1,4 +1,4 @@
-"""The two programs. Nothing here loads torch, so help, completion and typos are quick."""
+"""`train.py` and `eval.py`. Nothing here loads torch, so help, completion and typos are quick."""
 
 import io
 import os
@@ -7,45 +7,37 @@ from argparse import Namespace
 from pathlib import Path
 from typing import NoReturn
 
-from hydra.errors import ConfigCompositionException
-from hydra.types import RunMode
+from hydra.core import utils as hydra_utils
+from hydra.core.config_loader import ConfigLoader
+from hydra.types import HydraContext, RunMode
+from omegaconf import DictConfig
 
-from torchbed.app import logs
-from torchbed.app.config import overrides, yaml_source
-from torchbed.app.config.override_errors import explaining, refuse_sweeps
-from torchbed.app.hydra_compat import Hydra, get_args_parser, print_for, run_once
+from torchbed.app import hydra_compat, logs, overrides, yaml_source
+from torchbed.app.compose import compose, short_errors
+from torchbed.app.job import run_job
 from torchbed.app.launch import cluster
-from torchbed.app.launch.outcome import JobFailed, Outcome, outcome_of
-from torchbed.app.run.job import run_alone
-from torchbed.app.sweep.job import run_in_sweep
-from torchbed.utils import signals
+from torchbed.app.outcome import JobFailed, Outcome, outcome_of
+from torchbed.app.sweep_job import run_in_sweep
+from torchbed.utils import signals, snapshot
 from torchbed.utils.errors import UsageError
-from torchbed.utils.snapshot import EXTERNAL
 from torchbed.utils.sources import CHECKOUT, CONF
-from torchbed.utils.streams import ignore_output_errors
 
 
 def train() -> NoReturn:
-    _main("train")
+    main("train")
 
 
 def evaluate() -> NoReturn:
-    _main("eval")
+    main("eval")
 
 
-def _main(config_name: str) -> NoReturn:
-    sys.path.append(os.getcwd())  # for the user's own targets, also from an installed command
-    _hand_on_source()
-    ignore_output_errors()
-    yaml_source.install()
-    args = get_args_parser().parse_intermixed_args()
-    config_name = args.config_name or config_name
-    if args.help or args.hydra_help or args.cfg or args.info or args.shell_completion:
-        _print(args, config_name)
+def main(config_name: str) -> NoReturn:
+    _set_import_path()
     logs.set_up()
     signals.listen()
+    args = hydra_compat.get_args_parser().parse_intermixed_args()
     try:
-        outcome = _run(args, config_name)
+        outcome = _run(args, args.config_name or config_name)
     except JobFailed as failure:
         outcome = failure.outcome
     except Exception as error:
@@ -54,57 +46,72 @@ def _main(config_name: str) -> NoReturn:
             outcome.report()
     if outcome.status == "failed" and cluster.world_size() > 1:
         logs.flush()
-        os._exit(1)  # a normal exit would wait for the other ranks
+        os._exit(1)  # A normal exit would wait for the other ranks.
     sys.exit(outcome.exit_code)
 
 
-def _hand_on_source() -> None:
-    """The fork server and Slurm's jobs start anew, and might import another installed copy."""
-    if CHECKOUT:
-        own = [str(CHECKOUT / "src")]
-        if (CHECKOUT.parent / "provenance.json").exists():  # a run's snapshot
-            own.append(str(CHECKOUT / EXTERNAL))
-            sys.path.insert(1, own[-1])
-        entries = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-        source_first = dict.fromkeys(filter(None, [*own, *entries]))
-        os.environ["PYTHONPATH"] = os.pathsep.join(source_first)
-
-
-def _start_hydra(args: Namespace) -> Hydra:
+def _run(args: Namespace, name: str) -> Outcome:
     if args.config_dir and not os.path.isdir(args.config_dir):
         raise UsageError(f"--config-dir {args.config_dir} is not a folder.")
-    main = Path(os.path.abspath(args.config_path or CONF))
-    config_dir = Path(os.path.abspath(args.config_dir)) if args.config_dir else None
-    return Hydra.create_main_hydra2("torchbed", yaml_source.search_path(main, config_dir))
+    folders = [Path(os.path.abspath(x)) for x in (args.config_path or CONF, args.config_dir) if x]
+    with yaml_source.config_loader(*folders) as loader:
+        hydra = hydra_compat.Hydra.create_main_hydra2("torchbed", loader.get_search_path())
+        if args.shell_completion:
+            hydra.shell_completion(name, args.overrides)
+            return Outcome("finished")
+        typed = overrides.prepare(args.overrides, loader)
+        with short_errors(loader, name, typed):
+            if args.help or args.hydra_help or args.cfg or args.info:
+                return _print(hydra, name, typed, args)
+            composed = compose(loader, name, typed, args.multirun)
+            if not (args.multirun or composed.hydra.mode == RunMode.MULTIRUN):
+                return _run_alone(composed, loader, name)
+            if cluster.world_size() > 1:
+                raise UsageError(
+                    "A sweep starts its own ranks. Run it without torchrun or srun -n."
+                )
+            # Hydra hands this to the sweeper in `sweep.py`.
+            return hydra.multirun(name, run_in_sweep, [*typed, "hydra.mode=MULTIRUN"])
 
 
-def _run(args: Namespace, config_name: str) -> Outcome:
-    app = _start_hydra(args)
-    typed = overrides.prepare(args.overrides, app.config_loader)
-    with explaining(app.config_loader, config_name, typed):
-        if not args.multirun:
-            try:
-                return run_once(app, config_name, run_alone, typed)
-            # Hydra raises these when the config asks for a sweep by itself, without -m.
-            except (AssertionError, ConfigCompositionException):
-                if app.get_mode(config_name, typed) != RunMode.MULTIRUN:
-                    refuse_sweeps(typed)
-                    raise
-        if cluster.world_size() > 1:
-            raise UsageError("A sweep starts its own ranks. Run it without torchrun or srun -n.")
-        return app.multirun(config_name, run_in_sweep, [*typed, "hydra.mode=MULTIRUN"])
+def _run_alone(composed: DictConfig, loader: ConfigLoader, name: str) -> Outcome:
+    """Does what `@hydra.main` does, but adds no line of its own to a job that fails."""
+
+    def task(config: DictConfig) -> Outcome:
+        if (outcome := run_job(config)).status != "finished":
+            raise JobFailed(outcome)
+        return outcome
+
+    composed.hydra.mode = RunMode.RUN
+    context = HydraContext(loader, callbacks := hydra_compat.Callbacks(composed))
+    callbacks.on_run_start(config=composed, config_name=name)
+    returned = hydra_utils.run_job(task, composed, "hydra.run.dir", None, context)
+    callbacks.on_run_end(config=composed, config_name=name, job_return=returned)
+    return hydra_compat.value_of(returned)
 
 
-def _print(args: Namespace, config_name: str) -> NoReturn:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a config may hold what the locale can't show
+def _print(hydra: hydra_compat.Hydra, name: str, typed: list[str], args: Namespace) -> Outcome:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A config may hold what the locale can't show.
         sys.stdout.reconfigure(errors="backslashreplace")
-    args.overrides = overrides.for_printing(args.overrides)
-    try:
-        app = _start_hydra(args)
-        with explaining(app.config_loader, config_name, args.overrides):
-            print_for(app, config_name, args)
-    except UsageError as error:
-        if os.environ.get("HYDRA_FULL_ERROR") == "1":
-            raise
-        sys.exit(f"Error: {error}")
-    sys.exit(0)
+    args.overrides = typed
+    if args.help or args.hydra_help:
+        show_help = hydra.app_help if args.help else hydra.hydra_help
+        show_help(name, hydra_compat.get_args_parser(), args)
+    elif args.cfg:
+        hydra.show_cfg(name, typed, args.cfg, args.package, args.resolve)
+    else:
+        hydra.show_info(args.info, name, typed)
+    return Outcome("finished")
+
+
+def _set_import_path() -> None:
+    sys.path.append(os.getcwd())  # An installed command must find the user's targets too.
+    snapshot.read_imported()
+    if CHECKOUT:
+        own = [str(CHECKOUT / "src")]
+        if any((CHECKOUT.parent / x).exists() for x in ("provenance.json", "multirun.yaml")):
+            own.append(str(CHECKOUT / snapshot.EXTERNAL))  # This program is a run's snapshot.
+            sys.path.insert(1, own[-1])
+        # The fork server and Slurm's jobs start anew, and might import another installed copy.
+        entries = [*own, *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+        os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(filter(None, entries)))

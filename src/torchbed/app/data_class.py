@@ -3,10 +3,10 @@
 import inspect
 from typing import Any
 
-from torchbed.app.config.build import build
-from torchbed.app.config.signatures import locate
-from torchbed.app.config.values import Config
+from torchbed.app.graph import build
+from torchbed.app.targets import locate
 from torchbed.engine import Data
+from torchbed.utils.nested import Config
 
 
 def data_class(config: Config) -> type[Data]:

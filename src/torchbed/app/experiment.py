@@ -6,9 +6,9 @@ It imports torch only when it is built, so that typos are found at once.
 from dataclasses import asdict, dataclass
 from typing import Annotated, Any
 
-from torchbed.app.config.masking import stored_form
-from torchbed.app.config.signatures import locate
-from torchbed.app.run.plan import Plan
+from torchbed.app.masking import stored_form
+from torchbed.app.plan import Plan
+from torchbed.app.targets import locate
 from torchbed.utils.errors import UsageError
 from torchbed.utils.hints import Range
 from torchbed.utils.roles import ACTS_AT_START, DECIDES_SCORES, Role
@@ -46,18 +46,18 @@ class Experiment:
 
     def run(self, plan: Plan) -> dict[str, Any]:
         """Returns the entries for `result.json`."""
-        from torchbed.app.run.record import Record
+        from torchbed.app.recorder import Recorder
 
         callbacks = enabled(self.callbacks)
-        record = Record(plan, self.trainer, self.optimized_metric, callbacks.values())
+        recorder = Recorder(plan, self.trainer, self.optimized_metric, callbacks.values())
         added = {}
         if plan.job_callback:  # A sweeper's callback is no part of the run's config.
             kind = locate("hydra.sweeper.job_callback", plan.job_callback)
-            added[f"({kind.__name__.lower()})"] = kind(plan.folder, record.monitor, self.trainer)
+            added[f"({kind.__name__.lower()})"] = kind(plan.folder, recorder.monitor, self.trainer)
         result = self.trainer.fit(
             self.model,
             self.data,
-            callbacks={"record": record, **callbacks, **added},
+            callbacks={"record": recorder, **callbacks, **added},
             loggers=enabled(self.logger),
             folder=plan.folder,
             seed=self.seed,
@@ -67,7 +67,7 @@ class Experiment:
             test=self.test,
             config=stored_form(plan.config),
         )
-        entries = {**asdict(result), **record.goal()}
+        entries = {**asdict(result), **recorder.goal()}
         for callback in added.values():
             entries |= callback.entries()
         return entries

@@ -6,17 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from hydra.types import RunMode
-from omegaconf import DictConfig
 
 from torchbed import extras
-from torchbed.app.config import yaml_source
-from torchbed.app.config.build import build
-from torchbed.app.config.checks import check_targets
-from torchbed.app.config.override_errors import explaining, refuse_sweeps
-from torchbed.app.config.overrides import key_of, prepare, quote
-from torchbed.app.config.values import absolute
-from torchbed.app.run.evaluation_plan import EvaluationPlan
+from torchbed.app import yaml_source
+from torchbed.app.checks import check_targets
+from torchbed.app.compose import absolute, compose
+from torchbed.app.evaluation import EvaluationPlan
+from torchbed.app.graph import build
+from torchbed.app.overrides import key_of, prepare, quote
 from torchbed.engine import Task, UsageError, checkpoints, rng
 from torchbed.engine.runtime import set_precision
 from torchbed.engine.trainer import set_up_task
@@ -48,8 +45,10 @@ def load(
             log.warning(
                 "%s has no effect: the task keeps the spec that it was trained on.", override
             )
-    composed = _compose([f"ckpt_path={quote(absolute(os.fspath(run)))}", "mode=predict", *typed])
-    plan = _LoadingPlan.make(composed, composed.hydra, Path())
+    typed = [f"ckpt_path={quote(absolute(os.fspath(run)))}", "mode=predict", *typed]
+    with yaml_source.config_loader() as loader:
+        composed = compose(loader, "eval", prepare(typed, loader))
+    plan = _LoadingPlan(composed, composed.hydra, Path())
     assert plan.checkpoint
     saved = checkpoints.read_trained(plan.checkpoint, lazily=True)
 
@@ -64,12 +63,3 @@ def load(
     extras.notify("after_loading", task, list(saved["state_dict"]))
     load_trained(task, saved)
     return task.to(device).eval()
-
-
-def _compose(typed: list[str]) -> DictConfig:
-    """The config that `eval.py` would get."""
-    with yaml_source.private_loader() as loader:
-        typed = prepare(typed, loader)
-        with explaining(loader, "eval", typed):
-            refuse_sweeps(typed)
-            return loader.load_configuration("eval", typed, RunMode.RUN, from_shell=False)

@@ -3,10 +3,11 @@
 import logging
 from typing import Any
 
+from torchbed.app import record
 from torchbed.app.data_class import call_with_keys, data_class
 from torchbed.app.launch import cluster
+from torchbed.app.plan import Plan
 from torchbed.app.prediction_columns import ONE_EACH, as_columns
-from torchbed.app.run.plan import Plan
 from torchbed.engine import Data, Spec, Task, Trainer, UsageError
 from torchbed.engine.evaluate import Prediction
 from torchbed.utils.files import write_text
@@ -32,8 +33,8 @@ def predict(trainer: Trainer, task: Task, data: Data, plan: Plan, spec: Spec) ->
         write_text(path, format_csv([columns, *zip(*columns.values(), strict=True)]))
     if unreadable and not plan.config["data"].get("skip_unreadable"):
         if cluster.rank() == 0:
-            plan.write_config()
-            plan.write_result("running")
+            record.write_config(plan)
+            record.write_result(plan, "running")
         raise UsageError(
             f"{len(unreadable)} file(s) could not be read. The others' rows are in {path}. "
             "data.skip_unreadable=true accepts that."

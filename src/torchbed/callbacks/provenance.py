@@ -4,26 +4,24 @@ import logging
 import os
 import platform
 import shlex
-import shutil
 import sys
 from contextlib import suppress
 from datetime import UTC, datetime
-from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Any
 
 import torch
-import yaml
 
 from torchbed.data.fingerprint import fingerprint
 from torchbed.engine import Callback, Context, Role, UsageError
-from torchbed.utils import imports, packages, sources
-from torchbed.utils.files import replacing, write_json, write_text
+from torchbed.utils import packages, snapshot, sources
+from torchbed.utils.errors import SystemFault
+from torchbed.utils.files import remove, replacing, write_json, write_text
 from torchbed.utils.hints import Amount
 from torchbed.utils.links import own_folder
 from torchbed.utils.nested import lookup
-from torchbed.utils.snapshot import EXTERNAL, IGNORED, TOO_LARGE, Snapshot, digest
-from torchbed.utils.text import list_some, printable
+from torchbed.utils.snapshot import MAX_BYTES, TOO_LARGE, Snapshot, digest
+from torchbed.utils.text import as_yaml, list_some
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +38,7 @@ class Provenance(Callback):
     A continued run adds an entry under `continued`, and another copy of whatever has changed.
     """
 
-    _as_read: dict[str, bytes] | None = None  # the files as imported, when the snapshot was taken
+    _taken: Snapshot | None = None
 
     def __init__(
         self,
@@ -49,7 +47,7 @@ class Provenance(Callback):
         max_megabytes: Annotated[Amount | None, Role.NEUTRAL, Role.LOCAL] = None,
     ) -> None:
         self.snapshot, self.include = snapshot, include or []
-        self.max_bytes = sources.MAX_BYTES if max_megabytes is None else 1e6 * max_megabytes
+        self.max_bytes = MAX_BYTES if max_megabytes is None else 1e6 * max_megabytes
         if any(not each or os.path.isabs(each) or ".." in each for each in self.include):
             raise UsageError("callbacks.provenance.include takes patterns inside the project.")
 
@@ -59,14 +57,17 @@ class Provenance(Callback):
         folder, first = context.folder, _earlier_record(context.folder / "provenance.json")
         later = first.pop("continued", [])
         self._earlier = [each for each in (first, *later) if each and isinstance(each, dict)]
-        self._record = _describe(context) | self._write_settings(context, folder)
-        self._snapshot, self._as_read = Snapshot(), None
-        self._write(context, folder)
+        self._listing = sources.list_project([folder, lookup(context.config, "paths.data_dir")])
+        self._record = _describe(context, self._listing) | self._write_settings(context, folder)
+        self._taken = None
+        self._write(folder)
 
     def on_save(self, context: Context) -> None:
         """A step may have imported further modules."""
-        if context.folder and self._as_read and self._as_read != imports.as_read:
-            self._write(context, context.folder)
+        if context.folder and self._taken:
+            snapshot.read_imported()
+            if self._imported != snapshot.imported:
+                self._write(context.folder)
 
     on_result = on_save
 
@@ -81,41 +82,47 @@ class Provenance(Callback):
             return {"requirements": name}
         config = f"starts/{len(self._earlier) + 1}.yaml"
         own_folder(folder / "starts", keep="*.yaml")
-        write_text(folder / config, yaml.safe_dump(context.config, sort_keys=False))
+        write_text(folder / config, as_yaml(context.config))
         return {"requirements": name, "config": config}
 
-    def _write(self, context: Context, folder: Path) -> None:
+    def _write(self, folder: Path) -> None:
         if self.snapshot:
-            self._record |= self._copy_source(context, folder)
+            self._record |= self._copy_source(folder)
         first, *later = [*self._earlier, self._record]
         write_json(folder / "provenance.json", {**first, "continued": later} if later else first)
 
-    def _copy_source(self, context: Context, folder: Path) -> dict[str, Any]:
-        skipped = [folder, lookup(context.config, "paths.data_dir")]
-        taken = sources.take_snapshot(skipped, self.include, self.max_bytes)
-        if self._as_read:
-            taken.files = _amended(self._snapshot.files, taken.files, self._as_read)
-        if taken.missed != self._snapshot.missed:
+    def _copy_source(self, folder: Path) -> dict[str, Any]:
+        snapshot.read_imported()
+        self._imported, earlier = dict(snapshot.imported), self._taken or Snapshot({}, {}, [])
+        self._taken = taken = snapshot.take(
+            self._listing, self.include, self.max_bytes, earlier.files
+        )
+        if taken.missed != earlier.missed:
             _warn_of_missed(taken)
-        self._snapshot, self._as_read = taken, dict(imports.as_read)
+        source_hash = digest(taken.files)
+        return {
+            "source": self._store(taken.files, source_hash, folder),
+            "source_hash": source_hash,
+            "project": self._listing.root,
+            "python_path": _python_path(taken.files),
+            "left_out": taken.left_out,
+        }
 
-        source_hash, former = digest(taken.files), self._record.get("source")
-        if source_hash == self._record.get("source_hash"):
-            name = str(former)
-        else:
-            name = self._place_for(source_hash, folder, former)
-            if not (folder / name).exists():
-                _write_files(taken.files, folder / name)
-        where = {"project": str(sources.ROOT), "python_path": taken.python_path}
-        return {"source": name, "source_hash": source_hash, **where, "left_out": taken.left_out}
-
-    def _place_for(self, source_hash: str, folder: Path, former: str | None) -> str:
-        """The name of the snapshot's folder. It takes the place of this start's `former` one."""
+    def _store(self, files: dict[str, bytes], source_hash: str, folder: Path) -> str:
+        """Returns the name of the snapshot's folder, which replaces this start's former one."""
         earlier = {str(each.get("source")): each.get("source_hash") for each in self._earlier}
-        if former and former not in earlier:
-            shutil.rmtree(folder / former, ignore_errors=True)
-        is_first = earlier.get("code") == source_hash or not (folder / "code").exists()
-        return "code" if is_first else f"code-{source_hash}"
+        if source_hash == self._record.get("source_hash"):
+            return self._record["source"]
+        if (former := self._record.get("source")) and former not in earlier:
+            remove(folder / former)
+        is_free = not os.path.lexists(folder / "code")
+        name = "code" if is_free or earlier.get("code") == source_hash else f"code-{source_hash}"
+        if not (folder / name).exists():
+            own_folder(folder / name)  # A job that has left its sweep has a link to nothing.
+            is_job = (folder.parent / "multirun.yaml").exists()
+            if not (is_job and _share(files, folder / name, f"code-{source_hash}")):
+                _write_files(files, folder / name)
+        return name
 
 
 def _earlier_record(path: Path) -> dict[str, Any]:
@@ -127,17 +134,16 @@ def _earlier_record(path: Path) -> dict[str, Any]:
     return {}
 
 
-def _describe(context: Context) -> dict[str, Any]:
+def _describe(context: Context, listing: sources.Listing) -> dict[str, Any]:
+    installed = packages.versions(packages.requirements())
     versions = {"python": platform.python_version()}
-    for package in PACKAGES:
-        with suppress(metadata.PackageNotFoundError):
-            versions[package] = metadata.version(package)
+    versions |= {name: installed[name] for name in PACKAGES if name in installed}
     device, progress = next(context.task.parameters()).device, context.progress
     return {
         "command": shlex.join(sys.argv),
         "directory": os.getcwd(),
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
-        "git": sources.git_state(),
+        "git": listing.git,
         "packages": versions,
         "hardware": {
             "host": platform.node(),
@@ -165,17 +171,29 @@ def _latest_event(context: Context) -> str:
     return "validation" if progress.validated_step == progress.step else "update"
 
 
-def _amended(
-    before: dict[str, bytes], now: dict[str, bytes], read_before: dict[str, bytes]
-) -> dict[str, bytes]:
-    """Adds what was imported since, with its packages' data. Other edits have not run."""
-    read_since = {text for path, text in imports.as_read.items() if text != read_before.get(path)}
-    external = {name: text for name, text in now.items() if name.startswith(f"{EXTERNAL}/")}
-    return external | before | {name: text for name, text in now.items() if text in read_since}
+def _python_path(files: dict[str, bytes]) -> list[str]:
+    """Returns the snapshot's folders that modules came from."""
+    root, folders = sources.ROOT, {"./", *sources.folders_of(files)}
+    entries = [path for path in map(Path.resolve, map(Path, sys.path)) if path.is_relative_to(root)]
+    inner = [*(each.relative_to(root).as_posix() for each in entries), snapshot.EXTERNAL]
+    return [name for name in dict.fromkeys(inner) if f"{name}/" in folders]
+
+
+def _share(files: dict[str, bytes], link: Path, name: str) -> bool:
+    """Links to a sweep's one copy of these files. False if the filesystem has no links."""
+    own_folder(shared := link.parents[1] / name)
+    try:
+        if not shared.exists():
+            _write_files(files, shared)
+    except SystemFault:
+        if not shared.exists():  # Otherwise a job beside this one was faster.
+            raise
+    with suppress(OSError):
+        link.symlink_to(Path("..", name), target_is_directory=True)
+    return link.exists()
 
 
 def _write_files(files: dict[str, bytes], folder: Path) -> None:
-    own_folder(folder)
     with replacing(folder) as copy:
         for inner in {"", *map(os.path.dirname, files)}:
             (copy / inner).mkdir(parents=True, exist_ok=True)
@@ -183,17 +201,17 @@ def _write_files(files: dict[str, bytes], folder: Path) -> None:
             (copy / name).write_bytes(content)
 
 
-def _warn_of_missed(snapshot: Snapshot) -> None:
-    reasons = {name: snapshot.left_out.get(name, IGNORED) for name in snapshot.missed}
+def _warn_of_missed(taken: Snapshot) -> None:
+    reasons = {name: taken.left_out.get(name, sources.IGNORED) for name in taken.missed}
     if large := [name for name, reason in reasons.items() if reason == TOO_LARGE]:
         log.warning(
             "The snapshot is at its limit, and lacks %s. To keep all, raise "
             "callbacks.provenance.max_megabytes.",
-            printable(list_some(large)),
+            list_some(large),
         )
     if others := [f"{name} ({why})" for name, why in reasons.items() if why != TOO_LARGE]:
         log.warning(
             "The snapshot lacks code that this run imports: %s. What is fit to share, list in "
             "callbacks.provenance.include.",
-            printable(list_some(others)),
+            list_some(others),
         )

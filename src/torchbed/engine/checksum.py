@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchbed.utils.imports import is_own
+from torchbed.utils.sources import is_own
 
 LARGEST_CHECKED = 2**25  # bytes; for more, starting new workers is as quick as a checksum
 

@@ -1,13 +1,14 @@
 """Calls a factory from the config with those of the offered arguments that it accepts."""
 
 import inspect
-import re
 import traceback
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from torchbed.utils.errors import UsageError
 from torchbed.utils.hints import check_value
+from torchbed.utils.sources import PACKAGE, is_own
+from torchbed.utils.text import show
 
 
 def accepts(factory: Callable[..., Any], name: str) -> bool:
@@ -32,30 +33,23 @@ def build(key: str, factory: Callable[..., Any], *args: Any, **offered: Any) -> 
     try:
         return factory(*args, **wanted)
     except Exception as error:
-        blame(error, key, getattr(factory, "keywords", {}))
+        blame_arguments(error, key, getattr(factory, "keywords", {}))
         raise
 
 
-def blame(error: BaseException, key: str, arguments: Mapping[str, Any]) -> None:
-    """Raises a short error if `error` rejects the value of one of the arguments.
+def blame_arguments(error: BaseException, key: str, arguments: Mapping[str, Any]) -> None:
+    """Raises a short error if a class has rejected its arguments, and none of the user's code ran.
 
-    Neither a signature nor the error's type says which, so this looks for the value in its text.
+    The error lists all of the arguments, since only its text could tell which one it means.
     """
-    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    package = frame.f_globals.get("__name__", "").partition(".")[0]
-    from_library = package in ("torch", "torchvision", "torchmetrics")
-    if not isinstance(error, ValueError | FileNotFoundError) and not from_library:
-        return
-    message = str(error).partition("\n")[0]
-    quoted: dict[int, str] = {}  # the arguments' names by their place in the message
-    for name, value in arguments.items():
-        for item in value if isinstance(value, list | tuple) else [value]:
-            # In other code's message, a small number is too likely to be there by chance.
-            is_named = f"{name}={item}" in message
-            if from_library or is_named or (isinstance(item, str) and len(item) > 2):
-                whole_word = rf"(?<![\w.-]){re.escape(str(item))}(?!\w|\.\d)"
-                for match in re.finditer(whole_word, message):
-                    quoted.setdefault(match.start(), name)
-    if quoted:
-        name = quoted[max(quoted)]
-        raise UsageError(f"{key}.{name}={arguments[name]}: {message}") from error
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    has_users_code = any(is_own(x) and not x.startswith(str(PACKAGE)) for x in files)
+    is_rejection = isinstance(error, ValueError | TypeError | AssertionError | FileNotFoundError)
+    given = [
+        f"{key}.{name}={show(value)}"
+        for name, value in arguments.items()
+        if isinstance(value, str | float | int | list)
+    ]
+    if is_rejection and given and not has_users_code:
+        reason = str(error).partition("\n")[0].rstrip(".")
+        raise UsageError(f"{key} can't be built: {reason}. It got {' '.join(given)}") from error

@@ -6,9 +6,14 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
+from torchbed.utils.text import printable_lines
+
 
 class UsageError(Exception):
     """Something that the user can fix. The message names the cause and the fix."""
+
+    def __str__(self) -> str:
+        return printable_lines(super().__str__())  # It may quote a stranger's config.
 
 
 class SystemFault(UsageError):
@@ -55,21 +60,24 @@ def suggest(wrong: object, options: Iterable[object]) -> str:
 
 
 def suggest_key(wrong: str, keys: Iterable[str]) -> str:
-    """Like `suggest` for dotted keys, of which the last part counts most."""
+    """Like `suggest` for dotted keys. It names a key only if `wrong` is a typo for it.
+
+    A key that merely looks alike, as `num_workers` does like `num_nodes`, means something else.
+    """
     parent, _, leaf = wrong.rpartition(".")
-
-    def likeness(key: str) -> tuple[bool, float]:
-        leaves = difflib.SequenceMatcher(None, leaf, key.rpartition(".")[2]).ratio()
-        return leaves >= 0.5, leaves + difflib.SequenceMatcher(None, wrong, key).ratio()
-
     known = [key for key in keys if key.startswith("hydra") == wrong.startswith("hydra")]
-    near = max(known, key=likeness, default="")
-    if likeness(near) > (True, 1.1):
-        return f"Did you mean {near}?"
+    if typos := [key for key in known if is_typo(leaf, key.rpartition(".")[2])]:
+        return f"Did you mean {difflib.get_close_matches(wrong, typos, n=1, cutoff=0)[0]}?"
     prefix = f"{parent}." if parent else ""
     siblings = [key[len(prefix) :].partition(".")[0] for key in known if key.startswith(prefix)]
-    shown = [prefix + name for name in dict.fromkeys(siblings) if not name.startswith("_")]
-    return f"Choose from: {', '.join(shown[:25])}." if shown else suggest(wrong, known)
+    shown = [name for name in dict.fromkeys(siblings) if not name.startswith("_")]
+    return f"{parent or 'The config'} has: {', '.join(shown[:40])}." if shown else ""
+
+
+def is_typo(wrong: str, right: str) -> bool:
+    """Whether the two differ by a letter or two, or not at all."""
+    alike = difflib.SequenceMatcher(None, wrong.lower(), right.lower()).ratio()
+    return alike >= 0.75 and (1 - alike) * (len(wrong) + len(right)) < 3.5
 
 
 def missing_packages(group: str) -> UsageError:

@@ -8,14 +8,14 @@ import logging
 import math
 import os
 import shutil
-import sys
 import tempfile
-import time
 import uuid
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
+
+import filelock
 
 from torchbed.utils.errors import SystemFault
 
@@ -37,18 +37,18 @@ def replacing(path: Path) -> Iterator[Path]:
             "Earlier files are intact: free some space or fix the permissions, then continue."
         ) from error
     finally:
-        _remove(temporary)
+        remove(temporary)
 
 
 def remove_leftovers(folder: Path) -> None:
     """Removes what `replacing` left behind in a killed process."""
     for path in folder.glob(".*.partial"):
-        _remove(path)
+        remove(path)
 
 
-def _remove(path: Path) -> None:
+def remove(path: Path) -> None:
     with suppress(OSError):
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
+        shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
 
 
 def write_text(path: Path, text: str) -> None:
@@ -80,27 +80,21 @@ def link(source: Path, target: Path) -> None:
             shutil.copyfile(source, temporary)
 
 
-def try_lock(path: Path) -> IO[bytes] | None:
-    """The open, locked file, or None if another process holds it. Closing it unlocks."""
-    if path.is_symlink() or path.is_fifo():  # in a received folder
+def try_lock(path: Path, timeout: float = 0) -> AbstractContextManager[object] | None:
+    """Locks the file until the returned context ends. None if another process holds it."""
+    if path.is_symlink() or path.is_fifo():  # A received folder may hold anything.
         path.unlink()
-    file = path.open("ab")
+    # A soft lock would outlive a job that is killed on another machine.
+    lock = filelock.FileLock(path, timeout, fallback_to_soft=False)
     try:
-        if sys.platform == "win32":
-            import msvcrt
-
-            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
-        else:
-            import fcntl
-
-            # Unlike flock, forked loader workers don't inherit this and keep it alive.
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return lock.acquire()
+    except filelock.Timeout:
+        return None
     except OSError as error:
-        if error.errno in (errno.EACCES, errno.EAGAIN):
-            file.close()
-            return None
-        log.warning("%s can't be locked (%s): start no second run there.", path, error.strerror)
-    return file
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+    log.warning("This filesystem has no locks, so start no second run in %s.", path.parent)
+    return nullcontext()
 
 
 def is_first(marker: Path) -> bool:
@@ -118,6 +112,10 @@ def machine_lock(name: str) -> AbstractContextManager[object]:
     """Waits until no other process of this user on this machine holds `name`."""
     user = os.getuid() if hasattr(os, "getuid") else getpass.getuser()
     digest = hashlib.sha256(f"{user}:{name}".encode()).hexdigest()[:16]
-    while (lock := try_lock(Path(tempfile.gettempdir(), f"torchbed-{digest}.lock"))) is None:
-        time.sleep(0.05)
-    return lock
+    path = Path(tempfile.gettempdir(), f"torchbed-{digest}.lock")
+    return try_lock(path, timeout=-1) or nullcontext()
+
+
+def remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()

@@ -46,8 +46,8 @@ def check_value(key: str, value: Any, hint: Any) -> None:
     message = f"{key}={show(value)} must be {_describe(hint)}."
     options = get_args(hint) if get_origin(hint) in _UNIONS else [hint]
     choices = [arg for each in options if get_origin(each) is Literal for arg in get_args(each)]
-    if isinstance(value, str) and re.fullmatch(r"[-+.\de]+|true|false", value):
-        message += " Remove its quotes."
+    if isinstance(value, str) and re.fullmatch(r"[-+.\de]+|true|false|null|\[.*\]", value):
+        message += " It is text now: remove its quotes."
     near = nearest(value, choices)
     raise UsageError(f"{message} Did you mean {near}?" if near else message)
 

@@ -1,27 +1,42 @@
-"""Whether a file seems to hold a secret, and so must stay out of a run's snapshot."""
+"""Whether a file seems to hold a secret, and so must stay out of a run's snapshot.
+
+detect-secrets would take eleven seconds for this template's files, at each start of a run.
+"""
 
 import re
+from functools import lru_cache
+
+# The password in a URL. An interpolation, a placeholder or a mask is none.
+URL_PASSWORD = r"://([^/@\s:]*):([^/@\s'\"\\{}<>$*][^/@\s'\"\\{}]*)@([\w.:-]*)"
 
 _SECRET_NAME = re.compile(r"secret|credential|password|(?<![a-z])(token|key)s?\.(?!py)", re.I)
-# What follows a word in an assignment of a long value with a digit.
-_VALUE = rb"['\"]?\s*[:=]\s*['\"]?(?=[\w/+-]*\d)([\w/+-]{16,})"
+# From a word to its value, as in `["WORD"] = "`, `word: str = "`, `("WORD", "` and `--word `.
+_TO_VALUE = rb"(?:['\"]?\]?(?:: *[\w\[\]| ]{1,30})? *[:=] *|['\"], *| +)"
+# The value has a digit. It is in quotes, or made of what keys are made of.
+_VALUE = rb"(?:[bru]?['\"](?=\S*\d)([^\s'\"{}]{%d,})['\"]|(?=[\w/+-]*\d)([\w/+-]{16,}))"
 # One pattern each: with a literal start, a search is ten times as fast.
-_SURELY_SECRET = [re.compile(word + _VALUE) for word in (b"secret", b"password")]
-_MAYBE_SECRET = [re.compile(word + _VALUE) for word in (b"key", b"token")]
+_SURELY_SECRET = [
+    *(re.compile(word + _TO_VALUE + _VALUE % 8) for word in (b"secret", b"password", b"passwd")),
+    *(re.compile(start + rb"[\w-]{30}") for start in (rb"hf_(?=[a-z\d]{30})", b"ghp_", b"glpat-")),
+    *(re.compile(start + rb"(?=[\w-]*\d)[\w.-]{30}") for start in (rb"sk-(?<!\wsk-)", b"bearer ")),
+    re.compile(rb"private key-{5}"),
+    re.compile(URL_PASSWORD.encode()),
+]
+_MAYBE_SECRET = [re.compile(word + _TO_VALUE + _VALUE % 16) for word in (b"key", b"token")]
 _FOR_ACCESS = re.compile(rb"(api|access|auth|private|secret|signing|license|bearer)[_-]?\Z")
 _UUID = re.compile(rb"[0-9a-f]{8}(-[0-9a-f]{4}){3}")
 
 
+@lru_cache(maxsize=4096)  # A sweep's jobs are forked from a process that has asked already.
 def seems_secret(name: str, content: bytes) -> bool:
-    is_option = re.search(rb"^_target_:", content, re.MULTILINE)  # its name is a class's
-    if _SECRET_NAME.search(name) and not is_option:
+    # A config option is named after its class, as `tokens.yaml` is.
+    if _SECRET_NAME.search(name) and not re.search(rb"^_target_:", content, re.MULTILINE):
         return True
     text = content.lower()
-    if b"private key" + b"-" * 5 in text or any(each.search(text) for each in _SURELY_SECRET):
-        return True
     # A key or a token may as well name a metric or a word, like "val/top5_accuracy".
-    return any(
-        _is_random(found[1]) or _FOR_ACCESS.search(text[max(found.start() - 9, 0) : found.start()])
+    return any(pattern.search(text) for pattern in _SURELY_SECRET) or any(
+        _is_random(found[1] or found[2])
+        or _FOR_ACCESS.search(text[max(found.start() - 9, 0) : found.start()])
         for pattern in _MAYBE_SECRET
         for found in pattern.finditer(text)
     )

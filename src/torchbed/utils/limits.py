@@ -1,113 +1,90 @@
 """Bounds on a config's depth and size. A few lines of YAML can stand for billions of values."""
 
 import re
-from collections.abc import Iterator
+from itertools import accumulate, chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import yaml
 
 from torchbed.utils.errors import UsageError
-from torchbed.utils.text import decode, printable
 
 MAX_DEPTH = 32
-MAX_VALUES = 100_000  # keys, lists and dicts count too, and an alias counts as what it stands for
+MAX_VALUES = 100_000  # Keys, lists and dicts count too, and an alias as all that it stands for.
 MAX_CHARACTERS = 10_000_000
 
-SAFE_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-_ENDLESS_NUMBER = re.compile(r"[-+]?\d[\w:.]{1000,}")  # converting it takes quadratic time
+_TOO_DEEP = f"is nested more than {MAX_DEPTH} deep"
+_TOO_LONG = f"holds more than {MAX_CHARACTERS:,} characters"
+_ENDLESS_NUMBER = "holds a number of more than 1,000 digits"  # Converting it takes quadratic time.
+_FAST_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 class TooLarge(UsageError):
     """A config is past the bounds."""
 
 
-class _Tally:
-    def __init__(self, source: object) -> None:
-        self.source, self.values, self.characters = source, 0, 0
-
-    def add(self, depth: int, values: int, characters: int) -> None:
-        self.values += values
-        self.characters += characters
+def load_yaml(path: Path, loader: Any = _FAST_LOADER) -> Any:
+    """Checks the file against the bounds before it builds any value."""
+    if path.stat().st_size > MAX_CHARACTERS:
+        _refuse(path, _TOO_LONG)
+    raw = path.read_bytes()
+    if _bracket_depth(raw.decode("latin-1")) > 500:  # libyaml looks ahead, and would fail first.
+        _refuse(path, _TOO_DEEP)
+    depth = 0
+    for event in yaml.parse(raw, _FAST_LOADER):  # Unlike composing, this doesn't recurse.
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
         if depth > MAX_DEPTH:
-            raise _too_large(self.source, f"is nested more than {MAX_DEPTH} deep")
-        if self.values > MAX_VALUES:
-            raise _too_large(self.source, f"holds more than {MAX_VALUES:,} values")
-        if self.characters > MAX_CHARACTERS:
-            raise _too_large(self.source, f"holds more than {MAX_CHARACTERS:,} characters")
-
-
-def read_bounded_yaml(path: Path) -> str:
-    """The file's text, once a pass that builds nothing has found it within the bounds."""
-    _Tally(path).add(0, 0, path.stat().st_size)
-    text, tally = decode(path.read_bytes()), _Tally(path)
-    anchors: dict[str, tuple[int, int, int]] = {}  # each one's height, values and characters
-    opened: list[tuple[str | None, int, int]] = []  # each collection's anchor, and the tally then
-    deepest = [0]  # the greatest depth reached in the file, and in each open collection
-    for event in _events(text, path):
-        size = 0, 0, 0
-        if isinstance(event, yaml.ScalarEvent):
-            size = 0, 1, len(event.value)
-            if event.anchor:
-                anchors[event.anchor] = size
-            if (event.tag or not event.style) and _ENDLESS_NUMBER.match(event.value):
-                raise _too_large(path, "holds a number of more than 1,000 digits")
-        elif isinstance(event, yaml.AliasEvent):
-            is_circular = any(anchor == event.anchor for anchor, _, _ in opened)
-            size = (MAX_DEPTH, 0, 0) if is_circular else anchors.get(str(event.anchor), size)
-        elif isinstance(event, yaml.CollectionStartEvent):
-            opened.append((event.anchor, tally.values, tally.characters))
-            deepest.append(0)
-            size = 0, 1, 0
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, values, characters = opened.pop()
-            size = deepest.pop() - len(opened), 0, 0
-            if anchor:
-                anchors[anchor] = size[0], tally.values - values, tally.characters - characters
-        tally.add(len(opened) + size[0], *size[1:])
-        deepest[-1] = max(deepest[-1], len(opened) + size[0])
-    return text
-
-
-def _events(text: str, path: Path) -> Iterator[yaml.Event]:
-    try:
-        yield from yaml.parse(text, SAFE_LOADER)
-    except yaml.MarkedYAMLError as error:
-        if "nesting depth" in str(error.problem):  # libyaml looks ahead, and has a limit too
-            _Tally(path).add(MAX_DEPTH + 1, 0, 0)
-        raise
+            _refuse(path, _TOO_DEEP)
+    reader = loader(raw)
+    check_bounds(nodes := reader.get_single_node(), path)
+    return nodes and reader.construct_document(nodes)
 
 
 def check_bounds(tree: Any, source: object) -> None:
-    """For values in memory, which may share their parts or contain themselves."""
-    tally, waiting = _Tally(source), [(tree, 0)]
-    tally.add(0, 1, 0)
-    while waiting:
-        value, depth = waiting.pop()
+    """Checks values or YAML's nodes. Their parts may be shared, or contain themselves."""
+    waiting, characters = [(tree, 1)], 0
+    for value, depth in waiting:
+        if isinstance(value, yaml.ScalarNode):
+            if value.tag.endswith(("int", "float")) and len(value.value) > 1000:
+                _refuse(source, _ENDLESS_NUMBER)
+            value = value.value
+        elif isinstance(value, yaml.CollectionNode):
+            value = (
+                list(chain(*value.value)) if isinstance(value, yaml.MappingNode) else value.value
+            )
         if isinstance(value, dict | list | tuple):
+            if depth > MAX_DEPTH:
+                _refuse(source, _TOO_DEEP)
             children = [*value, *value.values()] if isinstance(value, dict) else value
-            tally.add(depth + 1, len(children), 0)
             waiting += [(child, depth + 1) for child in children]
-        elif isinstance(value, str | bytes):
-            tally.add(depth, 0, len(value))
+            if len(waiting) > MAX_VALUES:
+                _refuse(source, f"holds more than {MAX_VALUES:,} values")
+        elif (
+            isinstance(value, str | bytes)
+            and (characters := characters + len(value)) > MAX_CHARACTERS
+        ):
+            _refuse(source, _TOO_LONG)
         elif isinstance(value, int) and value.bit_length() > 4000:
-            raise _too_large(source, "holds a number of more than 1,000 digits")
+            _refuse(source, _ENDLESS_NUMBER)
 
 
 def check_override(override: str) -> None:
     """Hydra's grammar recurses for each bracket, and its configs for each part of a key."""
     key, _, value = override.partition("=")
-    depth, tally = key.count("."), _Tally(f"{override[:30]}...")
-    tally.add(depth, value.count(","), 0)
-    for bracket in re.findall(r"[][(){}]", value):
-        depth += 1 if bracket in "[({" else -1
-        tally.add(depth, 0, 0)
+    if key.count(".") + _bracket_depth(value.replace("(", "[").replace(")", "]")) > MAX_DEPTH:
+        _refuse(f"{override[:30]}...", _TOO_DEEP)
     if re.search(r"\d{1000}", override):
-        raise _too_large(tally.source, "holds a number of more than 1,000 digits")
+        _refuse(f"{override[:30]}...", _ENDLESS_NUMBER)
 
 
-def _too_large(source: object, problem: str) -> TooLarge:
-    return TooLarge(
-        f"{printable(source)} {problem}, which is past the limit for a config. "
+def _bracket_depth(text: str) -> int:
+    steps = (1 if bracket in "[{" else -1 for bracket in re.findall(r"[][{}]", text))
+    return max(accumulate(steps, initial=0))
+
+
+def _refuse(source: object, problem: str) -> NoReturn:
+    raise TooLarge(
+        f"{source} {problem}, which is past the limit for a config. "
         "Keep bulky values in a file of their own, and name that file."
     )

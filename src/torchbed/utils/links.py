@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from torchbed.utils.files import replacing
-from torchbed.utils.text import printable
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +51,7 @@ def _replacing_link(path: Path) -> Iterator[Path]:
     target = Path(os.path.realpath(path))
     path.unlink()
     yield target
-    log.warning("%s", printable(f"{path} was a link, and is replaced. {target} stays as it is."))
+    log.warning("%s was a link, and is replaced. %s stays as it is.", path, target)
 
 
 def _copy(source: Path, target: Path) -> None:

@@ -1,7 +1,9 @@
 """Nested dicts under dotted keys."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
+
+Config = dict[str, Any]
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -50,3 +52,10 @@ def nodes(tree: Any, key: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
 
 def join_key(parent: str, name: object) -> str:
     return f"{parent}.{name}" if parent else str(name)
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Returns a copy of the dicts and lists, with the function's result for every other value."""
+    if isinstance(tree, dict):
+        return {name: map_leaves(function, value) for name, value in tree.items()}
+    return [map_leaves(function, x) for x in tree] if isinstance(tree, list) else function(tree)

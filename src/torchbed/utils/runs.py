@@ -6,8 +6,7 @@ import io
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +14,7 @@ import yaml
 
 from torchbed import migrate
 from torchbed.utils.errors import UsageError
-from torchbed.utils.limits import SAFE_LOADER, read_bounded_yaml
-from torchbed.utils.text import decode, printable
+from torchbed.utils.limits import load_yaml
 
 REPRODUCTION = "reproduction"  # the name of the callback that marks a run of torchbed-reproduce
 
@@ -27,6 +25,11 @@ _RESULT_TYPES: dict[str, Any] = {
     "optimized_metric": str | None,
     "files": list,
 }
+# PyYAML raises the last three for a tag that doesn't fit its value.
+_UNREADABLE = (
+    *(OSError, ValueError, RecursionError, yaml.YAMLError),
+    *(LookupError, AttributeError, TypeError),
+)
 
 
 class Run:
@@ -37,7 +40,7 @@ class Run:
         if not missing_ok and not any((self.folder / name).exists() for name in _RUN_FILES):
             inner = next(self.folder.glob("*/result.json"), None)
             advice = f"Did you mean {inner.parent}?" if inner else "A run prints its folder."
-            raise UsageError(printable(f"{self.folder} is not a run's folder. {advice}"))
+            raise UsageError(f"{self.folder} is not a run's folder. {advice}")
 
     def __repr__(self) -> str:
         return f"Run({str(self.folder)!r})"
@@ -48,12 +51,12 @@ class Run:
     @property
     def config(self) -> dict[str, Any]:
         """`config.yaml` as plain values. Empty for a run that a script made."""
-        return read_config(self.folder) or {}
+        return migrate.config(self.read("config.yaml"))
 
     @property
     def result(self) -> dict[str, Any]:
         """`result.json`: the status, the final metrics and more. Empty until the run starts."""
-        return read_result(self.folder) or {}
+        return self.read("result.json")
 
     @property
     def metrics(self) -> list[dict[str, float]]:
@@ -66,34 +69,28 @@ class Run:
         return {path.stem: path for path in sorted(self.folder.glob("checkpoints/*.ckpt"))}
 
     @property
-    def composed_config(self) -> dict[str, Any]:
-        """The first start's config, with its interpolations as text."""
-        return read_mapping(self.folder / ".hydra/config.yaml") or {}
-
-    @property
-    def roles_and_defaults(self) -> dict[str, Any]:
-        """`keys.yaml`: the roles and defaults of the config's keys. Empty if it is missing."""
-        return read_mapping(self.folder / "keys.yaml") or {}
-
-    @property
-    def hydra_config(self) -> dict[str, Any]:
-        """The first start's `hydra` settings, with its overrides and its working directory."""
-        return (read_mapping(self.folder / ".hydra/hydra.yaml") or {}).get("hydra") or {}
-
-    @property
     def starts(self) -> list[dict[str, Any]]:
         """What `provenance.json` has recorded of each start."""
-        first = _read(self.folder / "provenance.json", _parse_json)
-        later = first.pop("continued", []) if first else []
+        first = self.read("provenance.json")
+        later = first.pop("continued", [])
         starts = [first, *later] if isinstance(later, list) else [first]
-        return [start for start in starts if isinstance(start, dict)]
+        return [start for start in starts if start and isinstance(start, dict)]
 
-    @property
-    def source_hashes(self) -> set[str]:
-        """The hash of the code at each start. Empty where that was not recorded."""
-        with suppress(UsageError, KeyError, TypeError):
-            return {start["source_hash"] for start in self.starts}
-        return set()
+    def read(self, name: str) -> dict[str, Any]:
+        """One of the run's YAML or JSON files, as it stands. Empty if it is missing."""
+        path = self.folder / name
+        if not path.is_file():
+            return {}
+        try:
+            content = json.loads(path.read_bytes()) if path.suffix == ".json" else load_yaml(path)
+            if not isinstance(content, dict):
+                raise ValueError("it holds no keys")
+            if name == "result.json":
+                _check_result(content)
+        except _UNREADABLE as error:
+            problem = " ".join(str(error).split())[:200]
+            raise UsageError(f"{path} is damaged: {problem}. Restore it, or delete it.") from None
+        return content
 
     def iter_metrics(self) -> Iterator[dict[str, float]]:
         """Yields the rows of `metrics`, and raises at the first damaged one."""
@@ -102,7 +99,7 @@ class Run:
             return
         line = 1
         try:
-            text = decode(path.read_bytes())
+            text = path.read_text(encoding="utf-8-sig")
             rows = csv.reader(io.StringIO(text))
             header = next(rows, [])
             if header[:2] != ["step", "epoch"]:
@@ -116,9 +113,7 @@ class Run:
                 if any(row) and not is_cut_off:
                     yield _parse_row(header, row)
         except (OSError, ValueError, csv.Error) as error:
-            raise UsageError(
-                f"{printable(path)}, line {line}: {printable(error)}. Restore the file."
-            ) from None
+            raise UsageError(f"{path}, line {line}: {error}. Restore the file.") from None
 
 
 def _parse_row(header: list[str], row: list[str]) -> dict[str, float]:
@@ -163,53 +158,11 @@ def is_newest(checkpoint: Path, folder: Path) -> bool:
     return last.is_file() and (last.samefile(checkpoint) or filecmp.cmp(last, checkpoint, False))
 
 
-def read_mapping(path: Path) -> dict[str, Any] | None:
-    """One of a run's YAML files, as it stands."""
-    return _read(path, _parse_yaml)
-
-
-def read_config(folder: Path) -> dict[str, Any] | None:
-    """No interpolation in it is evaluated."""
-    config = read_mapping(folder / "config.yaml")
-    return config and migrate.config(config)
-
-
-def read_result(folder: Path) -> dict[str, Any] | None:
-    return _read(folder / "result.json", _parse_result)
-
-
-def _parse_yaml(path: Path) -> Any:
-    text = read_bounded_yaml(path)
-    try:
-        return yaml.load(text, SAFE_LOADER)
-    except (LookupError, AttributeError, TypeError) as error:  # a tag that doesn't fit its value
-        raise ValueError(error) from error
-
-
-def _parse_json(path: Path) -> Any:
-    return json.loads(decode(path.read_bytes()))
-
-
-def _parse_result(path: Path) -> Any:
-    result = _parse_json(path)
-    entries = result if isinstance(result, dict) else {}
+def _check_result(result: dict[str, Any]) -> None:
     for key, kind in _RESULT_TYPES.items():
-        if key in entries and not isinstance(entries[key], kind):
+        if key in result and not isinstance(result[key], kind):
             raise ValueError(f"{key} has the wrong type")
-    for name, score in entries.get("metrics", {}).items():
+    for name, score in result.get("metrics", {}).items():
         is_number = type(score) is float or (type(score) is int and abs(score) < sys.float_info.max)
         if not (is_number or score is None):
             raise ValueError(f"{name} is no number")
-    return result
-
-
-def _read(path: Path, parse: Callable[[Path], Any]) -> dict[str, Any] | None:
-    if not path.is_file():
-        return None
-    try:
-        if isinstance(content := parse(path), dict):
-            return content
-        problem = "it holds no keys"
-    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
-        problem = printable(" ".join(str(error).split())[:200])
-    raise UsageError(f"{path} is damaged: {problem}. Restore it, or delete it.")

@@ -1,7 +1,10 @@
 """Shows rich's tables in a terminal or a notebook, and as plain lines everywhere else."""
 
 import logging
+import re
+import shutil
 import sys
+import textwrap
 from collections.abc import Sequence
 
 from rich import box
@@ -32,6 +35,21 @@ def table_for_terminal(rows: Rows) -> str:
     if console.measure(table, options=console.options.update_width(10**6)).minimum >= console.width:
         return format_table(rows)
     return for_terminal(table)
+
+
+def wrap_lines(text: str) -> str:
+    """Breaks lines between words, since the terminal would break them inside numbers.
+
+    An indented line is a command to copy, and stays whole. Two spaces part a line's fields, as in
+    "step 20  loss 0.1", and such a line breaks only there if it can.
+    """
+    width, lines = shutil.get_terminal_size().columns - 1, []
+    wrapper = textwrap.TextWrapper(width, break_long_words=False, break_on_hyphens=False)
+    for line in text.split("\n"):
+        if "  " in line and max(map(len, line.split("  "))) <= width:
+            line = re.sub(r"(?<=\S) (?=\S)", "\0", line)
+        lines.append(line if line.startswith(" ") else wrapper.fill(line))
+    return "\n".join(lines).replace("\0", " ")
 
 
 def for_terminal(renderable: RenderableType) -> str:

@@ -1,6 +1,5 @@
 """Users' text in terminals and spreadsheets."""
 
-import codecs
 import csv
 import io
 import re
@@ -8,22 +7,11 @@ import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+import yaml
+
 if TYPE_CHECKING:
     from rich.box import Box
     from rich.table import Table
-
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark it starts with
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
-
-
-def decode(raw: bytes, encoding: str | None = None) -> str:
-    """The same string for any byte-order mark and any line ends."""
-    encoding = encoding or next((name for mark, name in _MARKS if raw.startswith(mark)), "utf-8")
-    return raw.decode(encoding).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def printable(value: object) -> str:
@@ -32,6 +20,11 @@ def printable(value: object) -> str:
         char if char.isprintable() or unicodedata.category(char) == "Zs" else ascii(char)[1:-1]
         for char in str(value)
     )
+
+
+def printable_lines(text: str) -> str:
+    """Like `printable`, but it keeps line ends and tabs."""
+    return re.sub(r"[^\n\t]+", lambda found: printable(found[0]), text)
 
 
 def redact(text: str, masks: Mapping[str, str]) -> str:
@@ -95,3 +88,8 @@ def list_some(names: Sequence[str], most: int = 3) -> str:
     """As in "a, b, c and 4 more"."""
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
+
+
+def as_yaml(content: object) -> str:
+    dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+    return yaml.dump(content, Dumper=dumper, sort_keys=False, allow_unicode=True)

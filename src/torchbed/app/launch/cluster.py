@@ -24,10 +24,8 @@ def loopback_only() -> dict[str, str]:
     return {f"{backend}_SOCKET_IFNAME": device for backend in ("GLOO", "NCCL")} if device else {}
 
 
-def join(shared_folder: Path, timeout: float = 1800) -> None:
+def join(shared_folder: Path, timeout: float) -> None:
     """Without MASTER_ADDR, Slurm's ranks find the address in a file, and need no fixed port."""
-    if world_size() == 1:
-        return
     env, address_file = os.environ, None
     if "RANK" not in env:
         per_node = -(-world_size() // int(env["SLURM_STEP_NUM_NODES"]))

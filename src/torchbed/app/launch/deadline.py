@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from torchbed.app import logs
-from torchbed.app.launch.outcome import Outcome
+from torchbed.app.outcome import Outcome
 from torchbed.utils import signals
 
 SAVING_FACTOR = 10  # a save may take that many times as long

@@ -16,7 +16,7 @@ from typing import Any
 from torchbed.app import logs
 from torchbed.app.launch import cluster
 from torchbed.app.launch.deadline import StopDeadline
-from torchbed.app.launch.outcome import MEMORY_ADVICE, Outcome
+from torchbed.app.outcome import MEMORY_ADVICE, Outcome
 from torchbed.utils import signals
 
 Work = Callable[[str], Outcome]  # one rank's, given the `init_method` by which the ranks meet
@@ -26,10 +26,10 @@ def run_ranks(
     work: Work,
     count: int,
     context: Any,
-    stop_signal: Callable[[], int],
-    variables: Mapping[str, str],
-    meanwhile: Callable[[], None] | None,
     deadline: StopDeadline,
+    stop_signal: Callable[[], int] = lambda: signals.received,
+    variables: Mapping[str, str] = {},
+    meanwhile: Callable[[], None] | None = None,
 ) -> Outcome:
     """Passes `stop_signal` on to the ranks once it isn't 0. The first failure ends the others."""
     ranks: dict[Connection, Any] = {}

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from torchbed.app.evaluation import Evaluation
-from torchbed.app.run.plan import Plan
+from torchbed.app.plan import Plan
 from torchbed.utils.hints import Positive
 
 

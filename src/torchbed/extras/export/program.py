@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torchbed.app.data_class import call_with_keys, data_class
-from torchbed.app.run.plan import Plan
+from torchbed.app.plan import Plan
 from torchbed.engine import Data, Task, Trainer, UsageError
 from torchbed.utils.files import replacing
 

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from torchbed.app import logs
-from torchbed.app.run.commands import short_path
+from torchbed.app.commands import short_path
 from torchbed.extras.report import formats, layout, listing
 from torchbed.extras.report.comparison import Comparison
 from torchbed.extras.report.curves import draw_curves

@@ -2,7 +2,7 @@
 
 import math
 
-from torchbed.app.run.commands import short_path
+from torchbed.app.commands import short_path
 from torchbed.extras.report.formats import number_style
 from torchbed.extras.report.layout import terminal_width, wrap
 from torchbed.extras.report.runs import RunSummary

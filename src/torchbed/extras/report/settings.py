@@ -3,8 +3,8 @@
 from collections import defaultdict
 from typing import Any
 
-from torchbed.app.config.masking import is_masked
-from torchbed.app.config.roles import POOLED, Roles
+from torchbed.app.masking import is_masked
+from torchbed.app.roles import POOLED, Roles
 from torchbed.app.config.values import normalised
 from torchbed.extras.report.runs import RunSummary
 from torchbed.utils.nested import join_key

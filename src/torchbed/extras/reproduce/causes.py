@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from torchbed.app.run.commands import short_path
+from torchbed.app.commands import short_path
 from torchbed.extras.reproduce.code import read_snapshot
 from torchbed.extras.reproduce.history import Start
 from torchbed.utils import packages

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from torchbed.app import logs
-from torchbed.app.run.commands import short_path
+from torchbed.app.commands import short_path
 from torchbed.extras.reproduce import causes, verdict
 from torchbed.extras.reproduce.code import current_project
 from torchbed.extras.reproduce.history import Start, read_history

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from torchbed import migrate
-from torchbed.app.run.commands import short_path
+from torchbed.app.commands import short_path
 from torchbed.extras.reproduce.history import Start
 from torchbed.utils import sources
 from torchbed.utils.errors import UsageError

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import yaml
 
-from torchbed.app.config.overrides import quote
+from torchbed.app.overrides import quote
 from torchbed.app.config.values import Config
 from torchbed.extras.reproduce import code, settings
 from torchbed.extras.reproduce.history import Start

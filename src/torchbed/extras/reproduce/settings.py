@@ -12,9 +12,9 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 from torchbed import migrate
-from torchbed.app.config.masking import MASK, as_interpolations
-from torchbed.app.config.overrides import quote_path
-from torchbed.app.config.paths import rebase
+from torchbed.app.masking import MASK, as_interpolations
+from torchbed.app.overrides import quote_path
+from torchbed.app.paths import rebase
 from torchbed.app.config.values import Config, absolute
 from torchbed.extras.reproduce.history import Start
 from torchbed.utils.errors import UsageError, suggest_key

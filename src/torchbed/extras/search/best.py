@@ -8,9 +8,9 @@ from hydra.core.config_loader import ConfigLoader
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 
-from torchbed.app.config.compare import with_same_keys
-from torchbed.app.config.masking import as_interpolations, stored_form
-from torchbed.app.config.paths import make_absolute
+from torchbed.app.compare import with_same_keys
+from torchbed.app.masking import as_interpolations, stored_form
+from torchbed.app.paths import make_absolute
 from torchbed.app.config.values import GROUPS, Config, resolve
 from torchbed.utils.nested import flatten
 

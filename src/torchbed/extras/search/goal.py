@@ -5,7 +5,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from torchbed.app.config.signatures import locate
+from torchbed.app.targets import locate
 from torchbed.utils.errors import UsageError
 from torchbed.utils.monitor import direction_of
 

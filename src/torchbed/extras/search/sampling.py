@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 from optuna import samplers
 from optuna.trial import TrialState
 
-from torchbed.app.config.signatures import locate, parameters_of
+from torchbed.app.targets import locate, parameters_of
 from torchbed.extras.search.dimension import Dimension
 from torchbed.utils.errors import UsageError
 from torchbed.utils.nested import nodes

@@ -12,7 +12,7 @@ from hydra.utils import instantiate
 from omegaconf import OmegaConf
 from optuna.trial import TrialState
 
-from torchbed.app.config.signatures import locate
+from torchbed.app.targets import locate
 from torchbed.utils.errors import UsageError
 from torchbed.utils.files import replacing
 

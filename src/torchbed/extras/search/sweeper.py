@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from torchbed import migrate
-from torchbed.app.config.overrides import key_of
-from torchbed.app.config.roles import KEEP_THE_RUN, Roles
-from torchbed.app.launch.outcome import Outcome
-from torchbed.app.run.commands import program, short_path
-from torchbed.app.sweep.base import Sweep
-from torchbed.app.sweep.folders import folder_name, share_a_mistake
+from torchbed.app.overrides import key_of
+from torchbed.app.roles import KEEP_THE_RUN, Roles
+from torchbed.app.outcome import Outcome
+from torchbed.app.commands import program, short_path
+from torchbed.app.sweep import Sweep
+from torchbed.app.sweep import folder_name, share_a_mistake
 from torchbed.extras.search import goal
 from torchbed.extras.search.best import as_experiment
 from torchbed.extras.search.trial_file import trial_file

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from torchbed.app.sweep.folders import CONTROL
+from torchbed.app.sweep import CONTROL
 
 
 def trial_file(job: Path) -> Path:

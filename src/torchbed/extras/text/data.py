@@ -1,5 +1,6 @@
 """A text file as sequences of characters."""
 
+import codecs
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,9 +14,12 @@ from torchbed.data.samples import UNLABELLED
 from torchbed.engine import BatchedDataset, Data, Role, Spec, UsageError
 from torchbed.utils.hints import Count, Fraction, Positive
 from torchbed.utils.roles import PLACES_SAMPLES
-from torchbed.utils.text import decode
 
 NAME_ENCODING = "Name its encoding, such as data.encoding=cp1252 or data.encoding=utf-16-le."
+MARKS = {
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),  # The first starts like UTF-16's.
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+}
 
 
 class Sequences(BatchedDataset):
@@ -104,7 +108,10 @@ def read_prompts(path: str) -> Any:
 
 def read_text(path: Path, encoding: str | None = None, advice: str = NAME_ENCODING) -> str:
     try:
-        text = decode(path.read_bytes(), encoding)
+        with path.open("rb") as file:
+            start = file.read(4)
+        marked = next((name for name, marks in MARKS.items() if start.startswith(marks)), "utf-8")
+        text = path.read_text(encoding or marked).removeprefix("\ufeff")
     except OSError as error:
         raise UsageError(f"{path} can't be read: {error.strerror}.") from None
     except LookupError:

@@ -1,0 +1,34 @@
+"""The commands that the output suggests."""
+
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+from torchbed.app.masking import as_interpolations, is_masked
+from torchbed.app.overrides import quote
+from torchbed.utils.text import show
+
+
+def short_path(folder: Path) -> str:
+    return str(folder.relative_to(Path.cwd()) if Path.cwd() in folder.parents else folder)
+
+
+def program(name: str) -> str:
+    """Returns how this user starts "train" or "eval": as a script, or as an installed command."""
+    script = Path(sys.argv[0]).with_name(f"{name}.py")
+    is_script = sys.argv[0].endswith(".py") and script.exists()
+    return f"python {shlex.quote(short_path(script))}" if is_script else f"torchbed-{name}"
+
+
+def retyping(key: str, value: Any) -> str:
+    """Returns the override that gives a masked value its secrets again, quoted for a shell."""
+
+    def typed(value: Any) -> str:
+        if isinstance(value, list):
+            return f"[{','.join(map(typed, value))}]"
+        if isinstance(value, dict):
+            return f"{{{','.join(f'{name}:{typed(x)}' for name, x in value.items())}}}"
+        return quote(value) if isinstance(value, str) and not is_masked(value) else show(value)
+
+    return shlex.quote(f"{key}={as_interpolations(typed(value))}")

@@ -1,0 +1,15 @@
+"""Importing this does the slow things that are alike for all of a sweep's trainings."""
+
+import torch
+import torch.utils.serialization  # The first save would import it.
+
+from torchbed import extras
+from torchbed.utils import packages, snapshot, sources
+
+torch.optim.SGD([torch.empty(0)])  # This makes torch import its compiler, which takes seconds.
+extras.modules("plugin")
+extras.modules("checkpoint_format")
+packages.requirements()
+snapshot.read_imported()
+if (sources.ROOT / sources.STORED_LISTING).exists():
+    snapshot.take(sources.list_project())  # This scans the files for secrets.

@@ -1,1 +1,0 @@
-"""One job: planning it, claiming its folder, executing it and recording its result."""

@@ -1,0 +1,256 @@
+"""Many jobs from one command: what all sweeps share, and the grid."""
+
+import copy
+import hashlib
+import logging
+import re
+import shutil
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from functools import cache, lru_cache, partial
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.core.plugins import Plugins
+from hydra.core.utils import JobReturn, run_job
+from hydra.plugins.sweeper import Sweeper
+from hydra.types import HydraContext
+from omegaconf import DictConfig, OmegaConf
+
+from torchbed import extras, migrate
+from torchbed.app import hydra_compat
+from torchbed.app.checks import check_targets
+from torchbed.app.commands import short_path
+from torchbed.app.job import make_plan
+from torchbed.app.logs import CONTROL
+from torchbed.app.outcome import JobFailed, Outcome
+from torchbed.app.overrides import key_of, options_of
+from torchbed.app.sweep_job import ask_to_stop, asked_to_stop, run_in_sweep
+from torchbed.app.working_copy import moved, working_copy
+from torchbed.utils import signals, sources
+from torchbed.utils.errors import UsageError
+from torchbed.utils.files import try_lock, write_text
+from torchbed.utils.links import own_folder
+from torchbed.utils.nested import lookup
+from torchbed.utils.runs import Run
+
+log = logging.getLogger(__name__)
+
+Job = Sequence[str]  # its overrides
+
+
+class Sweep(Sweeper):
+    """A subclass's `sweep` calls `check`, and then `launch` and `conclude` while `running`."""
+
+    config: DictConfig  # as composed for the whole sweep
+    hydra_context: HydraContext
+    swept: Sequence[str] = ()  # These keys tell the jobs apart on the screen.
+
+    def setup(self, *, hydra_context: HydraContext, task_function: Any, config: DictConfig) -> None:
+        self.hydra_context, self.task, self.config = hydra_context, task_function, config
+        self.loader, sweep = hydra_context.config_loader, config.hydra.sweep
+        self.folder = Path(str(sweep.dir)).resolve()
+        self._launched = 0
+        self._waiting: dict[str, Job] = {}  # These have no line on the screen yet.
+        self._printing = threading.Lock()
+        if OmegaConf.is_interpolation(sweep, "subdir") or sweep.subdir != "auto":
+            raise UsageError("hydra.sweep.subdir is fixed: a job's folder follows its overrides.")
+
+    def parse(self, params: Mapping[str, str], arguments: Sequence[str]) -> list[Override]:
+        typed = [*(f"{key}={value}" for key, value in params.items()), *arguments]
+        return OverridesParser.create(self.loader).parse_overrides(typed)
+
+    def check(self, jobs: Sequence[Job]) -> None:
+        """Raises if every job has a mistake. Otherwise each is recorded when its job runs."""
+        compose = cache(lambda job: self.loader.load_sweep_config(self.config, list(job)))
+        is_group = cache(lambda key: bool(options_of(key, self.loader)))
+        # Whether a job composes at all depends only on the options that it chooses.
+        by_options = {tuple(x for x in job if is_group(key_of(x))): job for job in jobs[::-1]}
+        for job in by_options.values():
+            compose(tuple(job))
+        mistakes = []
+        for config in map(compose, map(tuple, jobs)):
+            try:
+                config.hydra.runtime.output_dir = str(self.folder)
+                HydraConfig.instance().set_config(config)
+                plan = make_plan(config, config.hydra, self.folder)
+                if "submitit" in config.hydra.launcher._target_:
+                    check_targets(plan.graph_to_build())  # The jobs may wait long in a queue.
+                return
+            except UsageError as error:
+                mistakes.append(error)
+        raise mistakes[0]
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Locks the sweep's folder, copies the code for its jobs, and watches those."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        if (lock := try_lock(self.folder / ".lock")) is None:
+            raise UsageError(f"{self.folder} is in use by a live sweep.")
+        is_over = threading.Event()
+
+        def watch() -> None:
+            while not is_over.wait(0.05):
+                self._log_ended_jobs()
+                if signals.received and not asked_to_stop(self.folder):
+                    ask_to_stop(self.folder, signals.received)
+
+        data = OmegaConf.select(self.config, "paths.data_dir", throw_on_resolution_failure=False)
+        # A script with its own @hydra.main has another task, which runs in this process.
+        copying = working_copy([self.folder, data]) if self.task is run_in_sweep else nullcontext()
+        with lock, copying as code:
+            for name in (CONTROL, ".submitit", "experiment"):
+                own_folder(self.folder / name)
+            shutil.rmtree(self.folder / CONTROL, ignore_errors=True)
+            write_text(self.folder / "multirun.yaml", OmegaConf.to_yaml(self.config))
+            if code:
+                path = copy.deepcopy(self.loader.get_search_path())
+                for each in path.get_path():
+                    if "://" not in (folder := each.path.removeprefix("file://")):
+                        each.path = f"file://{moved(folder, sources.ROOT, code)}"
+                self.hydra_context.config_loader = hydra_compat.ConfigLoaderImpl(path)
+            log.info("Each job has its train.log in a folder in %s", short_path(self.folder))
+            (watcher := threading.Thread(target=watch, daemon=True)).start()
+            try:
+                yield
+            finally:
+                is_over.set()
+                watcher.join()
+                shutil.rmtree(self.folder / CONTROL, ignore_errors=True)
+
+    def launch(self, jobs: Mapping[str, Job], unnamed: Job = ()) -> list[Run]:
+        """Runs the jobs, each in the folder of its name. All get the `unnamed` overrides too."""
+        typed = [[*job, *unnamed, f"hydra.sweep.subdir='{name}'"] for name, job in jobs.items()]
+        for name in jobs:
+            own_folder(self.folder / name)
+        self._waiting = dict(jobs)
+        launch: Any = self._launch_here
+        if not self.config.hydra.launcher._target_.endswith(".BasicLauncher"):
+            launch = (
+                Plugins.instance()
+                .instantiate_launcher(self.hydra_context, self.task, self.config)
+                .launch
+            )
+        for returned in launch(typed, self._launched):
+            self._log_ended_jobs()
+            with suppress(JobFailed):
+                hydra_compat.value_of(returned)  # This raises what no job could record.
+        self._launched += len(jobs)
+        signals.note(asked_to_stop(self.folder))
+        return [self.run_in(name) for name in jobs]
+
+    def run_in(self, name: str) -> Run:
+        return Run(self.folder / name, missing_ok=True)  # A stopped sweep leaves jobs out.
+
+    def conclude(self, jobs: Sequence[Run], needs_all: bool = True) -> Outcome:
+        """Runs the extras' last steps. `needs_all` makes one failed job fail the sweep."""
+        if share_a_mistake(jobs):  # The first job has reported it, and a table would bury that.
+            for job in jobs:
+                shutil.rmtree(job.folder, ignore_errors=True)  # It would clutter every report.
+            return Outcome("failed", is_mistake=True)
+        results = [job.result for job in jobs]
+        finished = sum(result.get("status") == "finished" for result in results)
+        place = short_path(self.folder)
+        log.info("\n%d of %d jobs have finished in %s", finished, len(jobs), place)
+        if any(results) and not self.config.get("mode"):
+            extras.after_sweep(self.folder)
+        if signals.received:
+            log.info("Interrupted. To continue, repeat the command with hydra.sweep.dir=%s", place)
+            return Outcome("interrupted", signum=signals.received)
+        # A job that its folder refused has failed, whatever that folder's result says.
+        is_whole = finished == len(jobs) and not (self.folder / CONTROL / "failed").exists()
+        if finished == len(jobs) and not is_whole:
+            log.error("Some jobs were refused, see above. Their folders keep the earlier results.")
+        return Outcome("finished" if is_whole or (finished and not needs_all) else "failed")
+
+    def _launch_here(self, jobs: Sequence[list[str]], first_number: int) -> Iterator[JobReturn]:
+        """Like Hydra's basic launcher, but it stops when asked, and composes while a job runs."""
+
+        @lru_cache(maxsize=1)
+        def compose(index: int) -> DictConfig:
+            return self.hydra_context.config_loader.load_sweep_config(self.config, jobs[index])
+
+        def compose_ahead(index: int) -> None:
+            with suppress(Exception):  # It is raised again in that job's turn, if there is one.
+                compose(index)
+
+        for index in range(len(jobs)):
+            config, task = compose(index), self.task
+            config.hydra.job.id = config.hydra.job.num = first_number + index
+            if task is run_in_sweep:
+                task = partial(run_in_sweep, meanwhile=partial(compose_ahead, index + 1))
+            yield run_job(task, config, "hydra.sweep.dir", "hydra.sweep.subdir", self.hydra_context)
+            if signals.received or asked_to_stop(self.folder):
+                return
+
+    def _log_ended_jobs(self) -> None:
+        with self._printing:
+            for path in list(self.folder.glob(f"{CONTROL}/*.ended")):
+                if (job := self._waiting.pop(path.stem, None)) is not None:
+                    own = " ".join(each.lstrip("+") for each in job if key_of(each) in self.swept)
+                    # Four digits are enough of a number that a search drew.
+                    own = re.sub(r"\d\.\d{9,}(e-\d+)?", lambda x: f"{float(x[0]):.4g}", own)
+                    ending = path.read_text(encoding="utf-8")
+                    log.info("%s  %s", own or path.stem, ending, extra={"of_sweep": True})
+                path.unlink(missing_ok=True)
+
+
+class Grid(Sweep):
+    """Runs every combination of the typed values."""
+
+    def __init__(self, params: dict[str, str] | None = None) -> None:
+        self.params = params or {}
+
+    def sweep(self, arguments: list[str]) -> Outcome:
+        axes = {}
+        for each in self.parse(self.params, arguments):
+            if each.is_interval_sweep():
+                raise UsageError(f"A grid needs a choice or a range for {each.key_or_group}.")
+            is_swept = each.is_sweep_override()
+            values = each.sweep_string_iterator() if is_swept else [each.get_value_element_as_str()]
+            axes[each.get_key_element()] = [f"{each.get_key_element()}={value}" for value in values]
+        self.swept = [key_of(key) for key, overrides in axes.items() if len(overrides) > 1]
+        earlier = self._earlier_folders()
+        grid = list(product(*axes.values()))
+        jobs = {earlier.get(migrate.job(job)) or folder_name(job): job for job in grid}
+        self.check(grid)
+        with self.running():
+            return self.conclude(self.launch(jobs))
+
+    def _earlier_folders(self) -> dict[tuple[str, ...], str]:
+        """Finds the jobs that have run here, also if they spelt their overrides otherwise."""
+        found = {}
+        for path in self.folder.glob("*/.hydra"):
+            with suppress(UsageError):
+                job = lookup(
+                    self.run_in(path.parent.name).read(".hydra/hydra.yaml"), "hydra.overrides.task"
+                )
+                if (
+                    isinstance(job, list)
+                    and folder_name(job := list(map(str, job))) == path.parent.name
+                ):
+                    found[migrate.job(job)] = path.parent.name
+        return found
+
+
+def folder_name(job: Job) -> str:
+    """It is readable, safe in a shell and bounded. The hash keeps apart what shortening joins."""
+    plain = sorted(migrate.first_spelling(override).lstrip("+") for override in job)
+    pieces = []
+    for key, _, value in (override.partition("=") for override in plain):
+        words = (re.split(r"[./]", key)[-1], value[-24:] if "/" in value else value[:12])
+        pieces.append("-".join(re.sub(r"[^A-Za-z0-9._-]+", "_", x).strip("_.") for x in words))
+    readable = "_".join(sorted(pieces, key=len))[:100].lstrip("-") or "job"
+    return f"{readable}_{hashlib.sha256(repr(plain).encode()).hexdigest()[:8]}"
+
+
+def share_a_mistake(jobs: Sequence[Run]) -> bool:
+    """Whether one usage error stopped all the jobs before they had saved anything."""
+    results = [{} if job.checkpoints else job.result for job in jobs]
+    errors = {result.get("error") for result in results}
+    return len(errors) == 1 and all(result.get("is_mistake") for result in results)
