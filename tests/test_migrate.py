@@ -11,6 +11,7 @@ from harness import (
     checkpoint_of,
     column_of,
     contents_of,
+    logs_in,
     need_extra,
     result_of,
     summary_of,
@@ -57,7 +58,7 @@ def test_a_grid_continues_and_pools_with_new_seeds(shell, stored):
     (finished,) = stored.glob("grid/seed-0*")
     before = contents_of(finished)
     output = shell.train(*[each.replace("0,1", "0,1,2") for each in GRID]).succeeds()
-    assert "finished already" in output and "Continuing at step 27" in output
+    assert "finished already" in output and "Continuing at step 27" in logs_in(stored / "grid")
     assert contents_of(finished) == before
     assert_completed(stored, "grid/")
     assert [row["n"] for row in summary_of(stored / "grid")] == ["3"]

@@ -20,8 +20,8 @@ from harness import (
 from omegaconf import OmegaConf
 
 import torchbed
-from torchbed.app.config.trust import check_trust
 from torchbed.app.evaluation import Evaluation
+from torchbed.app.gate import check_calls
 from torchbed.utils.errors import UsageError
 
 TOP_K = "callbacks.model_checkpoint.save_top_k=-1"
@@ -257,7 +257,7 @@ def test_a_stored_config_downloads_only_into_the_own_data_folder(shell, run, wri
         "torchbed.engine.checkpoints.write",
         "torchbed.migrate.config",
         "torchbed.extras.after_sweep",
-        "torchbed.app.cli.yaml_source.extras.after_sweep",
+        "torchbed.app.yaml_source.extras.after_sweep",
         "torchbed.engine.checkpoints.add_name",
         "torchbed.load",
         "torchbed.engine.checkpoints.os.system",
@@ -275,9 +275,9 @@ def test_a_target_must_really_belong_to_a_trusted_prefix(trained, target):
         "torchvision.models.resnet18",
         "torchvision.transforms.ToTensor",
     ):
-        check_trust({"net": {"_target_": fine}}, config["trusted_targets"])
+        check_calls({"net": {"_target_": fine}}, config["trusted_targets"])
     with pytest.raises(UsageError, match="trusted_targets"):
-        check_trust({"net": {"_target_": target}}, config["trusted_targets"])
+        check_calls({"net": {"_target_": target}}, config["trusted_targets"])
 
 
 def test_only_the_user_can_turn_on_remote_code(shell):

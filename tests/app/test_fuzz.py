@@ -14,20 +14,19 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from hydra.types import RunMode
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from torchbed import extras
 from torchbed.app import yaml_source
 from torchbed.app.checks import check_targets
-from torchbed.app.config.override_errors import explaining, refuse_sweeps
-from torchbed.app.overrides import prepare
+from torchbed.app.compose import compose as compose_prepared
+from torchbed.app.evaluation import EvaluationPlan
+from torchbed.app.job import claimed
 from torchbed.app.outcome import Outcome
-from torchbed.app.run.evaluation_plan import EvaluationPlan
-from torchbed.app.run.folder import claimed
-from torchbed.app.run.summary import log_summary
-from torchbed.app.run.training_plan import TrainingPlan
+from torchbed.app.overrides import prepare
+from torchbed.app.plan import Plan
+from torchbed.app.record import log_summary
 from torchbed.utils.errors import UsageError
 from torchbed.utils.nested import flatten, nodes
 from torchbed.utils.runs import Run
@@ -69,11 +68,8 @@ def garbled(data, text):
 
 
 def compose(name, typed):
-    with yaml_source.private_loader() as loader:
-        typed = prepare(typed, loader)
-        with explaining(loader, name, typed):
-            refuse_sweeps(typed)
-            return loader.load_configuration(name, typed, RunMode.RUN)
+    with yaml_source.config_loader() as loader:
+        return compose_prepared(loader, name, prepare(typed, loader))
 
 
 composed = cache(lambda name, *typed: compose(name, typed))
@@ -82,7 +78,7 @@ composed = cache(lambda name, *typed: compose(name, typed))
 def plan(kind, config, folder):
     """Whether the job gets as far as building its objects."""
     try:
-        made = kind.make(config, config.hydra, folder)
+        made = kind(config, config.hydra, folder)
         with claimed(made):
             check_targets(made.graph_to_build())
             time_limits(made.config["trainer"])
@@ -99,7 +95,7 @@ def read_everywhere(folder, trained):
     continuing = composed("train", "ckpt_path=elsewhere")
     continuing.ckpt_path = str(folder)
     repeating = composed("train", "seed=0", "trainer.max_epochs=3", TOP_K)
-    plans = [plan(TrainingPlan, each, folder) for each in (continuing, repeating)]
+    plans = [plan(Plan, each, folder) for each in (continuing, repeating)]
     if "report" in extras.present():
         from test_report import read_in_every_way
 
@@ -156,7 +152,7 @@ def test_a_checkpoints_config(trained, data, program):
         torch.save(saved, f"{folder}/shared.ckpt")
         config = composed(program, "ckpt_path=elsewhere")
         config.ckpt_path = f"{folder}/shared.ckpt"
-        kind = TrainingPlan if program == "train" else EvaluationPlan
+        kind = Plan if program == "train" else EvaluationPlan
         plan(kind, config, Path(folder, "runs/new"))
 
 
@@ -164,17 +160,17 @@ def test_a_checkpoints_config(trained, data, program):
 def test_a_stored_run_keeps_its_groups(trained, tmp_path, group):
     config = compose("train", [f"~{group}", f"ckpt_path={trained}"])
     with pytest.raises(UsageError, match=f"~{group}: a run needs"):
-        TrainingPlan.make(config, config.hydra, tmp_path)
+        Plan(config, config.hydra, tmp_path)
 
 
 def test_an_override_that_a_later_one_replaces_is_not_resolved(trained, tmp_path):
     run = copy_without_checkpoints(trained, tmp_path)
     config = compose("train", ["seed=${nothing}", "seed=0", f"ckpt_path={run}"])
-    assert plan(TrainingPlan, config, run / "new")
+    assert plan(Plan, config, run / "new")
 
 
 def test_null_is_none_in_a_sweep_over_a_group():
-    with yaml_source.private_loader() as loader:
+    with yaml_source.config_loader() as loader:
         typed = prepare(["logger=null,csv", "seed=null,1"], loader)
     assert typed == ["logger=none,csv", "seed=null,1"]
 
@@ -190,4 +186,4 @@ def test_overrides(trained, data, is_continuing):
     with tempfile.TemporaryDirectory() as folder, suppress(UsageError):
         run = copy_without_checkpoints(trained, folder)
         config = compose("train", [override, *[f"ckpt_path={run}"] * is_continuing])
-        plan(TrainingPlan, config, run / "new")
+        plan(Plan, config, run / "new")

@@ -3,11 +3,9 @@
 import ast
 import importlib
 
-import hydra
 import pytest
 import yaml
 from harness import ROOT
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.utils import JobReturn, JobStatus
 from hydra.errors import InstantiationException
 from hydra.types import RunMode
@@ -33,9 +31,9 @@ def compat():
 
 @pytest.fixture
 def loader(compat):
-    from torchbed.app.yaml_source import private_loader
+    from torchbed.app.yaml_source import config_loader
 
-    with private_loader() as loader:
+    with config_loader() as loader:
         yield loader
 
 
@@ -50,14 +48,6 @@ def test_no_other_file_has_one():
     assert files == {"hydra_compat.py"}
 
 
-def test_file_name_of(compat):
-    assert compat.file_name_of("model/cnn") == "model/cnn.yaml"
-
-
-def test_read_header(compat):
-    assert compat.read_header("# @package _global_\nseed: 1")["package"] == "_global_"
-
-
 def test_get_yaml_loader(compat):
     assert yaml.load("lr: 1e-3", compat.get_yaml_loader()) == {"lr": 0.001}
 
@@ -67,23 +57,7 @@ def test_get_args_parser(compat):
     assert parsed.multirun and parsed.overrides == ["a=1", "b=2"]
 
 
-def test_basic_sweeper(compat):
-    grid = OverridesParser.create().parse_overrides(["a=1,2"])
-    assert compat.BasicSweeper.split_arguments(grid, max_batch_size=None) == [[["a=1"], ["a=2"]]]
-
-
-def test_is_basic_launcher(compat, loader):
-    config = loader.load_configuration("train", [], RunMode.MULTIRUN)
-    assert compat.is_basic_launcher(hydra.utils.get_class(config.hydra.launcher._target_)())
-    assert not compat.is_basic_launcher(object())
-
-
-def test_group_options(compat, loader):
-    assert "cnn" in compat.group_options(loader, "model")
-    assert compat.group_options(loader, "seed") == []
-
-
-def test_replace_file_source(loader):
+def test_reading_folders_with(loader):
     sources = {type(each).__module__ for each in loader.get_sources() if each.provider == "main"}
     assert sources == {"torchbed.app.yaml_source"}
     assert loader.load_configuration("train", ["seed=3"], RunMode.RUN).seed == 3
@@ -96,13 +70,7 @@ def test_value_of(compat, capsys):
     assert not capsys.readouterr().err
 
 
-def test_get_object(compat, caplog):
-    with pytest.raises(ImportError) as caught:
-        compat.get_object("json.nothing")
-    assert caught.value.__cause__.name == "json.nothing" and not caplog.text
-
-
 def test_failed_key(compat):
     with pytest.raises(InstantiationException) as caught:
         instantiate({"data": {"train": {"_target_": "builtins.int", "_args_": ["x"]}}})
-    assert compat.failed_key(caught.value) == "data.train"
+    assert compat.failed_key(caught.value.__cause__) == "data.train"

@@ -16,6 +16,7 @@ from harness import (
     contents_of,
     copy_project,
     curves_of,
+    logs_in,
     report_rows,
     result_of,
 )
@@ -123,7 +124,8 @@ def test_a_received_sweep_follows_no_link(shell, outside):
     for path in (outside / "sweep").iterdir():
         (shell.folder / "sweep" / path.name).symlink_to(path)
     before = contents_of(outside)
-    assert shell.train(*search, "hydra.sweeper.n_trials=3").succeeds().count("Starting in") == 1
+    shell.train(*search, "hydra.sweeper.n_trials=3").succeeds()
+    assert logs_in(shell.folder / "sweep").count("Starting in") == 1
     assert contents_of(outside) == before
 
 
@@ -425,7 +427,7 @@ def test_the_scan_counts_what_the_aliases_stand_for(tmp_path_factory, steps):
         made.append(value)
     (path := tmp_path_factory.getbasetemp() / "scan.yaml").write_text(yaml.safe_dump(made))
     try:
-        is_read = bool(limits.read_bounded_yaml(path))
+        is_read = bool(limits.load_yaml(path))
     except limits.TooLarge:
         is_read = False
     assert is_read == (depth_of(json.loads(json.dumps(made))) <= limits.MAX_DEPTH)
@@ -440,6 +442,6 @@ def test_a_time_that_yaml_misreads_is_refused(tmp_path, written):
 
 def test_hours_minutes_and_seconds_need_no_quotes(tmp_path):
     (path := tmp_path / "long.yaml").write_text("max_time: 12:00:00\n")
-    assert trainer(**read_yaml(path)[1]).max_seconds == 12 * 3600
+    assert trainer(**read_yaml(path)).max_seconds == 12 * 3600
     with pytest.raises(UsageError, match="ambiguous"):
         trainer(max_time="12:00")

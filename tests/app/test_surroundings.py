@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
-from harness import ROOT, Command, assert_same_run, need_namespaces, result_of, wait_until
+from harness import ROOT, Command, assert_same_run, logs_in, need_namespaces, result_of, wait_until
 from hydra.experimental.callback import Callback as HydraCallback
 from parts import Toy, points, trainer
 
@@ -178,7 +178,8 @@ def test_a_stop_signal_ends_a_hung_job(shell, options, trip):
     assert "trainer.stop_timeout (1 s)" in command.exits(143)
     assert statuses(shell) == ["interrupted"]
     wait_until(lambda: not command.processes(), 30)
-    assert "Continuing at step 20" in shell.train(*options, "trainer.stop_timeout=1").succeeds()
+    shell.train(*options, "trainer.stop_timeout=1").succeeds()
+    assert "Continuing at step 20" in logs_in(shell.folder)
 
 
 def test_a_save_gets_more_time(tmp_path):

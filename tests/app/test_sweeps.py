@@ -11,6 +11,7 @@ from harness import (
     assert_same_run,
     checkpoint_of,
     contents_of,
+    logs_in,
     need_extra,
     result_of,
     summary_of,
@@ -84,7 +85,8 @@ def test_failed_jobs_are_recorded_and_retried(shell):
     summary = (shell.folder / "sweep/summary.md").read_text()
     for reason in ("killed by SIGKILL", "at step", "lr=fast"):
         assert reason in summary and reason in output
-    assert "Continuing at step 20" in shell.train(*grid).exits(1)
+    shell.train(*grid).exits(1)
+    assert "Continuing at step 20" in logs_in(shell.folder)
     assert statuses(shell).count("finished") == 2
 
 

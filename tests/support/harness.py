@@ -40,8 +40,8 @@ FORKS.set_forkserver_preload(
         "torch._dynamo",
         "torch.distributed.checkpoint",
         "torchbed.app.cli",
-        "torchbed.app.launch.rank",
-        "torchbed.app.run.record",
+        "torchbed.app.launch.warm_up",
+        "torchbed.app.recorder",
         "torchbed.callbacks.model_summary",
         "torchbed.callbacks.progress_bar",
         "torchbed.callbacks.provenance",
@@ -104,9 +104,9 @@ class Command:
     def succeeds(self):
         return self.exits(0)
 
-    def is_refused(self, *words):
+    def is_refused(self, *words, code=1):
         """A short error that holds all the words."""
-        output = self.exits(1)
+        output = self.exits(code)
         assert len(output.splitlines()) <= 10 and "Traceback" not in output, output
         assert all(word in output for word in words), output
 
@@ -239,6 +239,11 @@ def _run_rank(rank, size, folder, function, arguments):
     except BaseException:
         (folder / f"{rank}.error").write_text(traceback.format_exc())
         os.kill(os.getpid(), signal.SIGKILL)
+
+
+def logs_in(folder):
+    """What the jobs of a sweep have logged."""
+    return "".join(path.read_text() for path in sorted(folder.rglob("train.log")))
 
 
 def result_of(run):

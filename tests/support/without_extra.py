@@ -6,13 +6,11 @@ import tomllib
 from pathlib import Path
 
 import pytest
-from hydra.types import RunMode
 from omegaconf import OmegaConf
 
 from torchbed import extras
-from torchbed.app import cli
-from torchbed.app import yaml_source
-from torchbed.app.config.override_errors import explaining
+from torchbed.app import cli, yaml_source
+from torchbed.app.compose import compose
 from torchbed.app.targets import locate
 from torchbed.utils.errors import UsageError
 from torchbed.utils.nested import nodes
@@ -26,8 +24,8 @@ def is_working(name):
 
 def use(option):
     """Composes the option, and imports all that it names."""
-    with yaml_source.private_loader() as loader, explaining(loader, "eval", [option]):
-        config = loader.load_configuration("eval", [option], RunMode.MULTIRUN)
+    with yaml_source.config_loader() as loader:
+        config = compose(loader, "eval", [option], sweep=True)
     for key, node in nodes(OmegaConf.to_container(config)):
         if "_target_" in node:
             locate(key, node["_target_"])

@@ -10,16 +10,13 @@ import pytest
 import yaml
 from harness import ROOT, TESTS, copy_project, need_extra, result_of
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.types import RunMode
 
 from docs import PAGES, blocks_of, commands_of, run_python, write_files
 from torchbed import extras
 from torchbed.app import yaml_source
 from torchbed.app.checks import check_arguments
-from torchbed.app.config.override_errors import explaining
+from torchbed.app.compose import GROUPS, compose, resolve
 from torchbed.app.overrides import prepare
-from torchbed.app.targets import locate
-from torchbed.app.config.values import GROUPS, resolve
 from torchbed.utils.errors import UsageError
 from torchbed.utils.nested import flatten, nodes
 
@@ -51,15 +48,15 @@ COMMANDS = [
 def test_a_command_composes_and_its_classes_take_its_keys(script, arguments):
     name, typed = script.removesuffix(".py"), [with_one_job(x) for x in arguments if x != "-m"]
     try:
-        with yaml_source.private_loader() as loader, explaining(loader, name, typed):
-            composed = loader.load_configuration(name, prepare(typed, loader), RunMode.MULTIRUN)
+        with yaml_source.config_loader() as loader:
+            composed = compose(loader, name, prepare(typed, loader), sweep=True)
     except UsageError as error:
         need_extra(*re.findall(r"extras/(\w+), which has been deleted", str(error)))
         raise
     config = resolve(composed, composed.hydra)
     for key, node in nodes({group: config.get(group) for group in GROUPS}):
         if "_target_" in node:
-            check_arguments(key, locate(key, node["_target_"]), node)
+            check_arguments(key, node["_target_"], node)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
@@ -113,7 +110,8 @@ def test_every_released_option_has_its_keys():
         group, _, option = name.removesuffix(".yaml").rpartition("/")
         with suppress(UsageError):  # A fork may have deleted its extra.
             extras.refuse_deleted(f"{group}={option}")
-            present = yaml_source.read_yaml(yaml_source.options_of(group or ".")[option])[1]
+            paths = (folder / name for folder in (ROOT / "conf", *extras.conf_folders()))
+            present = yaml_source.read_yaml(next(path for path in paths if path.exists()))
             assert set(keys) <= set(flatten(present)), name
 
 

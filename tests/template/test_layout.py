@@ -20,7 +20,7 @@ MODULES = {
     if "tests" not in path.relative_to(PACKAGE).parts
 }
 MAY_IMPORT = {
-    "utils": {"utils", "yaml", "rich", "matplotlib", "torchbed"},
+    "utils": {"utils", "yaml", "rich", "filelock", "matplotlib", "torchbed"},
     "nets": {"torch", "torchvision"},
     "engine": {"engine", "utils", "torch", "numpy", "torchbed"},
 }

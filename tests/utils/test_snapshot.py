@@ -20,6 +20,7 @@ from torchbed.data.fingerprint import fingerprint
 from torchbed.engine import Data
 from torchbed.utils import packages, sources
 from torchbed.utils.leaks import seems_secret
+from torchbed.utils.snapshot import read_imported, take
 
 HEX = "3f9a0c41d27be865" * 2
 
@@ -65,8 +66,8 @@ def test_the_snapshot_takes_the_code_and_lists_the_rest(tmp_path, monkeypatch, h
         subprocess.run(["git", "init", "-q", tmp_path], check=True)
     for name in ("ROOT", "CHECKOUT", "PROJECT"):
         monkeypatch.setattr(sources, name, tmp_path)
-    monkeypatch.setattr("torchbed.utils.imports.own_modules", dict)
-    snapshot = sources.take_snapshot([], include=["*.txt"], max_bytes=1000)
+    monkeypatch.setattr("torchbed.utils.snapshot.imported", {})
+    snapshot = take(sources.list_project(), include=["*.txt"], limit=1000)
     assert set(snapshot.files) == {"mine.py", "forced.txt", "src/pkg/words.txt"}
     assert snapshot.missed == ["src/pkg/large.bin"]
     assert snapshot.left_out == {
@@ -87,7 +88,8 @@ def test_a_module_that_no_import_would_find_stays_out(tmp_path, monkeypatch, nam
     (tmp_path / "a").mkdir()
     (path := tmp_path / "a/tmp123.py").write_text("# generated")
     monkeypatch.setitem(sys.modules, name, module_from_spec(spec_from_file_location(name, path)))
-    assert b"# generated" not in sources.take_snapshot([]).files.values()
+    read_imported()
+    assert b"# generated" not in take(sources.list_project()).files.values()
 
 
 EDITOR = """
@@ -147,10 +149,11 @@ def test_packages_from_elsewhere(tmp_path, monkeypatch):
     for name, origin in {"from_git-1.0": git, "Local-2.0": folder, "built-3.0+cpu": None}.items():
         (path := tmp_path / f"{name}.dist-info").mkdir()
         (path / "INSTALLER").write_text("pip")
+        (path / "METADATA").write_text("Name: {}\nVersion: {}\n".format(*name.split("-")))
         if origin:
             (path / "direct_url.json").write_text(json.dumps(origin))
     monkeypatch.setattr(sys, "path", [str(tmp_path)])
-    built, from_git, local = (text := packages.requirements()).splitlines()
+    built, from_git, local = (text := packages.requirements.__wrapped__()).splitlines()
     assert built.startswith("built==3.0  #") and local.startswith("# local==2.0")
     assert from_git == "from-git @ git+https://host/a.git@abc"
     assert packages.versions(text) == {

@@ -104,7 +104,8 @@ def short_errors(loader: ConfigLoader, name: str, typed: Sequence[str]) -> Itera
         if isinstance(error.__context__, ConfigTypeError):
             lines[1:] = [
                 "A list can't replace a dict, nor a dict a list. Take the earlier one away, as "
-                "data/transform=none does, or in a file's defaults `override /data/transform: none`."
+                "data/transform=none does, or in a file's defaults "
+                "`override /data/transform: none`."
             ]
         raise UsageError("\n".join(lines)) from error
 

@@ -56,7 +56,7 @@ def run_job(composed: DictConfig, launch: Callable[..., Outcome] = start.launch)
         if plan.folder != folder.resolve():
             remove_if_empty(folder)  # This process may be killed before the stack closes.
         if plan.chdir:  # Hydra's callbacks expect to be there.
-            stack.callback(lambda: plan.folder.exists() and os.chdir(plan.folder))
+            stack.callback(lambda: os.chdir(plan.folder if plan.folder.exists() else "."))
 
         if plan.is_done:
             log.info("%s has finished already.", plan.folder)

@@ -105,9 +105,10 @@ class Plan:
                 }
         # A stored mask is never filled from the environment: the run would choose what it reads.
         if missing := masking.masked_values(graph):
+            typed = " ".join(retyping(key, value) for key, value in missing.items())
             raise UsageError(
                 f"The run doesn't store the secret in {', '.join(missing)}. If you trust the run "
-                f"with yours, type it again:\n  {' '.join(map(retyping, missing, missing.values()))}"
+                f"with yours, type it again:\n  {typed}"
             )
         return graph
 

@@ -29,8 +29,8 @@ _PATH_NAME = r".*(dir|path|uri|folder|file|entity)"
 
 # For libraries' classes, and users' classes that declare nothing. New code declares its roles.
 # The first match counts. `(NAME)` stands for the arguments of a partial whose first parameter has
-# that name, which makes it an optimizer or a scheduler. What gets no role from here, nor from a dict
-# above it, is a network's fixed setting below `model.NAME`, and tunable elsewhere.
+# that name, which makes it an optimizer or a scheduler. What gets no role from here, nor from a
+# dict above it, is a network's fixed setting below `model.NAME`, and tunable elsewhere.
 TABLE: dict[str, set[object]] = {
     r"choices|.*\.download|data\.num_workers": {Role.NEUTRAL},
     r"model\.metrics\..*": {Role.SCORING},

@@ -48,8 +48,9 @@ def run_in_sweep(composed: DictConfig, meanwhile: Callable[[], None] | None = No
         """Each job gets a process of its own, so that nothing leaks from one to the next."""
         with ExitStack() as stack:
             variables = _reserve_gpu(sweep, plan, stack) if "joblib" in launcher else {}
-            apart = {"stop_signal": stop_signal, "variables": variables, "meanwhile": meanwhile}
-            return start.launch(plan, *arguments, **apart)
+            return start.launch(
+                plan, *arguments, stop_signal=stop_signal, variables=variables, meanwhile=meanwhile
+            )
 
     if signum := stop_signal():
         outcome = Outcome("interrupted", signum=signum)

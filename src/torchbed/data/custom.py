@@ -165,7 +165,7 @@ class Custom(Data):
         first = self._samples(dataset, 1)
         if not first:
             return {"num_classes": self.num_classes}
-        inputs, label = self._parts(first[0])
+        inputs, label = self._parts(first[0], needs_label=True)
         if hasattr(inputs, "getpixel") and not self.collate_fn:
             raise UsageError(
                 "data.train gives PIL images. Add a transform that ends in tensors: "
@@ -204,12 +204,12 @@ class Custom(Data):
         found = [torch.as_tensor(label).long().unique() for label in labels if label is not None]
         return torch.cat([*found, torch.zeros(0, dtype=torch.long)])
 
-    def _parts(self, sample: Any) -> tuple[Any, Any]:
+    def _parts(self, sample: Any, needs_label: bool = False) -> tuple[Any, Any]:
         """Its inputs and label. Named keys are those of a batch, so collating may make them."""
         has_samples = is_map_style(self.whole) or isinstance(self.whole, IterableDataset)
         if self._names_parts() and self.collate_fn and has_samples:
             sample = self.collate_fn([sample])
-        return inputs_and_labels(sample, self.stated, warn=False)
+        return inputs_and_labels(sample, self.stated, warn=False, needs_label=needs_label)
 
     def _names_parts(self) -> bool:
         return "input_keys" in self.stated or "label_key" in self.stated

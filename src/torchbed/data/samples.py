@@ -14,7 +14,9 @@ LABEL_KEYS = ("label", "labels", "target", "targets", "y")
 TRIED_SAMPLES = 32  # that must have the label that their set lists
 
 
-def inputs_and_labels(batch: Any, spec: Spec | None = None, warn: bool = True) -> tuple[Any, Any]:
+def inputs_and_labels(
+    batch: Any, spec: Spec | None = None, warn: bool = True, needs_label: bool = False
+) -> tuple[Any, Any]:
     """Those that the spec names as `input_keys` and `label_key`. Several inputs come as a dict.
 
     Without these, the first two entries of a tuple; of a dict or dataclass, the main array and
@@ -37,6 +39,9 @@ def inputs_and_labels(batch: Any, spec: Spec | None = None, warn: bool = True) -
     for key in keys:
         if key not in fields:
             raise UsageError(f"data.input_keys: a sample has no {key}. {suggest(key, fields)}")
+    if label_key is not None and label_key not in fields and needs_label:
+        advice = suggest(label_key, fields)
+        raise UsageError(f"data.label_key: a sample has no {label_key}. {advice}")
     if label_key is None:
         usual: Any = (1,) if is_tuple else LABEL_KEYS
         label_key = next((key for key in usual if key in fields and key not in keys), None)

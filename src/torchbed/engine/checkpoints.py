@@ -21,7 +21,7 @@ from torch import Tensor
 from torchbed import extras, migrate
 from torchbed.engine.containers import detached, on_host
 from torchbed.engine.distributed import Ranks
-from torchbed.utils.errors import UsageError
+from torchbed.utils.errors import SystemFault, UsageError
 from torchbed.utils.files import link, replacing
 from torchbed.utils.runs import checkpoint_path, find_checkpoint, is_newest, real_path
 
@@ -102,6 +102,8 @@ def read(run: str | Path, prefer: str = "best", lazily: bool = False) -> Checkpo
     path = find_checkpoint(Path(run), prefer)
     try:
         return _load(path, lazily)
+    except SystemFault:
+        raise
     except UsageError as error:
         others = sorted(path.parent.glob("*.ckpt"), key=os.path.getmtime, reverse=True)
         intact = next((other for other in others if other != path and _is_intact(other)), None)
@@ -148,8 +150,11 @@ def _load(path: Path, lazily: bool) -> Checkpoint:
             raise foreign
     except (zipfile.BadZipFile, EOFError, ValueError, NotImplementedError):
         raise UsageError(f"{path} is truncated or damaged.") from None
-    except (pickle.UnpicklingError, RuntimeError, LookupError, TypeError):
+    except (pickle.UnpicklingError, LookupError, TypeError):
         raise foreign from None
+    except (RuntimeError, MemoryError) as error:  # The file is sound, so memory has run out.
+        reason = str(error).partition("\n")[0] or "out of memory"
+        raise SystemFault(f"Could not load {path}: {reason}") from error
     except OSError as error:
         raise UsageError(f"Could not read {path}: {error.strerror}.") from None
     if not checkpoint.keys() >= _REQUIRED_KEYS:
@@ -181,6 +186,9 @@ def _check_sums(path: Path, *version: int) -> None:
     with zipfile.ZipFile(path) as archive:
         if archive.testzip():
             raise zipfile.BadZipFile
+        names = {name.partition("/")[2] for name in archive.namelist()}
+        if "data.pkl" not in names or "constants.pkl" in names:  # The second is TorchScript's.
+            raise pickle.UnpicklingError
 
 
 def _is_intact(path: Path) -> bool:

@@ -32,13 +32,19 @@ class ConfiguredMetrics:
         self.metrics = {name: copy.deepcopy(each).to(runtime.device) for name, each in pairs}
 
     def update(self, output: StepOutput) -> None:
-        has_both = isinstance(output, Mapping) and {"preds", "target"} <= output.keys()
-        for metric in self.metrics.values() if has_both or not self.is_optional else ():
-            if not (has_both and isinstance(output, Mapping)):
-                raise UsageError("With model.metrics, the step must return `preds` and `target`.")
+        given = output if isinstance(output, Mapping) else {}
+        missing = [key for key in ("preds", "target") if key not in given]
+        if self.is_optional and len(missing) == 2:
+            return
+        for metric in self.metrics.values():
+            if missing:
+                raise UsageError(
+                    "With model.metrics, the step must return `preds` and `target`. It lacks "
+                    f"`{'` and `'.join(missing)}`."
+                )
             # torchmetrics can't take a batch whose labels were all ignored.
-            if not isinstance(output["target"], Tensor) or output["target"].numel():
-                metric.update(output["preds"], output["target"])
+            if not isinstance(given["target"], Tensor) or given["target"].numel():
+                metric.update(given["preds"], given["target"])
 
     def compute(self) -> Scores:
         updated = {

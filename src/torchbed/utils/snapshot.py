@@ -99,7 +99,8 @@ def digest(files: Mapping[str, bytes]) -> str:
 
 def _modules_and_their_data(listing: sources.Listing) -> tuple[dict[str, bytes], dict[str, Path]]:
     """Returns the imported modules' texts, and the files to take for them, by snapshot names."""
-    ran, wanted, names = {}, {}, set(listing.names)
+    ran, names = {}, set(listing.names)
+    wanted: dict[str, Path] = {}
     # In a sweep, `ROOT` is the working copy, and what git ignores still comes from the project.
     tops = (sources.ROOT, listing.root) if sources.CHECKOUT else (sources.PACKAGE,)
     for module, (path, content) in imported.items():

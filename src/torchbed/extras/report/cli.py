@@ -32,7 +32,7 @@ def summarise(table: Table, output: Path, latex: bool = False) -> None:
     if latex:
         print(formats.as_latex(table))
     else:
-        log.info("Wrote summary.csv, summary.md and curves.png to %s", printable(output))
+        log.info("Wrote summary.csv, summary.md and curves.png to %s", short_path(output))
 
 
 def compare(comparison: Comparison, output: Path, latex: bool = False) -> None:
@@ -45,14 +45,13 @@ def compare(comparison: Comparison, output: Path, latex: bool = False) -> None:
     if latex:
         print(formats.latex(cells, len(settings[0])))
     else:
-        log.info("Wrote comparison.csv and comparison.md to %s", printable(output))
+        log.info("Wrote comparison.csv and comparison.md to %s", output)
 
 
 def _log(settings: Cells, results: Cells, droppable: range, notes: list[str]) -> None:
     cells, on_layout = layout.fit(settings, results, droppable)
     log_table(log, cells)
-    lines = [x for note in [*on_layout, *notes] for x in layout.wrap(note, layout.terminal_width())]
-    log.info("%s\n", "\n".join(lines))
+    log.info("%s\n", "\n".join(map(printable, [*on_layout, *notes])))
 
 
 def main() -> None:
@@ -69,9 +68,13 @@ def _run(options: argparse.Namespace) -> None:
     runs = select(find_runs(options.folders), options)
     output = options.output or (Path("report") if options.folders[1:] else options.folders[0])
     if options.paths:
-        log.info("%s", "\n".join(printable(short_path(x.folder)) for x in listing.by_date(runs)))
+        log.info(
+            "%s",
+            "\n".join(short_path(x.folder) for x in listing.by_date(runs)),
+            extra={"verbatim": True},
+        )
     elif options.list:
-        log.info("%s", listing.as_text(runs))
+        log.info("%s", listing.as_text(runs), extra={"verbatim": True})
     elif options.compare or options.baseline or options.metric:
         compare(Comparison(Table(runs), options.baseline, options.metric), output, options.latex)
     else:

@@ -8,7 +8,7 @@ from torchbed.extras.report.paired import Difference, difference
 from torchbed.extras.report.selection import matching
 from torchbed.extras.report.table import Row, Table
 from torchbed.utils.errors import UsageError, suggest
-from torchbed.utils.text import format_csv, printable, show
+from torchbed.utils.text import format_csv, show
 
 
 class Comparison:
@@ -20,7 +20,7 @@ class Comparison:
             raise UsageError("A comparison needs finished, scored runs of two configurations.")
         names = {name for row in self.rows for run in row.finished for name in run.metrics}
         if metric and metric not in names:
-            raise UsageError(printable(f"No run has {metric}. {suggest(metric, sorted(names))}"))
+            raise UsageError(f"No run has {metric}. {suggest(metric, sorted(names))}")
         on_test = str(table.metric).replace("val/", "test/", 1)
         usual = [name for name in dict.fromkeys([str(table.metric), on_test]) if name in names]
         self.metrics = [metric] if metric else usual
@@ -33,7 +33,7 @@ class Comparison:
         if len(rows) != 1:
             found = f"{len(rows)} configurations" if rows else "no finished configuration"
             advice = f"Name one by {', '.join(self.table.columns[:8])}, with a --baseline for each."
-            raise UsageError(printable(f"--baseline {' '.join(conditions)} fits {found}. {advice}"))
+            raise UsageError(f"--baseline {' '.join(conditions)} fits {found}. {advice}")
         return rows[0]
 
     def of(self, row: Row) -> list[Difference | None]:

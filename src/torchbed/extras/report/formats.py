@@ -4,6 +4,8 @@ import re
 from collections import defaultdict
 from typing import Any
 
+from tabulate import tabulate
+
 from torchbed.extras.report.comparison import doubt_about_the_best
 from torchbed.extras.report.table import Row, Table
 from torchbed.utils.text import format_csv, list_some, printable, show
@@ -11,17 +13,20 @@ from torchbed.utils.text import format_csv, list_some, printable, show
 Cells = list[list[str]]  # the header, then the rows
 
 _COUNTS = ("failed", "unfinished", "pruned")
-_LATEX = {
-    **{char: f"\\{char}" for char in "&%$#_{}"},
-    **{char: f"{{{char}}}" for char in "[]*"},  # after \\, these would start its arguments
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "±": r"$\pm$",
-}
+# tabulate's own escaping lacks the brackets, the bar and the sign.
+_LATEX = str.maketrans(
+    {
+        **{char: f"\\{char}" for char in "&%$#_{}"},
+        **{char: f"{{{char}}}" for char in "[]*"},  # after \\, these would start its arguments
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        "±": r"$\pm$",
+    }
+)
 
 
 def brief(value: Any) -> str:
@@ -42,19 +47,15 @@ def as_latex(table: Table) -> str:
 
 
 def markdown(cells: Cells, notes: list[str]) -> str:
-    header, *rows = [[_markdown(cell) for cell in row] for row in cells]
-    lines = [f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows]]
-    return "\n".join([*lines, "", *(f"- {_markdown(note)}" for note in notes), ""])
+    escaped = [list(map(_markdown, row)) for row in cells]
+    table = tabulate(escaped, "firstrow", "github", disable_numparse=True)
+    return "\n".join([table, "", *(f"- {_markdown(note)}" for note in notes), ""])
 
 
 def latex(cells: Cells, text_columns: int) -> str:
-    header, *rows = [
-        " & ".join("".join(_LATEX.get(c, c) for c in printable(cell)) for cell in row) + r" \\"
-        for row in cells
-    ]
-    columns = "l" * text_columns + "r" * (len(cells[0]) - text_columns)
-    lines = [rf"\begin{{tabular}}{{{columns}}}", r"\hline", header, r"\hline", *rows, r"\hline"]
-    return "\n".join([*lines, r"\end{tabular}"])
+    escaped = [[printable(cell).translate(_LATEX) for cell in row] for row in cells]
+    aligned = ["left" if n < text_columns else "right" for n in range(len(cells[0]))]
+    return tabulate(escaped, "firstrow", "latex_raw", colalign=aligned, disable_numparse=True)
 
 
 def as_csv(table: Table) -> str:

@@ -13,7 +13,7 @@ from torchbed.utils.text import printable
 
 PIPE_WIDTH = 120  # where there is no terminal, and COLUMNS isn't set
 GAP = 2
-NARROWEST_SETTINGS = 32
+ROOM_FOR_SETTINGS = 32
 MOST_SETTINGS = 12  # of a row
 
 
@@ -23,41 +23,53 @@ def terminal_width() -> int:
 
 
 def fit(settings: Cells, results: Cells, droppable: range) -> tuple[Cells, list[str]]:
-    """The two side by side, with notes on what had to give way.
+    """Returns the two side by side, with notes on what had to give way.
 
-    The settings become one column, and then the `droppable` results go, from the last.
+    The settings become one column, and then the `droppable` results go, from the last. A test
+    score goes only if even a line of its own for each number leaves no room for it.
     """
-    joined = side_by_side(settings, results)
-    if _width(joined) <= terminal_width():
+    if _width(joined := side_by_side(settings, results)) <= terminal_width():
         return joined, []
     folded, usual = _folded(settings)
-    room = terminal_width() - GAP - min(_width(folded), NARROWEST_SETTINGS)
     notes = [f"Where a row doesn't name them: {' '.join(usual)}"] if usual else []
-    dropped = []
-    for column in reversed(droppable):
-        if _width(results) > room:
-            dropped.append(results[0][column])
+    room, titles, dropped = terminal_width() - GAP, results[0], []
+    for title in sorted((titles[column] for column in reversed(droppable)), key=_is_test):
+        width = _width(results) + min(_width(folded), ROOM_FOR_SETTINGS)
+        if _is_test(title):
+            width = sum(_narrowest(side_by_side(folded, results))) + GAP * (len(results[0]) - 1)
+        if width > room:
+            column = results[0].index(title)
             results = [row[:column] + row[column + 1 :] for row in results]
+            dropped.append(title)
     if dropped:
-        notes.append(f"For lack of room, only the files have {', '.join(reversed(dropped))}.")
+        names = ", ".join(sorted(dropped, key=titles.index))
+        notes.append(f"For lack of room, only the files have {names}.")
     return _wrapped(side_by_side(folded, results)), notes
 
 
-def wrap(text: str, width: int) -> list[str]:
-    """By the columns that characters take. Only a word that is too long by itself is cut."""
-    if cell_len(text := printable(text)) <= width:
-        return [text]
-    return [line.plain.rstrip() for line in Text(text).wrap(Console(), width, overflow="fold")]
+def _is_test(title: str) -> bool:
+    return title.startswith("test/")
 
 
 def _wrapped(rows: Cells) -> Cells:
-    """Narrows the widest columns until all fit, but not below their titles."""
-    widths, titles = _widths(rows), _widths(rows[:1])
-    while sum(widths) + GAP * (len(widths) - 1) > terminal_width() and widths != titles:
-        narrowable = [column for column, width in enumerate(widths) if width > titles[column]]
+    """Narrows the widest columns until all fit, and breaks their cells between words."""
+    widths, narrowest = _widths(rows), _narrowest(rows)
+    while sum(widths) + GAP * (len(widths) - 1) > terminal_width() and widths != narrowest:
+        narrowable = [column for column, width in enumerate(widths) if width > narrowest[column]]
         widths[max(narrowable, key=widths.__getitem__)] -= 1
+    console = Console()
+
+    def wrap(cell: str, width: int) -> list[str]:
+        return [line.plain.rstrip() for line in Text(printable(cell)).wrap(console, width)]
+
     wrapped = [map(wrap, row, widths) for row in rows]
     return [list(line) for cells in wrapped for line in zip_longest(*cells, fillvalue="")]
+
+
+def _narrowest(rows: Cells) -> list[int]:
+    """Returns the width of each column's longest word, but of no endless one."""
+    words = [[max(printable(cell).split(" "), key=cell_len) for cell in row] for row in rows]
+    return [min(width, ROOM_FOR_SETTINGS) for width in _widths(words)]
 
 
 def _folded(settings: Cells) -> tuple[Cells, list[str]]:

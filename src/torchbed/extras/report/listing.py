@@ -1,12 +1,13 @@
 """`--list`: one entry for each run, the newest last."""
 
 import math
+from textwrap import TextWrapper
 
 from torchbed.app.commands import short_path
 from torchbed.extras.report.formats import number_style
-from torchbed.extras.report.layout import terminal_width, wrap
+from torchbed.extras.report.layout import terminal_width
 from torchbed.extras.report.runs import RunSummary
-from torchbed.utils.text import format_table
+from torchbed.utils.text import format_table, printable
 
 HEADER = ["date", "name", "status", "score"]
 INDENT = "    "
@@ -21,13 +22,16 @@ def as_text(runs: list[RunSummary]) -> str:
     runs = by_date(runs)
     header, rule, *rows = format_table([HEADER, *map(_row, runs)]).split("\n")
     lines = [header, rule]
+    below = TextWrapper(
+        terminal_width(), INDENT, INDENT, break_long_words=False, break_on_hyphens=False
+    )
     for run, row in zip(runs, rows, strict=True):
         changes = run.settings.get("changes")
         later = [f"(had {each})" for each in changes] if isinstance(changes, list) else []
         lines.append(row)
-        for text in filter(None, [" ".join([*run.overrides, *later]), short_path(run.folder)]):
-            lines += [INDENT + line for line in wrap(text, terminal_width() - len(INDENT))]
-    return "\n".join(part for line in lines for part in wrap(line, terminal_width()))
+        lines += below.wrap(printable(" ".join([*run.overrides, *later])))
+        lines.append(INDENT + printable(short_path(run.folder)))
+    return "\n".join(lines)
 
 
 def _row(run: RunSummary) -> list[str]:

@@ -11,12 +11,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from torchbed.app.config.values import is_evaluation
 from torchbed.utils.errors import UsageError
 from torchbed.utils.nested import flatten, lookup
 from torchbed.utils.roles import Role
 from torchbed.utils.runs import REPRODUCTION, Run
-from torchbed.utils.text import printable, show
+from torchbed.utils.text import show
 
 log = logging.getLogger(__name__)
 
@@ -53,16 +52,25 @@ class RunSummary:
     def overrides(self) -> list[str]:
         """Those of its first command."""
         with suppress(UsageError):
-            if isinstance(typed := lookup(self.run.hydra_config, "overrides.task"), list):
+            if isinstance(
+                typed := lookup(self.run.read(".hydra/hydra.yaml"), "hydra.overrides.task"), list
+            ):
                 return [str(each).removeprefix("++") for each in typed]
         return []
+
+    @property
+    def source_hashes(self) -> set[str]:
+        """The hash of the code at each start. Empty where that was not recorded."""
+        with suppress(UsageError, KeyError, TypeError):
+            return {start["source_hash"] for start in self.run.starts}
+        return set()
 
     def typed(self, key: str) -> Any:
         """The value in the run's first command. None if it may have come from elsewhere since."""
         if self.settings.get("ckpt_path") or self.settings.get("changes"):
             return None
         try:
-            return lookup(self.run.composed_config, key)
+            return lookup(self.run.read(".hydra/config.yaml"), key)
         except UsageError:
             return None
 
@@ -74,26 +82,26 @@ class RunSummary:
                 if metric in row and "step" in row:
                     points[int(row["step"])] = row[metric]
         except UsageError:
-            log.warning("%s has a damaged metrics.csv: its curve is cut.", printable(self.folder))
+            log.warning("%s has a damaged metrics.csv: its curve is cut.", self.folder)
         return points
 
 
 def find_runs(folders: Sequence[Path]) -> list[RunSummary]:
     for folder in folders:
         if not folder.is_dir():
-            raise UsageError(f"{printable(folder)} is not a folder.")
+            raise UsageError(f"{folder} is not a folder.")
     runs = []
     for folder in sorted({found.resolve() for top in folders for found in _run_folders(top)}):
         try:
             run = _read(folder)
         except UsageError as error:
-            log.warning("Skipped a damaged run: %s", printable(error))
+            log.warning("Skipped a damaged run: %s", error)
             continue
         is_reproduction = f"callbacks.{REPRODUCTION}.stop_at" in run.settings
-        if not (is_evaluation(run.settings) or is_reproduction):  # these repeat a run's scores
+        if not (run.settings.get("mode") or is_reproduction):  # these repeat a run's scores
             runs.append(run)
     if not runs:
-        raise UsageError(f"There are no runs in {printable(', '.join(map(str, folders)))}.")
+        raise UsageError(f"There are no runs in {', '.join(map(str, folders))}.")
     _prefer_typed_paths(runs)
     return runs
 
@@ -125,7 +133,7 @@ def _run_folders(top: Path) -> Iterator[Path]:
 
 def _read(folder: Path) -> RunSummary:
     run = Run(folder)
-    config, result, keys = run.config, run.result, run.roles_and_defaults
+    config, result, keys = run.config, run.result, run.read("keys.yaml")
     if not result or (not config and result.get("status") != "failed"):
         raise UsageError(f"{folder} lacks {'config.yaml' if result else 'result.json'}.")
     try:

@@ -11,7 +11,7 @@ from typing import Any
 from torchbed.extras.report.runs import RunSummary
 from torchbed.extras.report.settings import RunKeys
 from torchbed.utils.errors import UsageError, suggest_key
-from torchbed.utils.text import printable, show
+from torchbed.utils.text import show
 
 STATUSES = ("finished", "running", "interrupted", "failed", "pruned")
 
@@ -46,12 +46,12 @@ def matching(runs: list[RunSummary], conditions: Sequence[str]) -> list[RunSumma
     known = {key for _, settings in pairs for key in settings}
     for condition in conditions:
         if not (parts := re.fullmatch(r"\s*([^=!<>\s]+)\s*(!=|[<>]=?|=)\s*(.*)", condition, re.S)):
-            raise UsageError(printable(f"{condition} is no condition. Write it as KEY=VALUE."))
+            raise UsageError(f"{condition} is no condition. Write it as KEY=VALUE.")
         key, sign, wanted = parts.groups()
         if key not in known:
-            raise UsageError(printable(f"No run has {key}. {suggest_key(key, known)}"))
+            raise UsageError(f"No run has {key}. {suggest_key(key, known)}")
         if sign in _ORDERS and _number(wanted) is None:
-            raise UsageError(printable(f"{condition}: {sign} takes a number."))
+            raise UsageError(f"{condition}: {sign} takes a number.")
         pairs = [(run, each) for run, each in pairs if _holds(each.get(key), sign, wanted)]
     return [run for run, _ in pairs]
 
@@ -81,4 +81,4 @@ def _moment(option: str, text: str) -> datetime:
             return datetime.now(UTC) - timedelta(**{_UNITS[age[2]]: float(age[1])})
         return datetime.fromisoformat(text).astimezone()
     problem = f"{option} {text} is neither an age, like 30m, 12h, 3d or 2w, nor a date, like"
-    raise UsageError(printable(f"{problem} 2026-12-24."))
+    raise UsageError(f"{problem} 2026-12-24.")

@@ -3,15 +3,18 @@
 from collections import defaultdict
 from typing import Any
 
+from torchbed.app.compare import normalised
 from torchbed.app.masking import is_masked
-from torchbed.app.roles import POOLED, Roles
-from torchbed.app.config.values import normalised
+from torchbed.app.roles import Roles
 from torchbed.extras.report.runs import RunSummary
 from torchbed.utils.nested import join_key
 from torchbed.utils.roles import Role
 from torchbed.utils.text import show
 
 Flat = dict[str, Any]  # a config by dotted keys
+
+# Runs that differ only in keys with these roles are pooled into one row.
+POOLED = (Role.REPLICATE, Role.NEUTRAL, Role.LABEL, Role.OUTPUT_PATH)
 
 _ABSENT = "\0"
 _SAME_FOR_A_DATA_OPTION = ("data.mean", "data.std")

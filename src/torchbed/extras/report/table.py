@@ -11,7 +11,7 @@ from torchbed.extras.report.runs import RunSummary
 from torchbed.extras.report.settings import RunKeys
 from torchbed.utils.monitor import infer_mode, without_matrices
 from torchbed.utils.roles import Role
-from torchbed.utils.text import printable, show
+from torchbed.utils.text import show
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ class Row:
         for run in [run for run in runs if run.status == "finished"]:
             first = by_seed.setdefault(keys.replicate(keys.with_defaults(run.settings)), run)
             if first is not run:  # it would narrow the spread
-                where = printable(run.folder)
+                where = run.folder
                 log.warning("%s repeats the seed of another run: counted once.", where)
         self._by_seed, self.finished = by_seed, list(by_seed.values())
         self.folds, self.split = keys.folds(self.settings), keys.split(self.settings)
@@ -45,7 +45,7 @@ class Row:
     def mixes_code(self) -> bool:
         if len(self.finished) < 2:
             return False
-        return len(set().union(*(each.run.source_hashes for each in self.finished))) > 1
+        return len(set().union(*(each.source_hashes for each in self.finished))) > 1
 
     def score(self, metric: str) -> tuple[float, float | None] | None:
         """The mean and the sample standard deviation, if every finished run has the metric."""
@@ -65,7 +65,7 @@ class Table:
             groups[keys.configuration(config) if config else str(run.folder)].append(run)
         self.rows = [Row(group, keys) for group in groups.values()]
         for row in filter(Row.mixes_code, self.rows):
-            where = printable(row.finished[0].folder)
+            where = row.finished[0].folder
             log.warning("The seeds pooled with %s ran on different code: compare code*/.", where)
         self.keys = keys.columns([row.settings for row in self.rows if row.settings])
         names = dict.fromkeys(name for run in runs for name in run.metrics)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from torchbed.app import logs
 from torchbed.app.commands import short_path
+from torchbed.app.outcome import outcome_of
 from torchbed.extras.reproduce import causes, verdict
 from torchbed.extras.reproduce.code import current_project
 from torchbed.extras.reproduce.history import Start, read_history
@@ -16,9 +17,10 @@ from torchbed.extras.reproduce.replay import Replay
 from torchbed.utils import signals
 from torchbed.utils.errors import Interrupted, UsageError
 from torchbed.utils.runs import Run
-from torchbed.utils.text import printable
 
 log = logging.getLogger(__name__)
+
+SAME, DIFFERS, CANNOT_CHECK = 0, 1, 2  # These are the exit codes, as they are for diff.
 
 
 def main() -> None:
@@ -26,17 +28,17 @@ def main() -> None:
     logs.set_up()
     signals.listen()
     try:
-        sys.exit(0 if reproduce(options) else 1)
+        sys.exit(reproduce(options))
     except Interrupted as stop:
         log.info("Interrupted, so nothing was compared.")
         sys.exit(128 + stop.signum)
-    except UsageError as error:
-        log.error("%s", error)
-        sys.exit(1)
+    except Exception as error:
+        outcome_of(error).report()
+        sys.exit(CANNOT_CHECK)
 
 
-def reproduce(options: argparse.Namespace) -> bool:
-    """Whether the run came out the same."""
+def reproduce(options: argparse.Namespace) -> int:
+    """Returns the exit code."""
     run = Run(options.run)
     original = verdict.Evidence.of(run, options.steps, options.ignore)
     starts = read_history(run, original.stop)
@@ -50,22 +52,28 @@ def reproduce(options: argparse.Namespace) -> bool:
             _discard(output, options.output)
             raise
     again = Run(output, missing_ok=True)
-    differences = [failure] if failure else verdict.differences(original, again)
-    if not differences:
-        log.info("\n%s", printable(verdict.summary(original)))
+    # What a failed training has logged may differ already.
+    differences = verdict.differences(original, again, is_partial=bool(failure))
+    if not (differences or failure):
+        log.info("\n%s", verdict.summary(original))
         _discard(output, options.output)
-        return True
-    log.info("\nNot reproduced.")
-    for line in [*differences, *causes.explain(run, starts, again, options.current_code)]:
-        log.info("- %s", printable(line))
-    log.info("The new run is in %s", printable(short_path(output)))
-    return False
+        return SAME
+    log.info("\nNot reproduced." if differences else "\nThe run could not be checked.")
+    for line in [
+        *differences,
+        *filter(None, [failure]),
+        *causes.explain(run, starts, again, options.current_code),
+    ]:
+        log.info("- %s", line)
+    log.info("The new run is in %s", short_path(output))
+    return DIFFERS if differences else CANNOT_CHECK
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        description="Trains a run again, and exits with 0 only if its weights and metrics come out "
-        "identical. This runs the code in the run's folder, and changes nothing there."
+        description="Trains a run again. It exits with 0 if the weights and metrics come out "
+        "identical, with 1 if they differ, and with 2 if it can't check. This runs the code in "
+        "the run's folder, and changes nothing there."
     )
     add = parser.add_argument
     add("run", type=Path, metavar="RUN")
@@ -89,9 +97,9 @@ def _make_output(asked: Path | None, run: Run) -> Path:
     try:
         output.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise UsageError(printable(f"Could not make {output}: {error.strerror}.")) from error
+        raise UsageError(f"Could not make {output}: {error.strerror}.") from error
     if any(output.iterdir()):
-        raise UsageError(printable(f"{output} is not empty. Choose another --output."))
+        raise UsageError(f"{output} is not empty. Choose another --output.")
     return output
 
 
@@ -102,8 +110,8 @@ def _discard(output: Path, asked: Path | None) -> None:
 
 def _say_what_runs(run: Run, starts: list[Start], current_code: bool) -> None:
     if current_code:
-        where = printable(current_project())
+        where = current_project()
         log.info("This runs the current code in %s, and what the run's config names.", where)
     else:
         folders = dict.fromkeys(short_path(start.code or run.folder) for start in starts)
-        log.info("This runs the code in %s, with your rights.", printable(" and ".join(folders)))
+        log.info("This runs the code in %s, with your rights.", " and ".join(folders))

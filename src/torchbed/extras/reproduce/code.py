@@ -11,8 +11,9 @@ from torchbed.app.commands import short_path
 from torchbed.extras.reproduce.history import Start
 from torchbed.utils import sources
 from torchbed.utils.errors import UsageError
-from torchbed.utils.snapshot import EXTERNAL, IGNORED, NOT_SOURCE, digest
-from torchbed.utils.text import list_some, printable
+from torchbed.utils.snapshot import EXTERNAL, digest
+from torchbed.utils.sources import IGNORED, NOT_SOURCE
+from torchbed.utils.text import list_some
 
 log = logging.getLogger(__name__)
 
@@ -25,8 +26,10 @@ def read_snapshot(folder: Path) -> dict[str, bytes]:
 def check_out(start: Start, copy: Path) -> None:
     if not (start.code and start.code.is_dir()):
         lacking = start.code or f"A snapshot of {start.run.folder}"
-        raise UsageError(printable(f"{lacking} is not there. --current-code runs without it."))
-    files, where = read_snapshot(start.code), printable(short_path(start.code))
+        if start.code and start.code.is_symlink():
+            lacking = f"{start.code} is a link to the sweep's {start.code.readlink().name}, which"
+        raise UsageError(f"{lacking} is not there. --current-code runs without it.")
+    files, where = read_snapshot(start.code), short_path(start.code)
     if digest(files) != start.record.get("source_hash"):
         log.warning("%s has been changed since the run wrote it.", where)
     package = str(start.config.get("_target_")).partition(".")[0]
@@ -34,7 +37,7 @@ def check_out(start: Start, copy: Path) -> None:
         (copy / name).parent.mkdir(parents=True, exist_ok=True)
         (copy / name).write_bytes(content)
 
-    if names := printable(list_some(list(_add_left_out(start, copy)))):
+    if names := list_some(list(_add_left_out(start, copy))):
         log.info("%s lacks %s, so the project's present version stands in.", where, names)
 
 

@@ -4,11 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torchbed.app.config.form import check_form
-from torchbed.app.config.values import Config, is_evaluation
+from torchbed.app.stored import check_form
 from torchbed.utils.errors import UsageError
-from torchbed.utils.runs import Run, read_mapping, run_folder_of
-from torchbed.utils.text import printable
+from torchbed.utils.nested import Config
+from torchbed.utils.runs import Run, run_folder_of
 
 EVENTS = ("update", "validation", "epoch")  # in the order in which they end at one step
 MOST_BRANCHINGS = 50
@@ -30,6 +29,11 @@ class Start:
     end: Point | None = None  # None where it trains to the run's end
 
     @property
+    def hydra(self) -> Config:
+        """Hydra's settings at the run's first start."""
+        return self.run.read(".hydra/hydra.yaml").get("hydra") or {}
+
+    @property
     def code(self) -> Path | None:
         name = self.record.get("source")
         return self.run.folder / Path(name).name if name else None
@@ -37,12 +41,12 @@ class Start:
 
 def read_history(run: Run, stop: Point | None) -> list[Start]:
     """The starts whose work is in the run's weights, up to `stop`."""
-    if is_evaluation(run.config):
+    if run.config.get("mode"):
         raise _cannot(run, "it is an evaluation. Give the run that it scored")
     if not run.config:
         raise _cannot(run, "a script made it, and it has no config.yaml. Run that script again")
     starts = _starts_of(run, MOST_BRANCHINGS)
-    if starts[-1].config != read_mapping(run.folder / "config.yaml"):
+    if starts[-1].config != run.read("config.yaml"):
         raise _cannot(
             run,
             "config.yaml is not what its last recorded start had. It was edited, or the run was "
@@ -98,7 +102,7 @@ def _read_start(run: Run, record: dict[str, Any]) -> Start:
         raise _cannot(run, "its provenance.json is damaged. Restore it")
     is_recorded = "config" in record
     name = f"starts/{Path(str(record['config'])).name}" if is_recorded else "config.yaml"
-    if not (config := read_mapping(run.folder / name)):
+    if not (config := run.read(name)):
         raise _cannot(run, f"it lacks {name}. Restore that file")
     check_form(config, run.folder / name)
     if not all(isinstance(config.get(key), dict) for key in ("model", "data", "trainer", "paths")):
@@ -117,4 +121,4 @@ def _read_start(run: Run, record: dict[str, Any]) -> Start:
 
 
 def _cannot(run: Run, reason: str) -> UsageError:
-    return UsageError(printable(f"{run.folder} can't be reproduced: {reason}."))
+    return UsageError(f"{run.folder} can't be reproduced: {reason}.")

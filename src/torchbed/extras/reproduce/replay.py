@@ -13,13 +13,12 @@ from pathlib import Path
 import yaml
 
 from torchbed.app.overrides import quote
-from torchbed.app.config.values import Config
 from torchbed.extras.reproduce import code, settings
 from torchbed.extras.reproduce.history import Start
 from torchbed.utils import signals, sources
 from torchbed.utils.errors import Interrupted
 from torchbed.utils.files import write_text
-from torchbed.utils.nested import lookup
+from torchbed.utils.nested import Config, lookup
 from torchbed.utils.runs import REPRODUCTION, Run
 
 log = logging.getLogger(__name__)
@@ -37,7 +36,7 @@ class Replay:
         self.copies: dict[Path | None, Path] = {}  # of the snapshots
 
     def train(self, output: Path) -> str | None:
-        """Returns why it failed, if it did."""
+        """Returns why the training failed, if it did."""
         for start in self.starts:  # first, so that a later start lacks nothing
             self._root(start)
             settings.as_primary_config(self._config(start, output), False)
@@ -77,7 +76,7 @@ class Replay:
         package = str(config["_target_"]).partition(".")[0]
         control = Path(__file__).with_name("control.py").read_text(encoding="utf-8")
         write_text(files / f"{CONTROL_MODULE}.py", control.replace(sources.PACKAGE.name, package))
-        chdir = lookup(start.run.hydra_config, "job.chdir") is True
+        chdir = lookup(start.hydra, "job.chdir") is True
         write_text(files / "reproduction.yaml", settings.as_primary_config(config, chdir))
         if (output / "config.yaml").exists():  # or other settings would be another experiment
             write_text(output / "config.yaml", yaml.safe_dump(config))
@@ -91,7 +90,7 @@ class Replay:
 
     def _directory(self, start: Start) -> str:
         """Where relative paths led then."""
-        then = str(lookup(start.run.hydra_config, "runtime.cwd") or start.record.get("directory"))
+        then = str(lookup(start.hydra, "runtime.cwd") or start.record.get("directory"))
         is_usable = os.path.isdir(then) and not Path(then).is_relative_to(self.run.folder.resolve())
         return then if is_usable and not self.is_current else os.getcwd()
 

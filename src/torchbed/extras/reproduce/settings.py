@@ -8,20 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException
 
 from torchbed import migrate
+from torchbed.app import overrides
+from torchbed.app.compose import absolute
 from torchbed.app.masking import MASK, as_interpolations
-from torchbed.app.overrides import quote_path
 from torchbed.app.paths import rebase
-from torchbed.app.config.values import Config, absolute
 from torchbed.extras.reproduce.history import Start
 from torchbed.utils.errors import UsageError, suggest_key
-from torchbed.utils.nested import assign, flatten, lookup
+from torchbed.utils.nested import Config, assign, flatten, lookup, map_leaves
 from torchbed.utils.roles import Role
-from torchbed.utils.runs import Run
-from torchbed.utils.text import printable
 
 NEVER = 10**9  # seconds
 
@@ -30,15 +26,12 @@ def parse_overrides(typed: Sequence[str], starts: list[Start]) -> dict[str, Any]
     known = {key for start in starts for key in flatten(start.config)}
     values = {}
     for text in typed:
-        try:
-            override = OverridesParser.create().parse_override(quote_path(text))
-        except HydraException:
-            override = None
-        if not override or override.is_sweep_override() or override.is_delete():
-            raise UsageError(printable(f"{text} is no override. Write it as KEY=VALUE."))
+        override = overrides.parse(text)
+        if override.is_sweep_override() or override.is_delete():
+            raise UsageError(f"{text} is no override. Write it as KEY=VALUE.")
         key, value = override.key_or_group, override.value()
         if key not in known:
-            raise UsageError(printable(f"The run has no {key}. {suggest_key(key, known)}"))
+            raise UsageError(f"The run has no {key}. {suggest_key(key, known)}")
         value = getattr(value, "text", value)  # of a quoted string
         is_path = isinstance(value, str) and (os.path.exists(value) or key.startswith("paths."))
         values[key] = absolute(value) if is_path else value
@@ -60,9 +53,9 @@ def config_for(start: Start, output: Path, typed: dict[str, Any], current_code: 
     data_dir = stored_dir if os.path.isdir(str(stored_dir)) else absolute("data")
     new_dir = typed.get("paths.data_dir", data_dir)
     config = _map_texts(config, lambda text: rebase(text, stored_dir, new_dir))
-    config = _moved_out_of_the_run(config, start.run, output)
+    config = _moved_out_of_the_run(config, start, output)
     config["paths"]["log_dir"] = str(output)
-    for key, roles in start.run.roles_and_defaults.get("roles", {}).items():
+    for key, roles in start.run.read("keys.yaml").get("roles", {}).items():
         if Role.OUTPUT_PATH in roles and isinstance(path := lookup(config, key), str):
             assign(config, key, str(output / Path(path).name))
     for key, value in typed.items():
@@ -87,9 +80,9 @@ def as_primary_config(config: Config, chdir: bool) -> str:
     return yaml.safe_dump({**hydra, **written}, sort_keys=False, default_style='"')
 
 
-def _moved_out_of_the_run(config: Config, run: Run, output: Path) -> Config:
+def _moved_out_of_the_run(config: Config, start: Start, output: Path) -> Config:
     """Paths into the run's folder, where it is or where it was, lead into `output` instead."""
-    runtime = run.hydra_config.get("runtime") or {}
+    run, runtime = start.run, start.hydra.get("runtime") or {}
     folders = [runtime.get("output_dir"), str(run.folder.resolve())]
 
     def moved(path: str) -> str:
@@ -98,7 +91,7 @@ def _moved_out_of_the_run(config: Config, run: Run, output: Path) -> Config:
         return next((each for each in rebased if each != whole), path)
 
     # A bare word may equal the folder's name by chance, unless Hydra has filled it in.
-    for key, written in flatten(run.composed_config).items():
+    for key, written in flatten(run.read(".hydra/config.yaml")).items():
         if "${hydra:run.dir}" in str(written) and isinstance(path := lookup(config, key), str):
             assign(config, key, moved(path))
     return _map_texts(config, lambda text: moved(text) if os.sep in text else text)
@@ -123,8 +116,4 @@ def _escaped(text: str) -> str:
 
 
 def _map_texts(tree: Any, function: Callable[[str], str]) -> Any:
-    if isinstance(tree, dict):
-        return {name: _map_texts(value, function) for name, value in tree.items()}
-    if isinstance(tree, list):
-        return [_map_texts(value, function) for value in tree]
-    return function(tree) if isinstance(tree, str) else tree
+    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, str) else leaf, tree)

@@ -1,21 +1,31 @@
 """Whether a run and its reproduction are identical, and if not, where they part."""
 
-import math
+import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any, Self
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
 from torchbed.extras.reproduce.history import EVENTS, Point, last_point_at
 from torchbed.utils.errors import UsageError
-from torchbed.utils.nested import flatten, lookup
+from torchbed.utils.nested import flatten, lookup, map_leaves
 from torchbed.utils.runs import Run
-from torchbed.utils.text import list_some, printable
+from torchbed.utils.text import list_some
 
 TIMINGS = ("speed/*", "memory/*")  # the throughput callback's
 
 Logged = dict[tuple[int, str], list[float]]  # by step and name
+
+
+class Saved(NamedTuple):
+    """What is compared of a checkpoint. A live run may delete the files at any time."""
+
+    step: int
+    weights: list[dict[str, str]]  # a hash of each, as it was trained and as it is evaluated
+    point: Point
+    rows: int  # how many rows of metrics.csv it stands for
 
 
 @dataclass
@@ -25,53 +35,59 @@ class Evidence:
     stop: Point | None  # None for the whole of a finished run
     logged: Logged
     result: dict[str, Any]
-    checkpoints: dict[str, dict[str, Any]]
+    checkpoints: dict[str, Saved]
     ignored: Sequence[str]
 
     @classmethod
     def of(cls, run: Run, steps: int | None, ignored: Sequence[str]) -> Self:
         ignored, result = [*TIMINGS, *ignored], run.result
         checkpoints, rows = _read_checkpoints(run), run.metrics
-        last_step = lookup(checkpoints, "last.global_step") or result.get("global_step", 0)
+        last_step = (
+            checkpoints["last"].step if "last" in checkpoints else result.get("global_step", 0)
+        )
         if steps is not None and (steps < last_step or not checkpoints):
             logged = _logged(rows, ignored)
             early = {
                 key: values for key, values in logged.items() if key[0] <= min(steps, last_step)
             }
-            if not early:
-                first = f"Its first row is at step {min(logged)[0]}." if logged else ""
+            if not any(_is_score(name) for _, name in early):
+                scored = [step for step, name in logged if _is_score(name)]
+                first = f"Its first row is at step {min(scored)}." if scored else ""
                 raise UsageError(
                     f"The run logged nothing to compare by step {steps}. "
-                    + (first or "It has no metrics.csv: leave out --steps.")
+                    + (
+                        first
+                        or "It has no scores in metrics.csv, or all are ignored: leave out --steps."
+                    )
                 )
             return cls(last_point_at(max(early)[0], rows), early, {}, {}, ignored)
         if not last_step:
-            raise UsageError(
-                printable(f"{run.folder} saved no update, so there is nothing to compare.")
-            )
+            raise UsageError(f"{run.folder} saved no update, so there is nothing to compare.")
         if "last" not in checkpoints:
             raise UsageError(
-                printable(f"{run.folder} has no last.ckpt, and so no weights to compare. ")
+                f"{run.folder} has no last.ckpt, and so no weights to compare. "
                 + "--steps N compares its metrics alone."
             )
         if result.get("status") == "finished":
             return cls(None, _logged(rows, ignored), result, checkpoints, ignored)
-        saved = checkpoints["last"]["state"]  # rows beyond it may yet be trained anew
-        counts = [x.get("rows") for name, x in saved.items() if name.startswith("logger/")]
-        kept = rows[: next((count for count in counts if count is not None), 0)]
-        stop = _point_of(saved["progress"])
-        return cls(stop, _logged(kept, ignored), {}, {"last": checkpoints["last"]}, ignored)
+        last = checkpoints["last"]  # The rows beyond it may yet be trained anew.
+        return cls(last.point, _logged(rows[: last.rows], ignored), {}, {"last": last}, ignored)
 
 
-def differences(original: Evidence, again: Run) -> list[str]:
-    """The first of each kind. What only the new run logs, as newer code may, is no difference."""
-    logged = _logged(again.metrics, original.ignored)
-    found = [_in_logs(original.logged, logged), _in_result(original, again.result)]
-    checkpoints = _read_checkpoints(again) if original.checkpoints else {}
-    for name, saved in original.checkpoints.items():
-        if in_weights := _in_checkpoint(name, saved, checkpoints.get(name)):
-            found.append(in_weights)
-            break
+def differences(original: Evidence, again: Run, is_partial: bool = False) -> list[str]:
+    """Returns the first of each kind. What only the new run logs is no difference.
+
+    Of a run that `is_partial`, this compares only what it has logged.
+    """
+    then, now = original.logged, _logged(again.metrics, original.ignored)
+    found = [_in_logs({key: then[key] for key in then if key in now or not is_partial}, now)]
+    if not is_partial:
+        checkpoints = _read_checkpoints(again) if original.checkpoints else {}
+        in_weights = (
+            _in_checkpoint(name, x, checkpoints.get(name))
+            for name, x in original.checkpoints.items()
+        )
+        found += [_in_result(original, again.result), next(filter(None, in_weights), None)]
     return [line for line in found if line]
 
 
@@ -88,16 +104,47 @@ def summary(original: Evidence) -> str:
     return f"Identical up to step {original.stop.step}: {logged}. The weights were not compared."
 
 
-def _read_checkpoints(run: Run) -> dict[str, dict[str, Any]]:
+def _read_checkpoints(run: Run) -> dict[str, Saved]:
+    return {name: _read(path) for name, path in run.checkpoints.items() if name in ("last", "best")}
+
+
+def _read(path: Path, tries: int = 20) -> Saved:
     from torchbed.engine import checkpoints
 
-    paths = {name: path for name in ("last", "best") if (path := run.checkpoints.get(name))}
-    return {name: checkpoints.read(path, lazily=True) for name, path in paths.items()}
-
-
-def _point_of(progress: dict[str, Any]) -> Point:
+    version = path.stat()
+    try:
+        saved = checkpoints.read(path, lazily=True)
+        parts = [flatten(lookup(saved, part)) for part in ("state.task.weights", "state_dict")]
+        weights = [{name: repr(map_leaves(_hash, x)) for name, x in each.items()} for each in parts]
+    except (UsageError, OSError, RuntimeError):
+        if tries and path.stat().st_mtime_ns != version.st_mtime_ns:  # The run has saved again.
+            return _read(path, tries - 1)
+        raise
+    state, progress = saved["state"], saved["state"]["progress"]
     event = "validation" if progress["validated_step"] == progress["step"] else "update"
-    return Point(progress["step"], EVENTS.index("epoch" if progress["epoch_done"] else event))
+    point = Point(progress["step"], EVENTS.index("epoch" if progress["epoch_done"] else event))
+    counts = [part.get("rows") for name, part in state.items() if name.startswith("logger/")]
+    return Saved(saved["global_step"], weights, point, next(filter(None, counts), 0))
+
+
+def _hash(value: Any) -> Any:
+    """Returns a tensor's type, shape and hash. It reads one tensor at a time."""
+    import torch
+
+    from torchbed.engine.checkpoints import fetch
+
+    if isinstance(value, tuple):
+        return map_leaves(_hash, list(value))
+    if not isinstance(value := fetch(value), torch.Tensor):
+        return value
+    dense = value.dequantize() if value.is_quantized else value.detach().to_dense().resolve_conj()
+    raw = dense.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy()
+    return value.dtype, value.shape, hashlib.sha256(raw.data).hexdigest()
+
+
+def _is_score(name: str) -> bool:
+    """A learning rate comes out the same whatever the weights are."""
+    return name.partition("/")[0] != "lr"
 
 
 def _logged(rows: list[dict[str, float]], ignored: Sequence[str]) -> Logged:
@@ -112,7 +159,7 @@ def _logged(rows: list[dict[str, float]], ignored: Sequence[str]) -> Logged:
 def _in_logs(then: Logged, now: Logged) -> str | None:
     for step, name in sorted(then):
         values = then[step, name], now.get((step, name), [])[: len(then[step, name])]
-        if not _is_same(*values):
+        if repr(values[0]) != repr(values[1]):  # One NaN is like another.
             was, is_now = (", ".join(map(repr, each)) or "not logged" for each in values)
             return f"The first difference is at step {step}: {name} was {was}, and is now {is_now}."
     return None
@@ -131,34 +178,11 @@ def _in_result(original: Evidence, result: dict[str, Any]) -> str | None:
     return None
 
 
-def _in_checkpoint(name: str, then: dict[str, Any], now: dict[str, Any] | None) -> str | None:
-    if now is None or now["global_step"] != then["global_step"]:
-        is_now = f"at step {now['global_step']}" if now else "absent"
-        return f"{name}.ckpt was at step {then['global_step']}, and is now {is_now}."
-    for part in ("state.task.weights", "state_dict"):  # as trained, and as evaluated
-        old, new = (flatten(lookup(each, part)) for each in (then, now))
-        if differing := [key for key in old | new if not _is_same(old.get(key), new.get(key))]:
+def _in_checkpoint(name: str, then: Saved, now: Saved | None) -> str | None:
+    if now is None or now.step != then.step:
+        is_now = f"at step {now.step}" if now else "absent"
+        return f"{name}.ckpt was at step {then.step}, and is now {is_now}."
+    for old, new in zip(then.weights, now.weights, strict=True):
+        if differing := [key for key in old | new if old.get(key) != new.get(key)]:
             return f"In {name}.ckpt, these weights differ: {list_some(differing)}."
     return None
-
-
-def _is_same(first: Any, second: Any) -> bool:
-    """To the bit, but one NaN is like another."""
-    import torch
-
-    from torchbed.engine.checkpoints import fetch
-
-    if isinstance(first, float) and isinstance(second, float):
-        return first == second or (math.isnan(first) and math.isnan(second))
-    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
-        return len(first) == len(second) and all(map(_is_same, first, second))
-    if isinstance(first, dict) and isinstance(second, dict):
-        return first.keys() == second.keys() and all(_is_same(first[k], second[k]) for k in first)
-    first, second = fetch(first), fetch(second)
-    if not (isinstance(first, torch.Tensor) or isinstance(second, torch.Tensor)):
-        return bool(first == second)
-    try:
-        torch.testing.assert_close(first, second, rtol=0, atol=0, equal_nan=True)
-    except (AssertionError, TypeError):
-        return False
-    return True

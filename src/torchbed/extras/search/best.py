@@ -9,10 +9,10 @@ from hydra.types import RunMode
 from omegaconf import OmegaConf
 
 from torchbed.app.compare import with_same_keys
+from torchbed.app.compose import GROUPS, resolve
 from torchbed.app.masking import as_interpolations, stored_form
 from torchbed.app.paths import make_absolute
-from torchbed.app.config.values import GROUPS, Config, resolve
-from torchbed.utils.nested import flatten
+from torchbed.utils.nested import Config, flatten
 
 _KEYS = (*GROUPS, "seed", "weights_path", "weights_prefix", "optimized_metric")
 

@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 from optuna import samplers
 from optuna.trial import TrialState
 
-from torchbed.app.targets import locate, parameters_of
+from torchbed.app.targets import locate, signature_of
 from torchbed.extras.search.dimension import Dimension
 from torchbed.utils.errors import UsageError
 from torchbed.utils.nested import nodes
@@ -55,7 +55,7 @@ class Sampling:
         config = copy.deepcopy(self.config)
         for key, node in [(key, node) for key, node in nodes(config) if "_target_" in node]:
             target = locate(f"hydra.sweeper.sampler{key and '.'}{key}._target_", node["_target_"])
-            parameters, takes_others = parameters_of(target)
+            parameters, takes_others, _ = signature_of(key, node["_target_"])
             if "seed" not in parameters and not takes_others:
                 node.pop("seed", None)
             elif node.get("seed") is not None and number is not None:

@@ -7,12 +7,11 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from torchbed import migrate
+from torchbed.app.commands import program, short_path
+from torchbed.app.outcome import Outcome
 from torchbed.app.overrides import key_of
 from torchbed.app.roles import KEEP_THE_RUN, Roles
-from torchbed.app.outcome import Outcome
-from torchbed.app.commands import program, short_path
-from torchbed.app.sweep import Sweep
-from torchbed.app.sweep import folder_name, share_a_mistake
+from torchbed.app.sweep import Sweep, folder_name, share_a_mistake
 from torchbed.extras.search import goal
 from torchbed.extras.search.best import as_experiment
 from torchbed.extras.search.trial_file import trial_file
@@ -22,7 +21,7 @@ from torchbed.utils.files import write_text
 from torchbed.utils.hints import Positive, check_value
 from torchbed.utils.links import own_file
 from torchbed.utils.runs import Run
-from torchbed.utils.text import list_some, printable, show
+from torchbed.utils.text import list_some, show
 
 try:
     import optuna
@@ -95,10 +94,11 @@ class Search(Sweep):
         return postponed
 
     def _launch_trials(self, trials: list[Any]) -> list[Run]:
-        jobs = [list(map(migrate.override, trial.user_attrs["overrides"])) for trial in trials]
+        typed = [trial.user_attrs["overrides"] for trial in trials]
+        jobs = {folder_name(job): list(map(migrate.override, job)) for job in typed}
         is_known = bool(self.direction or self._scored_by())
-        for trial, job in zip(trials, jobs, strict=True):
-            self.study.hand_over(trial.number, trial_file(self.folder / folder_name(job)), is_known)
+        for trial, name in zip(trials, jobs, strict=True):
+            self.study.hand_over(trial.number, trial_file(self.folder / name), is_known)
         is_kept = self.metric != str(self.config.optimized_metric)
         return self.launch(jobs, [f"optimized_metric={self.metric}"] if is_kept else [])
 
@@ -112,7 +112,7 @@ class Search(Sweep):
         elif self.study.in_state(TrialState.PRUNED) and not outcome.signum:
             log.error("No trial has finished. Make hydra.sweeper.pruner more patient.")
         if postponed and not outcome.signum:
-            place = printable(short_path(self.folder))
+            place = short_path(self.folder)
             raise SystemFault(
                 f"The search in {place} is not complete: {len(postponed)} trial(s) failed for "
                 f"reasons outside them. {TO_RETRY}"
@@ -141,6 +141,7 @@ class Search(Sweep):
         except ValueError as error:
             raise UsageError(f"The search space is not valid: {error}") from error
         self.fixed = [str(o.input_line) for key, o in latest.items() if key not in self.space]
+        self.swept = list(self.space)
         if "data.fold" in self.space:
             raise UsageError(
                 "A search over data.fold would pick the luckiest fold. Search on one fold, and "
@@ -234,17 +235,15 @@ class Search(Sweep):
         if pruned := sum(trial.state == TrialState.PRUNED for trial in trials):
             log.info("%d of %d trials were pruned.", pruned, len(trials))
         ties = f", tied with {list_some([f'#{trial.number}' for trial in tied])}" if tied else ""
-        log.info("\nBest trial: #%d, %s %.4f%s", best.number, printable(metric), score, ties)
+        log.info("\nBest trial: #%d, %s %.4f%s", best.number, metric, score, ties)
         point = " ".join(self.space[key].override(value) for key, value in best.params.items())
-        log.info("  %s", printable(point))
-        place = printable(shlex.quote(short_path(self.folder)))
+        log.info("  %s", point)
+        place = shlex.quote(short_path(self.folder))
         log.info("To run it again:\n  %s --config-dir %s experiment=best", program("train"), place)
 
 
 def _defining(overrides: Sequence[str]) -> list[str]:
     """The overrides that make a search what it is: all but those that say where it runs."""
     roles = Roles.built_in()
-    keys = {migrate.override(each): key_of(each) for each in overrides}
-    return sorted(
-        x for x, key in keys.items() if key != "trainer" and not roles.has(key, *KEEP_THE_RUN)
-    )
+    keys = {each: key_of(each) for each in migrate.job(overrides)}
+    return [x for x, key in keys.items() if key != "trainer" and not roles.has(key, *KEEP_THE_RUN)]

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from torchbed.app.sweep import CONTROL
+from torchbed.app.logs import CONTROL
 
 
 def trial_file(job: Path) -> Path:

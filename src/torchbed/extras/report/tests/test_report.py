@@ -14,7 +14,7 @@ from PIL import Image
 from rich.cells import cell_len
 from scipy import stats
 
-from torchbed.app.config.trust import check_trust
+from torchbed.app.gate import check_calls
 from torchbed.engine import UsageError
 from torchbed.extras.report import formats, layout, listing
 from torchbed.extras.report.paired import difference
@@ -242,4 +242,4 @@ def read_in_every_way(*folders):
 
 def test_a_stored_config_cannot_call_a_helper_of_an_extra():
     with pytest.raises(UsageError, match="whole name"):
-        check_trust({"a": {"_target_": "torchbed.extras.report.after_sweep.run"}}, ["torchbed"])
+        check_calls({"a": {"_target_": "torchbed.extras.report.after_sweep.run"}}, ["torchbed"])

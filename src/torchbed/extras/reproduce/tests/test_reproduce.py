@@ -88,7 +88,7 @@ def test_edited_code_and_edited_data(shell, project):
     notes = "model.notes=${hydra:run.dir}/notes.txt"
     shell.train(*OWN, *secret, notes, "trainer.max_epochs=2", **env).succeeds()
     (project / "mine.py").write_text(MINE.replace("LATER = 1.0", "LATER = 1.001"))
-    shell.reproduce("run").is_refused("MY_PASSWORD")
+    shell.reproduce("run").is_refused("MY_PASSWORD", code=2)
     shell.reproduce("run", **env).succeeds()
     assert (project / "run/notes.txt").read_text() == "built"
 
@@ -120,7 +120,7 @@ def test_a_branch_of_a_run_whose_settings_code_and_processes_changed(shell, proj
     output = shell.reproduce("branch").succeeds()
     assert "from step 13 to 27, on 2 process(es)" in output and "Start 3 of 3" in output
     os.rename(project / "run", project / "moved")
-    shell.reproduce("branch").is_refused("begins at step 27", "moved")
+    shell.reproduce("branch").is_refused("begins at step 27", "moved", code=2)
 
 
 @pytest.mark.slow
@@ -188,11 +188,11 @@ def test_the_least_difference_counts(trained, run, change, words):
 
 
 def test_what_cannot_be_reproduced_says_why(shell, run):
-    shell.reproduce("run", "--steps", "5").is_refused("first row is at step 20")
-    shell.reproduce("run", "--output", "run/inner").is_refused("inside the run")
-    shell.reproduce("run", "data.batchsize=3").is_refused("Did you mean data.batch_size")
+    shell.reproduce("run", "--steps", "5").is_refused("first row is at step 20", code=2)
+    shell.reproduce("run", "--output", "run/inner").is_refused("inside the run", code=2)
+    shell.reproduce("run", "data.batchsize=3").is_refused("Did you mean data.batch_size", code=2)
     shutil.rmtree(run / "code")
-    shell.reproduce("run").is_refused("--current-code")
+    shell.reproduce("run").is_refused("--current-code", code=2)
 
     config = yaml.safe_load((run / "config.yaml").read_text())
     changes = ["model.optimizer.lr=0.1 until step 20"]

@@ -10,6 +10,7 @@ from harness import (
     ROOT,
     assert_same_run,
     checkpoint_of,
+    logs_in,
     need_namespaces,
     result_of,
 )
@@ -55,7 +56,8 @@ def test_a_search_survives_a_crash_and_a_stop_and_writes_its_best(shell):
     study = trials(shell)
     assert [trial.state.name for trial in study.trials] == ["FAIL", *["COMPLETE"] * 4]
     assert len({trial.params["model.optimizer.lr"] for trial in study.trials}) == 5
-    assert "Continuing at step 3" in output and f"Best trial: #{study.best_trial.number}" in output
+    assert "Continuing at step 3" in logs_in(shell.folder)
+    assert f"Best trial: #{study.best_trial.number}" in output
     best = shell.folder / "sweep" / study.best_trial.user_attrs["folder"]
     assert study.best_value == max(result_of(j)["metrics"].get("val/acc", 0) for j in jobs(shell))
     shell.train("--config-dir", "sweep", "experiment=best", "hydra.run.dir=again").succeeds()
