@@ -1,6 +1,7 @@
 """Whole commands, as a user types them."""
 
 import gzip
+import os
 import tempfile
 from argparse import Namespace
 from collections.abc import Iterator
@@ -76,3 +77,9 @@ def sweep(options: Namespace) -> None:
             few, many = interleave(sides, options.rounds).values()
             added = [(more - fewer) / 10 for fewer, more in zip(few, many, strict=True)]
             print(f"trainer={trainer}: {spread(added)} s", flush=True)
+        job = next(Path(folder).glob("train/*/seed-*"))
+        files = [Path(top, name) for top, _, names in os.walk(job) for name in names]
+        logs = ("checkpoints", "tensorboard", "metrics.csv", "train.log")
+        others = [path for path in files if path.relative_to(job).parts[0] not in logs]
+        kilobytes = sum(path.stat().st_size for path in others) / 1000
+        print(f"Beside checkpoints and logs, a job has {len(others)} files of {kilobytes:.0f} KB.")

@@ -90,8 +90,11 @@ class Careless(Data):
         bare: Annotated[int, Fixed] = 0,
         misspelt: Annotated[int, "replicat"] = 0,
         broken: "Annotated[int, Role.REPLICAT]" = 0,
-        files: Annotated[list[str], Role.INPUT_PATH] = (),
     ): ...
+
+
+class Files(Data):
+    def __init__(self, files: Annotated[list[str], Role.INPUT_PATH] = ()): ...
 
 
 class OwnSchedule(Classifier):
@@ -151,7 +154,7 @@ def test_a_target_may_be_an_object_that_has_no_hash(shell):
 
 
 def test_the_entries_of_a_dict_of_paths_keep_the_role_of_their_place():
-    files = {"_target_": "test_roles.Careless", "files": {"a": "x"}}
+    files = {"_target_": "test_roles.Files", "files": {"a": "x"}}
     data = {"_target_": "torchbed.engine.Data", "train": files, "val": files}
     roles = roles_with(model={"net": files}, data=data)
     assert roles.why_fixed("model.net.files.a")
@@ -176,7 +179,7 @@ def test_a_careless_declaration_is_not_silently_ignored(caplog):
 
 def test_a_list_of_input_paths(tmp_path):
     (tmp_path / "a").touch()
-    data = {"_target_": "test_roles.Careless", "files": ["a", "nowhere"]}
+    data = {"_target_": "test_roles.Files", "files": ["a", "nowhere"]}
     config = {"_target_": "torchbed.app.experiment.Experiment", "data": data}
     make_absolute(config, str(tmp_path))
     assert data["files"] == [str(tmp_path / "a"), "nowhere"]

@@ -21,7 +21,7 @@ from torchbed import extras
 from torchbed.app import habits, overrides
 from torchbed.app.masking import mask_secrets
 from torchbed.app.overrides import key_of
-from torchbed.utils.errors import UsageError, missing_packages, suggest
+from torchbed.utils.errors import UsageError, missing_packages, suggest, suggest_key
 from torchbed.utils.limits import check_bounds
 from torchbed.utils.nested import Config, assign, flatten, is_below, lookup
 
@@ -36,9 +36,16 @@ def compose(
     swept = [each for each in typed if overrides.parse(each).is_sweep_override()]
     mode = RunMode.MULTIRUN if sweep or swept else RunMode.RUN
     with short_errors(loader, name, typed):
-        composed = loader.load_configuration(
-            name, list(typed), mode, validate_sweep_overrides=False
-        )
+        try:
+            composed = loader.load_configuration(
+                name, list(typed), mode, validate_sweep_overrides=False
+            )
+        except (TypeError, ValueError) as error:  # Hydra lets some through.
+            if isinstance(error, OmegaConfBaseException):
+                raise
+            raise UsageError(
+                f"{' '.join(typed)} can't be applied: {error}. To change a list, type all of it."
+            ) from error
     if swept and not (sweep or composed.hydra.mode == RunMode.MULTIRUN):
         raise UsageError(
             f"{swept[0]} has several values. Write a list as [a,b], put text with a comma in "
@@ -98,7 +105,8 @@ def short_errors(loader: ConfigLoader, name: str, typed: Sequence[str]) -> Itera
     except (HydraException, OmegaConfBaseException) as error:
         if override := _with_unknown_key(error, loader, name, typed):
             extras.refuse_deleted(override)  # Its whole group may be gone.
-            advice = habits.advice_for_key(key := key_of(override), _keys(loader, name, typed))
+            key = key_of(override)
+            advice = habits.INSTEAD.get(key) or suggest_key(key, _keys(loader, name, typed))
             raise UsageError(f"{override}: there is no key {key}. {advice}") from error
         lines = [*str(error).splitlines()[:3], *str(error.__cause__ or "").splitlines()[:1]]
         if isinstance(error.__context__, ConfigTypeError):

@@ -7,11 +7,11 @@ from typing import Any
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 
-from torchbed.app.habits import advice_for_key
+from torchbed.app.habits import INSTEAD
 from torchbed.app.hydra_compat import failed_key
 from torchbed.app.targets import signature_of
 from torchbed.utils.calls import blame_arguments
-from torchbed.utils.errors import UsageError, is_typo
+from torchbed.utils.errors import UsageError, is_typo, suggest_key
 from torchbed.utils.nested import Config, flatten, nodes
 from torchbed.utils.text import show
 
@@ -59,6 +59,6 @@ def build(graph: Config) -> Any:
 
 
 def unknown_key(key: str, value: Any, known: list[str]) -> UsageError:
-    if isinstance(value, dict) and (inner := flatten(value, f"{key}.")):
-        key, value = next(iter(inner.items()))
-    return UsageError(f"{key}={show(value)}: there is no such key. {advice_for_key(key, known)}")
+    whole, value = next(iter(flatten({key: value}).items()), (key, value))
+    advice = INSTEAD.get(whole) or suggest_key(key, known)
+    return UsageError(f"{whole}={show(value)}: there is no such key. {advice}")

@@ -1,9 +1,5 @@
 """What users of lightning-hydra-template type, and what does that job here."""
 
-from collections.abc import Iterable
-
-from torchbed.utils.errors import suggest_key
-
 _PATHS = "Relative paths start at the working directory, which is ${hydra:runtime.cwd}."
 _FOLDER = "The run's folder is hydra.run.dir."
 INSTEAD = {
@@ -22,8 +18,3 @@ INSTEAD = {
     "paths.root_dir": _PATHS,
     "paths.work_dir": _PATHS,
 }
-
-
-def advice_for_key(key: str, known: Iterable[str]) -> str:
-    """For a key that doesn't exist."""
-    return INSTEAD.get(key) or suggest_key(key, known)

@@ -1,4 +1,4 @@
-"""Many jobs from one command: what all sweeps share, and the grid."""
+"""Many jobs from one command: what a grid and a search share."""
 
 import copy
 import hashlib
@@ -9,7 +9,6 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cache, lru_cache, partial
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +35,6 @@ from torchbed.utils import signals, sources
 from torchbed.utils.errors import UsageError
 from torchbed.utils.files import try_lock, write_text
 from torchbed.utils.links import own_folder
-from torchbed.utils.nested import lookup
 from torchbed.utils.runs import Run
 
 log = logging.getLogger(__name__)
@@ -198,44 +196,6 @@ class Sweep(Sweeper):
                     ending = path.read_text(encoding="utf-8")
                     log.info("%s  %s", own or path.stem, ending, extra={"of_sweep": True})
                 path.unlink(missing_ok=True)
-
-
-class Grid(Sweep):
-    """Runs every combination of the typed values."""
-
-    def __init__(self, params: dict[str, str] | None = None) -> None:
-        self.params = params or {}
-
-    def sweep(self, arguments: list[str]) -> Outcome:
-        axes = {}
-        for each in self.parse(self.params, arguments):
-            if each.is_interval_sweep():
-                raise UsageError(f"A grid needs a choice or a range for {each.key_or_group}.")
-            is_swept = each.is_sweep_override()
-            values = each.sweep_string_iterator() if is_swept else [each.get_value_element_as_str()]
-            axes[each.get_key_element()] = [f"{each.get_key_element()}={value}" for value in values]
-        self.swept = [key_of(key) for key, overrides in axes.items() if len(overrides) > 1]
-        earlier = self._earlier_folders()
-        grid = list(product(*axes.values()))
-        jobs = {earlier.get(migrate.job(job)) or folder_name(job): job for job in grid}
-        self.check(grid)
-        with self.running():
-            return self.conclude(self.launch(jobs))
-
-    def _earlier_folders(self) -> dict[tuple[str, ...], str]:
-        """Finds the jobs that have run here, also if they spelt their overrides otherwise."""
-        found = {}
-        for path in self.folder.glob("*/.hydra"):
-            with suppress(UsageError):
-                job = lookup(
-                    self.run_in(path.parent.name).read(".hydra/hydra.yaml"), "hydra.overrides.task"
-                )
-                if (
-                    isinstance(job, list)
-                    and folder_name(job := list(map(str, job))) == path.parent.name
-                ):
-                    found[migrate.job(job)] = path.parent.name
-        return found
 
 
 def folder_name(job: Job) -> str:

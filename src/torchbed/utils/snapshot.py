@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from types import ModuleType
 
@@ -21,7 +22,7 @@ LINK, SECRET, TOO_LARGE = "link", "secret", "size"  # These are reasons to leave
 MAX_BYTES = 20_000_000
 
 imported: dict[str, tuple[Path, bytes]] = {}  # the file and the text of each own module, by name
-_seen: dict[str, object] = {}  # Each module's spec, which a reload replaces.
+_specs: dict[str, object] = {}  # These are of all modules so far. A reload replaces one.
 _last_look = time.time()
 
 
@@ -36,12 +37,11 @@ def read_imported() -> None:
     """Reads the own modules that were imported since the last call, before anyone edits them."""
     global _last_look
     since, _last_look = _last_look, time.time()
-    for name, module in list(sys.modules.items()):
+    reloaded = [x for x in imported if getattr(sys.modules.get(x), "__spec__", 0) is not _specs[x]]
+    for name in [*(sys.modules.keys() - _specs.keys()), *reloaded]:
         # `getattr` would make a lazy module import.
-        variables = vars(module) if type(module) is ModuleType else {}
-        if name in _seen and _seen[name] is variables.get("__spec__"):
-            continue
-        _seen[name], file = variables.get("__spec__"), str(variables.get("__file__"))
+        variables = vars(module) if type(module := sys.modules.get(name)) is ModuleType else {}
+        _specs[name], file = variables.get("__spec__"), str(variables.get("__file__"))
         if file.endswith(".py") and sources.is_own(file):
             with suppress(OSError):
                 path = Path(os.path.realpath(os.path.dirname(file)), os.path.basename(file))
@@ -65,7 +65,7 @@ def take(
     A module stands as `read_imported` read it, and any other file as it is in `earlier`.
     """
     ran, wanted = _modules_and_their_data(listing)
-    wanted |= {name: sources.ROOT / name for name in listing.code}
+    wanted |= {name: f"{sources.ROOT}/{name}" for name in listing.code}
     own = Path(listing.root) if sources.CHECKOUT else sources.PROJECT
     if not sources.CHECKOUT:
         wanted |= _matching(own, ["conf/**/*.yaml"])
@@ -82,7 +82,7 @@ def take(
             left_out[name] = TOO_LARGE
         else:
             with suppress(OSError):
-                content = ran.get(name) or earlier.get(name) or wanted[name].read_bytes()
+                content = ran.get(name) or earlier.get(name) or _read(wanted[name])
                 if name not in forced and seems_secret(os.path.basename(name), content):
                     left_out[name] = SECRET
                 else:
@@ -94,19 +94,23 @@ def take(
 
 
 def digest(files: Mapping[str, bytes]) -> str:
-    return hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()[:12]
+    return _digest(*sorted(files.items()))
 
 
-def _modules_and_their_data(listing: sources.Listing) -> tuple[dict[str, bytes], dict[str, Path]]:
+@lru_cache(maxsize=1)  # A sweep's jobs are forked from a process that has asked already.
+def _digest(*files: tuple[str, bytes]) -> str:
+    return hashlib.sha256(repr(list(files)).encode()).hexdigest()[:12]
+
+
+def _modules_and_their_data(listing: sources.Listing) -> tuple[dict[str, bytes], dict[str, str]]:
     """Returns the imported modules' texts, and the files to take for them, by snapshot names."""
     ran, names = {}, set(listing.names)
-    wanted: dict[str, Path] = {}
+    wanted: dict[str, str] = {}
     # In a sweep, `ROOT` is the working copy, and what git ignores still comes from the project.
     tops = (sources.ROOT, listing.root) if sources.CHECKOUT else (sources.PACKAGE,)
     for module, (path, content) in imported.items():
         if top := next((each for each in tops if str(path).startswith(f"{each}{os.sep}")), None):
-            name = os.path.relpath(path, top if sources.CHECKOUT else sources.ROOT)
-            name = name.replace(os.sep, "/")
+            name = path.as_posix()[len(str(top if sources.CHECKOUT else sources.ROOT)) + 1 :]
         elif module == "__main__":
             name = f"{EXTERNAL}/{path.name}"
         elif _is_importable(module, path):
@@ -119,7 +123,7 @@ def _modules_and_their_data(listing: sources.Listing) -> tuple[dict[str, bytes],
             continue
         ran[name] = content
         if name in names or not top:
-            wanted[name] = path
+            wanted[name] = str(path)
     return ran, wanted
 
 
@@ -132,10 +136,15 @@ def _is_importable(module: str, path: Path) -> bool:
     return path.as_posix().endswith(f"/{_file_name(module, path)}")
 
 
-def _matching(folder: Path, patterns: Iterable[str]) -> dict[str, Path]:
+def _matching(folder: Path, patterns: Iterable[str]) -> dict[str, str]:
     paths = [path for pattern in patterns for path in folder.glob(pattern) if path.is_file()]
-    return {path.relative_to(folder).as_posix(): path for path in paths}
+    return {path.relative_to(folder).as_posix(): str(path) for path in paths}
 
 
-def _size(path: Path) -> int:
-    return os.path.getsize(path) if os.path.isfile(path) else 0
+def _size(path: str) -> int:
+    return os.path.getsize(path) if os.path.exists(path) else 0
+
+
+def _read(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.read()

@@ -4,12 +4,14 @@ import torch
 import torch.utils.serialization  # The first save would import it.
 
 from torchbed import extras
+from torchbed.app.roles import Roles
 from torchbed.utils import packages, snapshot, sources
 
 torch.optim.SGD([torch.empty(0)])  # This makes torch import its compiler, which takes seconds.
 extras.modules("plugin")
 extras.modules("checkpoint_format")
+Roles.built_in().describe()
 packages.requirements()
 snapshot.read_imported()
 if (sources.ROOT / sources.STORED_LISTING).exists():
-    snapshot.take(sources.list_project())  # This scans the files for secrets.
+    snapshot.digest(snapshot.take(sources.list_project()).files)
