@@ -107,7 +107,7 @@ def short_errors(loader: ConfigLoader, name: str, typed: Sequence[str]) -> Itera
             extras.refuse_deleted(override)  # Its whole group may be gone.
             key = key_of(override)
             advice = habits.INSTEAD.get(key) or suggest_key(key, _keys(loader, name, typed))
-            raise UsageError(f"{override}: there is no key {key}. {advice}") from error
+            raise UsageError(f"{override}: there is no key {key}. {advice}".strip()) from error
         lines = [*str(error).splitlines()[:3], *str(error.__cause__ or "").splitlines()[:1]]
         if isinstance(error.__context__, ConfigTypeError):
             lines[1:] = [

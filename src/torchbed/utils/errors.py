@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
-from torchbed.utils.text import printable_lines
+from torchbed.utils.text import list_some, printable_lines
 
 
 class UsageError(Exception):
@@ -55,7 +55,7 @@ def suggest(wrong: object, options: Iterable[object]) -> str:
     names = [str(option) for option in options]
     if near := nearest(wrong, names):
         return f"Did you mean {near}?"
-    shown = ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")
+    shown = list_some(names, 20)
     return f"Choose from: {shown}." if names else ""
 
 
@@ -66,7 +66,11 @@ def suggest_key(wrong: str, keys: Iterable[str]) -> str:
     """
     parent, _, leaf = wrong.rpartition(".")
     known = [key for key in keys if key.startswith("hydra") == wrong.startswith("hydra")]
-    if typos := [key for key in known if is_typo(leaf, key.rpartition(".")[2])]:
+    typos = [key for key in known if is_typo(leaf, key.rpartition(".")[2])]
+    # A key may be in another group, but `a.b.patience` is not the `patience` of another object.
+    inner = parent.split(".")[1:]
+    typos = [key for key in typos if all(any(is_typo(x, y) for y in key.split(".")) for x in inner)]
+    if typos:
         return f"Did you mean {difflib.get_close_matches(wrong, typos, n=1, cutoff=0)[0]}?"
     prefix = f"{parent}." if parent else ""
     siblings = [key[len(prefix) :].partition(".")[0] for key in known if key.startswith(prefix)]

@@ -1,8 +1,10 @@
 """Whether a run and its reproduction are identical, and if not, where they part."""
 
 import hashlib
+import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -11,7 +13,7 @@ from typing import Any, NamedTuple, Self
 from torchbed.extras.reproduce.history import EVENTS, Point, last_point_at
 from torchbed.utils.errors import UsageError
 from torchbed.utils.nested import flatten, lookup, map_leaves
-from torchbed.utils.runs import Run
+from torchbed.utils.runs import Run, checkpoint_path
 from torchbed.utils.text import list_some
 
 TIMINGS = ("speed/*", "memory/*")  # the throughput callback's
@@ -20,7 +22,7 @@ Logged = dict[tuple[int, str], list[float]]  # by step and name
 
 
 class Saved(NamedTuple):
-    """What is compared of a checkpoint. A live run may delete the files at any time."""
+    """What is compared of a checkpoint."""
 
     step: int
     weights: list[dict[str, str]]  # a hash of each, as it was trained and as it is evaluated
@@ -105,21 +107,30 @@ def summary(original: Evidence) -> str:
 
 
 def _read_checkpoints(run: Run) -> dict[str, Saved]:
-    return {name: _read(path) for name, path in run.checkpoints.items() if name in ("last", "best")}
+    paths = {name: path for name, path in run.checkpoints.items() if name in ("last", "best")}
+    if run.result.get("status") != "running":
+        return {name: _read(path) for name, path in paths.items()}
+    with tempfile.TemporaryDirectory(prefix="torchbed-") as folder:
+        return {"last": _read_live(paths["last"], Path(folder))} if "last" in paths else {}
 
 
-def _read(path: Path, tries: int = 20) -> Saved:
+def _read_live(path: Path, folder: Path) -> Saved:
+    """Reads the checkpoint under a name in `folder`, since the next save deletes its files."""
     from torchbed.engine import checkpoints
 
-    version = path.stat()
-    try:
-        saved = checkpoints.read(path, lazily=True)
-        parts = [flatten(lookup(saved, part)) for part in ("state.task.weights", "state_dict")]
-        weights = [{name: repr(map_leaves(_hash, x)) for name, x in each.items()} for each in parts]
-    except (UsageError, OSError, RuntimeError):
-        if tries and path.stat().st_mtime_ns != version.st_mtime_ns:  # The run has saved again.
-            return _read(path, tries - 1)
-        raise
+    for _ in range(20):
+        with suppress(UsageError, OSError):  # The run has saved in the meantime.
+            checkpoints.add_name(path, folder, "last")
+            return _read(checkpoint_path(folder, "last"))
+    return _read(path)
+
+
+def _read(path: Path) -> Saved:
+    from torchbed.engine import checkpoints
+
+    saved = checkpoints.read(path, lazily=True)
+    parts = [flatten(lookup(saved, part)) for part in ("state.task.weights", "state_dict")]
+    weights = [{name: repr(map_leaves(_hash, x)) for name, x in each.items()} for each in parts]
     state, progress = saved["state"], saved["state"]["progress"]
     event = "validation" if progress["validated_step"] == progress["step"] else "update"
     point = Point(progress["step"], EVENTS.index("epoch" if progress["epoch_done"] else event))
