@@ -1,5 +1,6 @@
 """What earlier releases stored still opens."""
 
+import copy
 import json
 import shutil
 import tarfile
@@ -177,3 +178,6 @@ def test_a_renamed_forks_targets_follow_but_those_of_a_root_of_ones_own_do_not()
 
     assert targets("lab.app.experiment.Experiment") == ("torchbed.extras.gpt.net.GPT", "torchbed.x")
     assert targets("lab.main.Root") == ("lab.nets.gpt.GPT", "lab.x")
+    own = {"_target_": "lab.app.experiment.Experiment", "a": {"_target_": "lab.x"}}
+    own["trainer"] = {"_target_": "torchbed.engine.Trainer"}
+    assert migrate.config(copy.deepcopy(own)) == own

@@ -121,6 +121,7 @@ def test_an_evaluation_runs_the_callbacks_that_take_part_in_it(shell):
     [
         ("train=false", "eval.py"),
         ("+train=false", "eval.py"),
+        ("trainer.num_nodes=2", "torchrun"),
         ("name=${paths.output_dir}", "context.folder"),
         ("callbacks.provenance.snapshot=${paths.output_dir}/a", "context.folder"),
         ("paths.data_dir=${paths.root_dir}/data", "working directory"),

@@ -112,3 +112,15 @@ def test_a_cut_off_row_is_left_out_and_damage_is_named(trained, tmp_path):
             len(run.metrics)
     with pytest.raises(UsageError, match=f"not a run's folder. Did you mean {run.folder}"):
         torchbed.Run(tmp_path)
+
+
+def test_a_failed_allocation_is_not_blamed_on_the_checkpoint(shell):
+    torch.save({"format_version": 1, "weight": torch.zeros(2**26)}, shell.folder / "large.ckpt")
+    script = """
+import resource, psutil
+from torchbed.engine import checkpoints
+resource.setrlimit(resource.RLIMIT_AS, [psutil.Process().memory_info().vms + 2**27] * 2)
+checkpoints.read("large.ckpt")
+"""
+    error = shell.python("-c", script).exits(1).splitlines()[-1]
+    assert "Could not load large.ckpt" in error and "memory" in error

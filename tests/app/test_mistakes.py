@@ -3,6 +3,10 @@
 import pytest
 from harness import ROOT, result_of
 
+from torchbed import Run
+from torchbed.utils.errors import suggest_key
+from torchbed.utils.nested import flatten
+
 CUSTOM = "data=custom data.train._target_=parts.points"
 LINEAR = "model=classifier model.net._target_=torch.nn.Linear"
 
@@ -47,6 +51,11 @@ LINEAR = "model=classifier model.net._target_=torch.nn.Linear"
         ("data.val_fraction=1.0", ["data.val_fraction=1.0"]),
         ("model.optimizer.lr=fast", ["model.optimizer.lr=fast", "number"]),
         ("model.optimizer.lr=-1", ["model.optimizer.lr=-1"]),
+        ("model.optimizer.betas=[2,0.9]", ["Invalid beta", "model.optimizer.betas=[2,0.9]"]),
+        ("model.net.hidden_sizes='[16,8]'", ["remove its quotes"]),
+        ("model.net.activation='\x1b[31m'", ["activation=\\x1b[31m"]),
+        (f"{CUSTOM} data.train.seed='\\${{x}}'", ["data.train.seed", "escaped ${"]),
+        (f"{CUSTOM} data.label_key=lable", ["data.label_key", "no lable"]),
         ("model.net.dropout=2", ["model.net.dropout=2"]),
         ("model.net.hidden_sizes=64", ["model.net.hidden_sizes=64", "list"]),
         ("model.net.activation=rleu", ["relu?"]),
@@ -147,3 +156,20 @@ def test_a_missing_packages_gives_the_install_command(shell, extra):
         f"import sys; sys.modules['{extra}'] = None\nfrom torchbed.app.cli import train; train()"
     )
     shell.python("start.py", f"logger={extra}").is_refused(f"pip install -e '.[{extra}]'")
+
+
+@pytest.mark.parametrize(
+    ("key", "meant"),
+    [
+        ("trainer.num_nodes", None),
+        ("model.scheduler.patience", None),
+        ("model.net.input_size", None),
+        ("callbacks.model_checkpoint.every_n_epochs", None),
+        ("data.data_dir", "paths.data_dir"),
+        ("trainer.batch_size", "data.batch_size"),
+        ("model.optimiser.lr", "model.optimizer.lr"),
+    ],
+)
+def test_a_key_is_suggested_only_for_a_typo(trained, key, meant):
+    advice = suggest_key(key, flatten(Run(trained).config))
+    assert advice == f"Did you mean {meant}?" if meant else "Did you mean" not in advice

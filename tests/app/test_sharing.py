@@ -5,6 +5,7 @@ import os
 import shlex
 import shutil
 import signal
+import urllib.parse
 import warnings
 
 import pytest
@@ -33,6 +34,7 @@ from torchbed.engine import Callback, Data
 from torchbed.loggers.csv import CSVLogger
 from torchbed.utils import limits
 from torchbed.utils.errors import UsageError
+from torchbed.utils.text import redact
 
 MORE = ("ckpt_path=run", "trainer.max_epochs=4")
 
@@ -338,6 +340,12 @@ def masked(written):
         ({"mine": "${oc.env:X}", "a": {"password": "${mine}"}, "b": "${a}"}, "X", True),
         ({"headers": ["Bearer ${oc.env:WANDB_API_KEY}"]}, "WANDB_API_KEY", True),
         ({"url": "postgresql://me:${oc.env:X}@host/set"}, "X", True),
+        ({"conn": "host=db password=${oc.env:X}"}, "X", True),
+        ({"conn": "${oc.env:PGPASSWORD}"}, "PGPASSWORD", True),
+        ({"url": "https://host/set?token=${oc.env:X}"}, "X", True),
+        ({"db_pass": "${oc.env:X}"}, "X", True),
+        ({"low_pass": "${oc.env:CUTOFF}"}, "CUTOFF", False),
+        ({"cutoff": "${oc.env:HIGH_PASS}"}, "HIGH_PASS", False),
         ({"pad_token": "${oc.env:PAD_TOKEN}"}, "PAD_TOKEN", False),
         ({"eos_token": "${oc.env:TOKEN}"}, "TOKEN", False),
         ({"max_tokens": "${oc.env:X}", "tokenizer": "${oc.env:X}"}, "X", False),
@@ -347,6 +355,38 @@ def masked(written):
 def test_what_counts_as_a_secret(monkeypatch, written, variable, is_secret):
     monkeypatch.setenv(variable, TOKEN)
     assert (TOKEN not in yaml.safe_dump(masking.stored_form(masked(written)))) == is_secret
+
+
+@given(st.text("a'\"\\\n é%", min_size=1, max_size=4))
+def test_a_secret_is_masked_however_a_message_quotes_it(start):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MY_SECRET", start + TOKEN)
+        masks = masking.masks_of(masked({"conn": "${oc.env:MY_SECRET}"}))
+    secret = start + TOKEN
+    messages = [repr(secret), repr(f'"{secret}"'), repr(ValueError(repr(secret))), ascii(secret)]
+    messages += [json.dumps(secret), urllib.parse.quote(secret, safe="")]
+    assert not [message for message in messages if TOKEN in redact(message, masks)]
+
+
+def points_at(url):
+    assert url == f"db://me:{TOKEN}@host/set?ssl=1"
+    return points()
+
+
+@pytest.mark.parametrize("where", ["typed", "in a file"])
+def test_a_urls_password_is_stored_nowhere(shell, tmp_path_factory, where):
+    url, folder = f"db://me:{TOKEN}@host/set?ssl=1", tmp_path_factory.mktemp("conf")
+    (folder / "experiment").mkdir()
+    (folder / "experiment/it.yaml").write_text(f"data: {{train: {{url: '{url}'}}}}")
+    given = f"data.train.url={url}" if where == "typed" else "experiment=it"
+    data = ("data=custom", "data.train._target_=test_sharing.points_at", given)
+    sweep = ("--config-dir", folder, "-m", *data, "trainer.max_epochs=1", "hydra.sweep.dir=sweep")
+    shell.train(*sweep).succeeds()
+    assert "finished already" in shell.train(*sweep).succeeds()
+    (job,) = [path.parent for path in shell.folder.glob("sweep/*/result.json")]
+    stored = torchbed.Run(job).config["data"]["train"]["url"]
+    assert stored == "db://me:<secret:PASSWORD_ME_HOST>@host/set?ssl=1"
+    assert not leaks(shell) and TOKEN[-6:] not in job.name
 
 
 def test_a_plain_key_is_a_secret_only_if_it_looks_like_one(monkeypatch):

@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import time
+import warnings
 
 import pytest
 from harness import (
@@ -17,12 +18,12 @@ from harness import (
     summary_of,
     wait_until,
 )
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchbed.app.overrides import quote
+from torchbed import Run, migrate
 from torchbed.app.sweep import folder_name
+from torchbed.engine import Callback
 
 SWEEP = ("-m", "trainer.max_epochs=2", "hydra.sweep.dir=sweep")
 TRIPPED = "model._target_=parts.Tripwire"
@@ -155,6 +156,50 @@ def test_a_folder_name_is_safe_bounded_and_free_of_order(values):
     assert name == folder_name(overrides[::-1]) != folder_name([*overrides, "seed=1"])
 
 
-@given(st.text(st.sampled_from("ab /\\'\"=,é1.-[("), min_size=1))
-def test_a_quoted_path_survives_hydras_grammar(path):
-    assert OverridesParser.create().parse_override(f"key={quote(path)}").value() == path
+def test_a_sweep_prints_a_line_per_job_and_keeps_the_rest_in_the_logs(shell):
+    noisy = "callbacks.noisy._target_=test_sweeps.Noisy"
+    output = shell.train(*SWEEP, noisy, "model.optimizer.lr=0.01,0.001", "seed=0,1").succeeds()
+    lines = output.splitlines()
+    for job in jobs(shell):
+        config, score = Run(job).config, result_of(job)["metrics"]["val/acc"]
+        settings = f"model.optimizer.lr={config['model']['optimizer']['lr']} seed={config['seed']}"
+        assert f"{settings}  finished  val/acc {score:.4f}" in lines
+        log = (job / "train.log").read_text()
+        assert all(words in log for words in ("epoch 2/2", "net.head", "test/acc", "Mind the gap"))
+    assert len(lines) < 20 and output.count("Mind the gap") == 1 and "epoch" not in lines[1]
+
+
+class Noisy(Callback):
+    def on_fit_start(self, context):
+        warnings.warn("Mind the gap", stacklevel=1)
+
+
+def test_the_jobs_share_one_copy_of_the_code(shell):
+    shell.train(*SWEEP, "seed=0,1").succeeds()
+    (shared,) = shell.folder.glob("sweep/code-*")
+    for job in jobs(shell):
+        assert (job / "code").resolve() == shared and (job / "code/train.py").is_file()
+    moved = jobs(shell)[0].rename(shell.folder / "moved")
+    shell.train("ckpt_path=moved", "trainer.max_epochs=3").succeeds()
+    assert (moved / Run(moved).starts[-1]["source"] / "train.py").is_file()
+
+
+@pytest.mark.parametrize(
+    ("then", "now"),
+    [
+        ("data.root='~/my images'", "data.root=~/my\\ images"),
+        ("+data.train.path='s3://bucket/a'", "+data.train.path=s3://bucket/a"),
+        ("+data.url=db://me:" + "pw@host/a", "+data.url=db://me:${oc.env:PASSWORD_ME_HOST}@host/a"),
+    ],
+)
+def test_a_job_is_the_same_however_a_release_spelt_it(then, now):
+    assert migrate.job([then, "seed=0"]) == migrate.job(["seed=0", now]) != migrate.job([now])
+    assert migrate.job(["name='1'"]) != migrate.job(["name=1"])
+
+
+def test_a_stored_job_whose_path_was_quoted_keeps_its_folder(shell):
+    """The release put this value in quotes before it named the folder."""
+    shell.train(*SWEEP, "seed=0", "paths.data_dir='2024'").succeeds()
+    (job,) = jobs(shell)
+    assert "finished already" in shell.train(*SWEEP, "seed=0", "paths.data_dir=2024").succeeds()
+    assert jobs(shell) == [job]

@@ -43,6 +43,29 @@ def test_a_name_is_no_secret(name, value, is_secret):
         assert seems_secret("settings.py", text.encode()) == is_secret
 
 
+@pytest.mark.parametrize(
+    ("line", "is_secret"),
+    [
+        ('os.environ["WANDB_API_KEY"] = "{}"', True),
+        ('api_key: str = "{}"', True),
+        ('api_key: str | None = "{}"', True),
+        ('os.environ.setdefault("HF_TOKEN", "{}")', True),
+        ('login("hf_{}")', True),
+        ("export WANDB_API_KEY={}", True),
+        ("tool --token {}", True),
+        ('{{"Authorization": "Bearer {}"}}', True),
+        ("url = 'db://me:{}@host'", True),
+        ('password = "Xk9#mP2$v{:.2}@qR5!"', True),
+        ('sha256 = "{}"', False),
+        ('password = os.environ["DB2_PASSWORD"]', False),
+        ("url = f'db://me:{{password}}@host'", False),
+        ("password: ${{oc.env:DB2_PASSWORD}}", False),
+    ],
+)
+def test_the_usual_spellings_of_a_secret(line, is_secret):
+    assert seems_secret("settings.py", line.format(HEX).encode()) == is_secret
+
+
 @pytest.mark.parametrize("has_git", [False, True])
 def test_the_snapshot_takes_the_code_and_lists_the_rest(tmp_path, monkeypatch, has_git):
     files = {
@@ -133,6 +156,49 @@ def test_a_snapshot_is_the_code_that_ran_and_runs_by_itself(shell, tmp_path_fact
     again = ("-m", "seed=2", sweep[2], "hydra.sweep.dir=again")  # with a fork server
     assert "the copy of the net" in shell.python(run / "code/train.py", *short, *again).succeeds()
     assert result_of(next(shell.folder.glob("again/seed*")))["metrics"] == result_of(run)["metrics"]
+
+
+NET = """
+from pathlib import Path
+from torch import nn
+from lab.local import WIDTH
+
+def net():
+    print("version 1", WIDTH, (Path(__file__).parents[2] / "table.csv").read_text())
+    Path("src/lab/net.py").write_text("raise SystemExit('edited')")
+    Path("conf/model/classifier.yaml").write_text("edited")
+    Path(__file__).with_name("made.txt").touch()
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["basic", "parallel"])
+def test_a_sweep_runs_the_code_of_its_start(shell, launcher):
+    copy_project(shell.folder)
+    files = {"src/lab/net.py": NET, "src/lab/local.py": "WIDTH = 7", "table.csv": "a,b"}
+    (shell.folder / "src/lab").mkdir()
+    for name, text in (files | {".gitignore": "local.py\n/sweep/\n__pycache__"}).items():
+        (shell.folder / name).write_text(text)
+    shell.start("git", "init", "-q").succeeds()
+    options = ("model=classifier", "model.net._target_=lab.net.net", "trainer.max_epochs=1")
+    sweep = ("-m", "seed=0,1,2", f"hydra/launcher={launcher}", "hydra.sweep.dir=sweep")
+    output = shell.python("train.py", *options, *sweep).succeeds()
+    assert output.count("version 1 7 a,b") == 3 and "src/lab/local.py (ignored)" in output
+    (code,) = shell.folder.glob("sweep/code-*")
+    assert (code / "src/lab/net.py").read_text() == NET and not list(code.rglob("local.py"))
+    left = [path for path in shell.folder.glob(".sweep_cache/**/*") if not path.is_dir()]
+    assert [path.name for path in left] == ["made.txt"] and "beside their code" in output
+
+
+def test_a_module_stands_as_it_was_imported(shell):
+    (shell.folder / "mine.py").write_text(
+        text := "from parts import points\n"
+        "def data():\n    open(__file__, 'w').write('edited')\n    return points()\n"
+    )
+    options = ("data=custom", "data.train._target_=mine.data", "debug=fdr", "hydra.run.dir=run")
+    assert "edited just" not in shell.train(*options).succeeds()
+    assert (shell.folder / "run/code/external/mine.py").read_text() == text
 
 
 def test_the_requirements_are_what_is_installed(trained):

@@ -7,7 +7,7 @@ from harness import ROOT
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchbed.utils.terminal import table_for_terminal
+from torchbed.utils.terminal import table_for_terminal, wrap_lines
 from torchbed.utils.text import format_table, printable
 
 TEXTS = ["[bold]x[/bold]", "[/nothing]", ":smile:", "\x1b[31m", "a\nb", "日本語", "x" * 300, "\\["]
@@ -59,3 +59,13 @@ def test_a_notebook_gets_the_table_and_one_bar(tmp_path):
     table, bar = shown
     assert "net.4" in table and "parameters" in table
     assert "epoch 2/2" in bar and "] 10/10" in bar and "val/[bold]&lt;i&gt;" in bar
+
+
+@given(st.lists(st.floats(0, 1000), min_size=1, max_size=12), st.sampled_from([" ", "  "]))
+def test_no_line_wraps_inside_a_number(scores, gap):
+    fields = [f"val/acc {score:.4f}" for score in scores]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("COLUMNS", "80")
+        text = wrap_lines(gap.join(fields))
+    assert max(map(len, text.splitlines())) < 80 and text.split() == " ".join(fields).split()
+    assert gap == " " or all(field in text for field in fields)

@@ -219,6 +219,20 @@ def test_a_table_fits_the_terminal_and_keeps_the_ranked_score(columns, values):
     assert all(name in text + "".join(notes) for name in results[0])
 
 
+def test_a_narrow_table_keeps_the_test_scores(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    settings = [["model.optimizer.lr", "data.batch_size", "model.net.dropout"]]
+    settings += [["0.004431", "128", "0.2746"], ["0.01072", "32", "0.3228"]]
+    titles = ["val/acc", "val/f1", "val/loss", "test/acc", "test/f1", "test/loss", "n"]
+    results = [titles, *[[*["0.9907 ± 0.0123"] * 6, "3"]] * 2]
+    cells, notes = layout.fit(settings, results, range(1, 6))
+    assert cells[0] == ["settings", "val/acc", "test/acc", "test/f1", "test/loss", "n"]
+    assert notes == ["For lack of room, only the files have val/f1, val/loss."]
+    text = format_table(cells)
+    assert max(map(len, text.splitlines())) < 80 and "lr=0.004431" in text
+    assert text.count("0.9907") == text.count("0.0123") == 8
+
+
 def test_reports_pool_the_folds_but_not_a_run_without_one(shell):
     short = ("trainer.max_steps=1", "logger=none", "hydra.sweep.dir=sweep", "-m")
     output = shell.train(*short, "data.fold=0,1", "model.optimizer.lr=1e-3,1e-2").succeeds()

@@ -136,6 +136,22 @@ def test_a_run_of_the_first_release(shell):
     assert "digits.csv.gz" in shell.reproduce("run").succeeds()
 
 
+@pytest.mark.slow
+def test_a_live_sharded_run(shell):
+    endless = ("trainer.max_epochs=5000", "~callbacks.early_stopping", "hydra.run.dir=run")
+    live = shell.train("trainer=fsdp_sim", "model.net.hidden_sizes=[8,8]", *endless)
+    live.await_file(shell.folder / "run/checkpoints/best.ckpt")
+    assert "Reproduced as far as it got" in shell.reproduce("run").succeeds()
+    assert live.poll() is None
+
+
+@pytest.mark.slow
+def test_a_training_that_fails_is_not_said_to_differ(shell, project):
+    shell.train(*OWN, "trainer.max_epochs=1").succeeds()
+    (project / "points.pt").unlink()
+    assert "could not be checked" in shell.reproduce("run", "-o", "again").exits(2)
+
+
 def test_the_current_code_is_the_checkout_that_one_is_in(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert current_project() == ROOT
@@ -189,6 +205,8 @@ def test_the_least_difference_counts(trained, run, change, words):
 
 def test_what_cannot_be_reproduced_says_why(shell, run):
     shell.reproduce("run", "--steps", "5").is_refused("first row is at step 20", code=2)
+    only_rates = ("--steps", "30", "--ignore", "train/*", "--ignore", "val/*", "--ignore", "test/*")
+    shell.reproduce("run", *only_rates).is_refused("nothing to compare", code=2)
     shell.reproduce("run", "--output", "run/inner").is_refused("inside the run", code=2)
     shell.reproduce("run", "data.batchsize=3").is_refused("Did you mean data.batch_size", code=2)
     shutil.rmtree(run / "code")
