@@ -19,6 +19,10 @@ Choose an option with `group=option`, and set a value with `key=value`. A constr
 the YAML lacks takes a `+`, except below a `_target_` that you typed. `python train.py --cfg job`
 prints the result. `conf/local/default.yaml`, which git ignores, overrides values on one machine.
 
+Values follow [Hydra's grammar](https://hydra.cc/docs/advanced/override_grammar/basic/). One that it
+rejects, such as `name=lr=0.1`, is taken as text. Put text in quotes if it has a comma or looks like
+a number: `"name='a,b'"`.
+
 `experiment` and `debug` are overlays that set any of these keys. An extra's options and keys are on
 [its own page](../README.md#extras). Your option wins over an extra's of the same name.
 `scripts/config_reference.py` writes this page from the comments in `conf/`.

@@ -15,6 +15,7 @@ from harness import (
     Shell,
     assert_same_run,
     checkpoint_of,
+    copy_project,
     need,
     need_namespaces,
     result_of,
@@ -241,6 +242,24 @@ def test_a_submitit_job_is_requeued_and_ends_the_same(shell, slurm, event):
     (run,) = shell.folder.glob("sweep/seed-5*")
     assert "Continuing at step 30" in (run / "train.log").read_text()
     assert_like_unbroken(shell, run, 2)
+
+
+def test_editing_is_safe_while_a_sweep_waits_in_the_queue(shell, slurm):
+    pytest.importorskip("submitit")
+    copy_project(shell.folder)
+    (shell.folder / "mine.py").write_text(mine := "from torchbed.nets.mlp import MLP as Net")
+    held = ("hydra/launcher=slurm", "+hydra.launcher.additional_parameters.hold=true")
+    options = ("model.net._target_=mine.Net", "trainer.max_epochs=1", "hydra.sweep.dir=sweep")
+    command = shell.start(
+        *slurm.prefix, sys.executable, "train.py", "-m", *held, *options, "seed=3"
+    )
+    (job,) = wait_until(lambda: slurm.jobs("pending"))
+    for name in ("mine.py", "src/torchbed/engine/update.py", "conf/model/mlp.yaml"):
+        (shell.folder / name).write_text("raise SystemExit")
+    slurm.ask("scontrol", "release", job)
+    assert "finished  val/acc" in command.succeeds()
+    (run,) = shell.folder.glob("sweep/seed-3*")
+    assert (run / "code/mine.py").read_text() == mine
 
 
 NO_LOCKS = """

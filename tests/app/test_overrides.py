@@ -46,7 +46,7 @@ def test_a_broken_sweep_or_list_does_not_become_text(typed):
         parse(typed)
 
 
-@given(st.text(st.sampled_from([*"ab /\\'\"=,é1.-[(", "${"]), min_size=1))
+@given(st.lists(st.sampled_from([*"ab /\\'\"=,é1.-[(", "${"]), min_size=1).map("".join))
 def test_a_suggested_value_reaches_the_config_as_it_was(text):
     config = OmegaConf.create({"key": parse(f"key={quote(text)}").value()})
     assert config.key == text

@@ -414,6 +414,16 @@ def test_a_run_that_stored_its_secret_stays_the_same_experiment(trained, tmp_pat
     assert [len(row.finished) for row in report_rows(tmp_path)] == [2]
 
 
+def test_a_setting_that_a_release_masked_does_not_pool_later_runs(trained, tmp_path):
+    for number, cutoff in enumerate(["<secret:CUTOFF>", "30", "40"]):
+        (folder := tmp_path / str(number)).mkdir()
+        config = {**torchbed.Run(trained).config, "seed": number}
+        config["data"]["low_pass"] = cutoff
+        (folder / "config.yaml").write_text(yaml.safe_dump(config))
+        shutil.copy(trained / "result.json", folder)
+    assert len(report_rows(tmp_path)) == 3
+
+
 def doubled(line):
     return "a0: &a0 {x: 1}\n" + "".join(line.format(n + 1, n) + "\n" for n in range(25))
 

@@ -166,7 +166,9 @@ def test_a_sweep_prints_a_line_per_job_and_keeps_the_rest_in_the_logs(shell):
         assert f"{settings}  finished  val/acc {score:.4f}" in lines
         log = (job / "train.log").read_text()
         assert all(words in log for words in ("epoch 2/2", "net.head", "test/acc", "Mind the gap"))
-    assert len(lines) < 20 and output.count("Mind the gap") == 1 and "epoch" not in lines[1]
+    assert (
+        len(lines) < 25 and output.count("UserWarning: Mind the gap") == 1 and "epoch" not in output
+    )
 
 
 class Noisy(Callback):

@@ -161,3 +161,12 @@ def scored_from_a_dict():
 def test_an_object_in_a_plain_dict_is_exact_too(size):
     for scores in on_ranks(size, scored_from_a_dict):
         assert scores["test/f1"] == pytest.approx(exact_scores(SPLITS["val/a/"], "")["f1"])
+
+
+@pytest.mark.parametrize("kind", [dict, MetricCollection])
+def test_preds_without_a_target_are_refused(kind):
+    task = Toy()
+    task.metrics = kind({"recall": MulticlassRecall(3)})
+    task.validation_step = lambda batch: {"loss": torch.zeros(()), "preds": task.net(batch[0])}
+    with pytest.raises(UsageError, match="It lacks `target`"):
+        trainer().fit(task, Data(points(), points(9, 1)))

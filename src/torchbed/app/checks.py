@@ -7,6 +7,7 @@ from torchbed import extras
 from torchbed.app import paths
 from torchbed.app.compose import FOLDERS, GROUPS
 from torchbed.app.graph import arguments_of, graph_of, root_arguments, unknown_key
+from torchbed.app.masking import revealed
 from torchbed.app.targets import TRAINER, signature_of
 from torchbed.app.yaml_source import read_yaml
 from torchbed.utils.errors import UsageError, suggest
@@ -22,7 +23,7 @@ def check_without_torch(config: Config, variables: Collection[str]) -> None:
             raise UsageError(f"{key} has no value. Add {key}=...")
     _check_root_keys(config, variables)
     check_arguments("", config["_target_"], root_arguments(config))
-    for key, value in flatten(graph_of(config)).items():
+    for key, value in flatten(revealed(graph_of(config))).items():
         if "${" in str(value):
             raise UsageError(
                 f"{key} holds an escaped ${{, which Hydra would take for an interpolation when it "

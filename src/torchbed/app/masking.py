@@ -101,23 +101,23 @@ def masks_of(config: Config) -> dict[str, str]:
     """Returns what to replace in messages: each secret, also as `repr`, JSON or a URL spells it."""
     masks: dict[str, str] = {}
     map_leaves(lambda leaf: masks.update(getattr(leaf, "masks", {})), config)
-    for text, mask in list(masks.items()):
-        # With a " in it, `repr` escapes each '.
-        escaped = [
-            repr(text)[1:-1],
-            repr(f'"{text}')[2:-1],
-            ascii(text)[1:-1],
-            json.dumps(text)[1:-1],
-        ]
-        escaped += [repr(each)[1:-1] for each in escaped]
+    for text, mask in [each for each in masks.items() if len(each[0]) >= SHORTEST]:
         in_url = urllib.parse.quote(text, safe="", errors="replace")
-        masks |= dict.fromkeys([*escaped, in_url], mask) if len(text) >= SHORTEST else {}
+        # With a " in it, `repr` escapes each '.
+        spellings = [repr(text)[1:-1], repr(f'"{text}')[2:-1], json.dumps(text)[1:-1], in_url]
+        # However often it is escaped, the long stretches between such characters stay as they are.
+        masks |= dict.fromkeys([*spellings, *re.findall(r"(?:(?!['\"\\])[ -~]){8,}", text)], mask)
     return {text: mask for text, mask in masks.items() if len(text) >= SHORTEST}
 
 
 def is_masked(value: Any) -> bool:
     """Whether it is nothing but a secret, of which no run knows the value."""
     return isinstance(value, str) and MASK.fullmatch(value) is not None
+
+
+def names_a_setting(name: str) -> bool:
+    """Whether it only ends like a secret's name, as `pad_token` and `low_pass` do."""
+    return bool(_NAMES_A_SETTING.search(words := _words(name))) and "secret" not in words
 
 
 def may_be_equal(first: Any, second: Any) -> bool:
@@ -156,21 +156,25 @@ def _is_secret(variable: str, text: str, values: dict[str, str]) -> bool:
         return True
     labels = re.findall(rf"([\w-]+)['\"]? *[=:] *['\"]?{re.escape(text)}", joined)
     by_keys = {_sounds_secret(key, text) for key in values}
-    by_variable = _sounds_secret(variable, text) and by_keys != {False}
+    is_marked = "secret" in variable.lower()
+    by_variable = _sounds_secret(variable, text) and (is_marked or by_keys != {False})
     return bool(True in by_keys or by_variable or any(_sounds_secret(x, text) for x in labels))
 
 
 def _sounds_secret(name: str, text: str) -> bool | None:
     """None for a name that says nothing either way."""
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
-    words = "".join(f" {word}" for word in re.findall(r"[a-z]+", spaced))
-    if _NAMES_A_FILE.search(words):
+    if _NAMES_A_FILE.search(words := _words(name)):
         return None
-    if _NAMES_A_SETTING.search(words) and "secret" not in words:
+    if names_a_setting(name):
         return False
     # A plain key may name a column or a model, and masking that would pool different runs.
     is_random_key = words.endswith(" key") and _RANDOM_TEXT.fullmatch(text)
     return True if is_random_key or _NAMES_A_SECRET.search(words) else None
+
+
+def _words(name: str) -> str:
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    return "".join(f" {word}" for word in re.findall(r"[a-z]+", spaced))
 
 
 def _masked(value: Any, name: str, text: str) -> Secret:

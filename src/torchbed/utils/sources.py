@@ -63,7 +63,7 @@ def list_project(skipped: Iterable[str | Path | None] = ()) -> Listing:
     )
     names = listed.split("\0")[:-1] or list(_walk(CHECKOUT or PACKAGE))
     folders = folders_of(names)
-    outside = {Path(path).resolve() for path in skipped if path}
+    outside = {Path(str(path)).resolve() for path in skipped if path}
     not_code = tuple(name for name in folders if ROOT / name in outside or _is_run(ROOT / name))
     code = [
         name

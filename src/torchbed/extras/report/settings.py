@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import Any
 
 from torchbed.app.compare import normalised
-from torchbed.app.masking import is_masked
+from torchbed.app.masking import is_masked, names_a_setting
 from torchbed.app.roles import Roles
 from torchbed.extras.report.runs import RunSummary
 from torchbed.utils.nested import join_key
@@ -29,7 +29,9 @@ class RunKeys:
         # By the key and the name of the target that they belong to.
         self._defaults: dict[tuple[str, str], Flat] = defaultdict(dict)
         self._floats = {key for run in runs for key in run.floats}
-        self._secrets = {key for run in runs for key, x in run.settings.items() if is_masked(x)}
+        masked = {key for run in runs for key, x in run.settings.items() if is_masked(x)}
+        # Earlier releases masked some settings, which must not hide those of other runs.
+        self._secrets = {key for key in masked if not names_a_setting(key)}
         for run in runs:
             for key, roles in run.roles.items():
                 self._roles.setdefault(key, set()).update(roles)

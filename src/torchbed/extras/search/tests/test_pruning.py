@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 import pytest
-from harness import ROOT, column_of, contents_of, result_of, summary_of
+from harness import ROOT, column_of, contents_of, logs_in, result_of, summary_of
 from PIL import Image
 from released import unpack
 
@@ -63,7 +63,8 @@ def test_a_pruned_search_goes_on_after_a_stop_with_all_that_it_has_seen(shell):
     time.sleep(0.3)
     (shell.folder / "go").touch()
     command.exits(143)
-    assert "Continuing at step 8" in shell.train(*search, "hydra.sweeper.n_trials=7").succeeds()
+    shell.train(*search, "hydra.sweeper.n_trials=7").succeeds()
+    assert "Continuing at step 8" in logs_in(shell.folder)
     assert_pruned_as_optuna_would(shell, optuna.pruners.SuccessiveHalvingPruner())
     assert Image.open(shell.folder / "sweep/search.png").width > 1000
 
