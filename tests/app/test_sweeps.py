@@ -162,7 +162,7 @@ def test_a_sweep_prints_a_line_per_job_and_keeps_the_rest_in_the_logs(shell):
     lines = output.splitlines()
     for job in jobs(shell):
         config, score = Run(job).config, result_of(job)["metrics"]["val/acc"]
-        settings = f"model.optimizer.lr={config['model']['optimizer']['lr']} seed={config['seed']}"
+        settings = f"lr={config['model']['optimizer']['lr']} seed={config['seed']}"
         assert f"{settings}  finished  val/acc {score:.4f}" in lines
         log = (job / "train.log").read_text()
         assert all(words in log for words in ("epoch 2/2", "net.head", "test/acc", "Mind the gap"))

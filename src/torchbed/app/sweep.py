@@ -190,12 +190,20 @@ class Sweep(Sweeper):
         with self._printing:
             for path in list(self.folder.glob(f"{CONTROL}/*.ended")):
                 if (job := self._waiting.pop(path.stem, None)) is not None:
-                    own = " ".join(each.lstrip("+") for each in job if key_of(each) in self.swept)
-                    # Four digits are enough of a number that a search drew.
-                    own = re.sub(r"\d\.\d{9,}(e-\d+)?", lambda x: f"{float(x[0]):.4g}", own)
                     ending = path.read_text(encoding="utf-8")
-                    log.info("%s  %s", own or path.stem, ending, extra={"of_sweep": True})
+                    log.info(
+                        "%s  %s", self._label(job) or path.stem, ending, extra={"of_sweep": True}
+                    )
                 path.unlink(missing_ok=True)
+
+    def _label(self, job: Job) -> str:
+        """Returns the job's swept values, under the last parts of their keys if those differ."""
+        names = [key.rpartition(".")[2] for key in self.swept]
+        names = names if len(set(names)) == len(names) else list(self.swept)
+        values = {key_of(each): each.partition("=")[2] for each in job}
+        label = " ".join(f"{x}={values.get(key)}" for x, key in zip(names, self.swept, strict=True))
+        # Four digits are enough of a number that a search drew.
+        return re.sub(r"(?<==)\d+\.\d{9,}(e-\d+)?", lambda x: f"{float(x[0]):.4g}", label)
 
 
 def folder_name(job: Job) -> str:

@@ -236,8 +236,8 @@ class Search(Sweep):
             log.info("%d of %d trials were pruned.", pruned, len(trials))
         ties = f", tied with {list_some([f'#{trial.number}' for trial in tied])}" if tied else ""
         log.info("\nBest trial: #%d, %s %.4f%s", best.number, metric, score, ties)
-        point = " ".join(self.space[key].override(value) for key, value in best.params.items())
-        log.info("  %s", point)
+        for key, value in best.params.items():
+            log.info("  %s", self.space[key].override(value))
         place = shlex.quote(short_path(self.folder))
         log.info("To run it again:\n  %s --config-dir %s experiment=best", program("train"), place)
 
