@@ -1,13 +1,16 @@
 """What earlier releases stored still opens."""
 
 import copy
+import io
 import json
 import shutil
+import subprocess
 import tarfile
 
 import pytest
 import torch
 from harness import (
+    ROOT,
     TESTS,
     checkpoint_of,
     column_of,
@@ -181,3 +184,23 @@ def test_a_renamed_forks_targets_follow_but_those_of_a_root_of_ones_own_do_not()
     own = {"_target_": "lab.app.experiment.Experiment", "a": {"_target_": "lab.x"}}
     own["trainer"] = {"_target_": "torchbed.engine.Trainer"}
     assert migrate.config(copy.deepcopy(own)) == own
+
+
+@pytest.mark.slow
+def test_a_released_grid_keeps_its_jobs_although_they_are_spelt_otherwise_now(shell):
+    """That release put these paths in quotes, and stored the URL's password."""
+    archive = subprocess.run(["git", "archive", "d4d9e36"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip("needs that release in git's history")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(shell.folder / "release", filter="data")
+    (shell.folder / "mine.py").write_text(
+        "import torch\ndef data(**others):\n"
+        "    return torch.utils.data.TensorDataset(torch.eye(20), torch.arange(20) % 2)"
+    )
+    values = ("_target_=mine.data", "path=my data", "root=s3://a/b", "url=db://me:" + "pw@host/a")
+    grid = ("-m", "data=custom", *(f"data.train.{each}" for each in values), "hydra.sweep.dir=grid")
+    grid += ("trainer.max_epochs=1", "logger=csv")
+    shell.python("release/train.py", *grid, "seed=0", PYTHONPATH="release/src").succeeds()
+    assert "seed=0  finished already" in shell.train(*grid, "seed=0,1").succeeds()
+    assert [row["n"] for row in summary_of(shell.folder / "grid")] == ["2"]

@@ -15,7 +15,6 @@ import yaml
 
 from torchbed.utils import sources
 from torchbed.utils.errors import UsageError
-from torchbed.utils.leaks import URL_PASSWORD
 from torchbed.utils.monitor import infer_mode, mode_by_any_word
 from torchbed.utils.nested import is_below, lookup, nodes
 from torchbed.utils.snapshot import EXTERNAL
@@ -85,11 +84,17 @@ def job(overrides: Iterable[str]) -> tuple[str, ...]:
     """
     plain = []
     for key, _, value in (override(each).lstrip("+").partition("=") for each in overrides):
-        if re.split(r"[._]", key)[-1] in ("path", "dir", "root", "input", "weights"):
+        is_path = re.split(r"[._]", key)[-1] in ("path", "dir", "root", "input", "weights")
+        if is_path or "://" in value:
             value = re.sub(r"['\\]", "", value)
-        value = re.sub(URL_PASSWORD, r"://\1:@\3", value)
-        plain.append(key + "=" + re.sub(r":\$\{oc\.env:PASSWORD_\w+\}@", ":@", value))
+        plain.append(f"{key}={without_url_passwords(value)}")
     return tuple(sorted(plain))
+
+
+def without_url_passwords(value: Any) -> Any:
+    """Gives a URL one spelling, whether it was stored with its password or with a mask."""
+    is_text = isinstance(value, str)
+    return re.sub(r"(://[^/@\s:]*:)[^/@\s]+@", r"\1<secret>@", value) if is_text else value
 
 
 def first_spelling(typed: str) -> str:

@@ -186,16 +186,8 @@ def test_the_jobs_share_one_copy_of_the_code(shell):
     assert (moved / Run(moved).starts[-1]["source"] / "train.py").is_file()
 
 
-@pytest.mark.parametrize(
-    ("then", "now"),
-    [
-        ("data.root='~/my images'", "data.root=~/my\\ images"),
-        ("+data.train.path='s3://bucket/a'", "+data.train.path=s3://bucket/a"),
-        ("+data.url=db://me:" + "pw@host/a", "+data.url=db://me:${oc.env:PASSWORD_ME_HOST}@host/a"),
-    ],
-)
-def test_a_job_is_the_same_however_a_release_spelt_it(then, now):
-    assert migrate.job([then, "seed=0"]) == migrate.job(["seed=0", now]) != migrate.job([now])
+def test_only_a_paths_quotes_make_no_other_job():
+    assert migrate.job(["data.root='1'"]) == migrate.job(["+data.root=1"])
     assert migrate.job(["name='1'"]) != migrate.job(["name=1"])
 
 

@@ -11,8 +11,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from torchbed import migrate
 from torchbed.utils.errors import UsageError
-from torchbed.utils.nested import flatten, lookup
+from torchbed.utils.nested import flatten, lookup, map_leaves
 from torchbed.utils.roles import Role
 from torchbed.utils.runs import REPRODUCTION, Run
 from torchbed.utils.text import show
@@ -144,4 +145,5 @@ def _read(folder: Path) -> RunSummary:
         status = str(result["status"])
     except (KeyError, AttributeError, TypeError, ValueError):
         raise UsageError(f"{folder} has a result.json or keys.yaml that is not a run's.") from None
-    return RunSummary(run, flatten(config), roles, defaults, floats, status, metrics, result)
+    settings = flatten(map_leaves(migrate.without_url_passwords, config))
+    return RunSummary(run, settings, roles, defaults, floats, status, metrics, result)
