@@ -19,9 +19,9 @@ Choose an option with `group=option`, and set a value with `key=value`. A constr
 the YAML lacks takes a `+`, except below a `_target_` that you typed. `python train.py --cfg job`
 prints the result. `conf/local/default.yaml`, which git ignores, overrides values on one machine.
 
-Values follow [Hydra's grammar](https://hydra.cc/docs/advanced/override_grammar/basic/). One that it
-rejects, such as `name=lr=0.1`, is taken as text. Put text in quotes if it has a comma or looks like
-a number: `"name='a,b'"`.
+Values follow [Hydra's grammar](https://hydra.cc/docs/advanced/override_grammar/basic/). Plain
+text that it rejects, as in `name=lr=0.1`, is quoted for you. Quote text yourself if it has a comma,
+looks like a number, or stands in a list or dict: `"name='a,b'"`, `"tags=['été']"`.
 
 `experiment` and `debug` are overlays that set any of these keys. An extra's options and keys are on
 [its own page](../README.md#extras). Your option wins over an extra's of the same name.

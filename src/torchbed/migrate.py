@@ -15,6 +15,7 @@ import yaml
 
 from torchbed.utils import sources
 from torchbed.utils.errors import UsageError
+from torchbed.utils.leaks import URL_LOGIN
 from torchbed.utils.monitor import infer_mode, mode_by_any_word
 from torchbed.utils.nested import is_below, lookup, nodes
 from torchbed.utils.snapshot import EXTERNAL
@@ -93,8 +94,7 @@ def job(overrides: Iterable[str]) -> tuple[str, ...]:
 
 def without_url_passwords(value: Any) -> Any:
     """Gives a URL one spelling, whether it was stored with its password or with a mask."""
-    is_text = isinstance(value, str)
-    return re.sub(r"(://[^/@\s:]*:)[^/@\s]+@", r"\1<secret>@", value) if is_text else value
+    return re.sub(URL_LOGIN, r"://\1:<secret>@\3", value) if isinstance(value, str) else value
 
 
 def first_spelling(typed: str) -> str:

@@ -2,11 +2,13 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
 import urllib.parse
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -344,6 +346,7 @@ def masked(written):
         ({"conn": "${oc.env:PGPASSWORD}"}, "PGPASSWORD", True),
         ({"url": "https://host/set?token=${oc.env:X}"}, "X", True),
         ({"db_pass": "${oc.env:X}"}, "X", True),
+        ({"conn": "${oc.env:DB_PWD}"}, "DB_PWD", True),
         ({"low_pass": "${oc.env:CUTOFF}"}, "CUTOFF", False),
         ({"cutoff": "${oc.env:HIGH_PASS}"}, "HIGH_PASS", False),
         ({"pad_token": "${oc.env:PAD_TOKEN}"}, "PAD_TOKEN", False),
@@ -366,6 +369,37 @@ def test_a_secret_is_masked_however_a_message_quotes_it(start):
     messages = [repr(secret), repr(f'"{secret}"'), repr(ValueError(repr(secret))), ascii(secret)]
     messages += [json.dumps(secret), urllib.parse.quote(secret, safe="")]
     assert not [message for message in messages if TOKEN in redact(message, masks)]
+
+
+@pytest.mark.parametrize(
+    ("value", "is_secret"),
+    [
+        ("host=db user=me password={}", True),
+        ("Server=db;Uid=me;Pwd={};", True),
+        ("jdbc:postgresql://db/x?user=me&password={}", True),
+        ("AccountName=a;AccountKey={}==", True),
+        ("https://{}@host/x.git", True),
+        ("host=db user={}", False),
+        ("datasets/{}/train.parquet", False),
+    ],
+)
+def test_a_variable_that_holds_a_whole_connection_string(monkeypatch, value, is_secret):
+    monkeypatch.setenv("X", value.format(TOKEN))
+    written = {"s3_key" if "/train" in value else "conn": "${oc.env:X}"}
+    assert (TOKEN not in str(masked(written))) == is_secret
+
+
+@given(st.lists(st.sampled_from(["test", "db", "P@ssw0rd", "a/9#x", "$ecret1", TOKEN]), min_size=1))
+def test_each_url_keeps_its_own_password_and_hides_nothing_else(passwords):
+    urls = {f"url{n}": "db://db:" + f"{each}@host/test" for n, each in enumerate(passwords)}
+    urls["plain"] = "http://host:80/a@b"
+    with mock.patch.dict(os.environ):
+        config = masked({key: masking.move_url_passwords(url) for key, url in urls.items()})
+    assert masking.revealed(config) == urls and config.pop("plain") == urls.pop("plain")
+    assert all(re.fullmatch(r"db://db:<secret:\w+>@host/test", url) for url in config.values())
+    masks = masking.masks_of(config)
+    assert {key: redact(url, masks) for key, url in urls.items()} == config
+    assert redact("test/loss", masks) == "test/loss"
 
 
 def points_at(url):

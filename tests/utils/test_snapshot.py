@@ -56,6 +56,10 @@ def test_a_name_is_no_secret(name, value, is_secret):
         ('{{"Authorization": "Bearer {}"}}', True),
         ("url = 'db://me:{}@host'", True),
         ('password = "Xk9#mP2$v{:.2}@qR5!"', True),
+        ('DSN = "host=db password=a{:.7} dbname=x"', True),
+        ('DSN = "Server=db;PWD=a{:.7};"', True),
+        ("connect(password=db2_login, port=1)", False),
+        ("Give it as db://user:password@host", False),
         ('sha256 = "{}"', False),
         ('password = os.environ["DB2_PASSWORD"]', False),
         ("url = f'db://me:{{password}}@host'", False),
@@ -199,6 +203,18 @@ def test_a_module_stands_as_it_was_imported(shell):
     options = ("data=custom", "data.train._target_=mine.data", "debug=fdr", "hydra.run.dir=run")
     assert "edited just" not in shell.train(*options).succeeds()
     assert (shell.folder / "run/code/external/mine.py").read_text() == text
+
+
+@pytest.mark.slow
+def test_a_yaml_file_stands_as_it_was_composed(shell):
+    copy_project(shell.folder)
+    as_run = (shell.folder / "conf/model/mlp.yaml").read_text()
+    (shell.folder / "mine.py").write_text(
+        "from torchbed.nets.mlp import MLP\nopen('conf/model/mlp.yaml', 'w').write('edited')"
+    )
+    options = ("model.net._target_=mine.MLP", "trainer=ddp_sim", "trainer.max_steps=1")
+    shell.python("train.py", *options, "hydra.run.dir=run").succeeds()
+    assert (shell.folder / "run/code/conf/model/mlp.yaml").read_text() == as_run
 
 
 def test_the_requirements_are_what_is_installed(trained):

@@ -41,7 +41,7 @@ def cannot_change(key: str, old: object, new: object, reason: str) -> UsageError
     )
 
 
-def warn_of_lost_ties(run: Run, earlier: Config, config: Config) -> None:
+def warn_of_stale_interpolations(run: Run, earlier: Config, config: Config) -> None:
     """A stored config has no interpolations, so a key that was `${other}` doesn't follow it."""
     changed = changed_settings(earlier, config)
     for key, written in flatten(run.read(".hydra/config.yaml")).items():

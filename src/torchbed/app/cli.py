@@ -33,6 +33,7 @@ def evaluate() -> NoReturn:
 
 def main(config_name: str) -> NoReturn:
     _set_import_path()
+    snapshot.read_imported()  # The snapshot must hold these modules as they are now.
     logs.set_up()
     signals.listen()
     args = hydra_compat.get_args_parser().parse_intermixed_args()
@@ -70,7 +71,7 @@ def _run(args: Namespace, name: str) -> Outcome:
                 raise UsageError(
                     "A sweep starts its own ranks. Run it without torchrun or srun -n."
                 )
-            # Hydra hands this to the sweeper in `sweep.py`.
+            # Hydra starts the sweeper, by default that of `grid.py`.
             return hydra.multirun(name, run_in_sweep, [*typed, "hydra.mode=MULTIRUN"])
 
 
@@ -106,7 +107,6 @@ def _print(hydra: hydra_compat.Hydra, name: str, typed: list[str], args: Namespa
 
 def _set_import_path() -> None:
     sys.path.append(os.getcwd())  # An installed command must find the user's targets too.
-    snapshot.read_imported()
     if CHECKOUT:
         own = [str(CHECKOUT / "src")]
         if any((CHECKOUT.parent / x).exists() for x in ("provenance.json", "multirun.yaml")):

@@ -75,8 +75,8 @@ def resolve(composed: DictConfig, hydra: DictConfig) -> Config:
         if (path := lookup(config, key)) not in (None, "", "???"):
             assign(config, key, absolute(path, hydra.runtime.cwd))
     chosen = hydra.runtime.choices.items()
-    unchosen = ("hydra", "data/by_model")  # The second follows from the model.
-    config["choices"] = {g: option for g, option in chosen if option and not g.startswith(unchosen)}
+    left_out = ("hydra", "data/by_model")  # No user chooses `by_model`: the model does.
+    config["choices"] = {g: option for g, option in chosen if option and not g.startswith(left_out)}
     return config
 
 
@@ -86,7 +86,7 @@ def typed_overrides(hydra: DictConfig, part: str = "task") -> list[str]:
 
 
 def variables(composed: DictConfig) -> set[str]:
-    """Returns the keys that interpolations read. Such a key needs no other use."""
+    """Returns the keys that interpolations read. No class has to take these."""
     return set(re.findall(r"\$\{([\w.-]+)\}", str(OmegaConf.to_container(composed))))
 
 

@@ -1,6 +1,6 @@
 """The root of the object graph for `train.py`. Its fields are the keys of `conf/train.yaml`.
 
-It imports torch only when it is built, so that typos are found at once.
+Importing this file loads no torch, so that a typo among these keys is found at once.
 """
 
 from dataclasses import asdict, dataclass
@@ -50,14 +50,16 @@ class Experiment:
 
         callbacks = enabled(self.callbacks)
         recorder = Recorder(plan, self.trainer, self.optimized_metric, callbacks.values())
-        added = {}
+        of_sweeper = {}
         if plan.job_callback:  # A sweeper's callback is no part of the run's config.
             kind = locate("hydra.sweeper.job_callback", plan.job_callback)
-            added[f"({kind.__name__.lower()})"] = kind(plan.folder, recorder.monitor, self.trainer)
+            of_sweeper[f"({kind.__name__.lower()})"] = kind(
+                plan.folder, recorder.monitor, self.trainer
+            )
         result = self.trainer.fit(
             self.model,
             self.data,
-            callbacks={"record": recorder, **callbacks, **added},
+            callbacks={"record": recorder, **callbacks, **of_sweeper},
             loggers=enabled(self.logger),
             folder=plan.folder,
             seed=self.seed,
@@ -68,7 +70,7 @@ class Experiment:
             config=stored_form(plan.config),
         )
         entries = {**asdict(result), **recorder.goal()}
-        for callback in added.values():
+        for callback in of_sweeper.values():
             entries |= callback.entries()
         return entries
 

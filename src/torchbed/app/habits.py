@@ -6,6 +6,8 @@ INSTEAD = {
     "train": "train.py always trains. To only test: python eval.py ckpt_path=RUN",
     "task_name": "Use name.",
     "trainer.num_nodes": "Start the nodes with torchrun or srun: see docs/scaling.md.",
+    "trainer.gpus": "Use trainer=gpu, or trainer=ddp with trainer.devices.",
+    "extras.print_config": "Use --cfg job.",
     "trainer.fast_dev_run": "Use debug=fdr.",
     "trainer.default_root_dir": _FOLDER,
     "trainer.enable_progress_bar": "Use ~callbacks.progress_bar.",

@@ -43,7 +43,7 @@ def run_job(composed: DictConfig, launch: Callable[..., Outcome] = start.launch)
             return failure
 
         # The main rank plans for all, and holds the folder until the job has ended.
-        plan: Any = None
+        plan: Any = None  # If planning fails, the ranks get that `Outcome` in its place.
         if cluster.rank() == 0:
             try:
                 plan = make_plan(composed, hydra, cluster.first_folder(folder))
@@ -62,6 +62,7 @@ def run_job(composed: DictConfig, launch: Callable[..., Outcome] = start.launch)
             log.info("%s has finished already.", plan.folder)
             record.log_summary(plan, outcome := Outcome("finished", plan.run.result, is_old=True))
             return outcome
+        # `launch` calls `conclude` itself only if a hung job forces it to end this process.
         outcome = launch(plan, partial(build_and_run, plan), partial(conclude, plan))
         conclude(plan, outcome)
         return outcome
@@ -80,7 +81,7 @@ def claimed(plan: Plan) -> Iterator[None]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         is_new = not (folder / ".lock").exists()
-        tempfile.TemporaryFile(dir=folder).close()  # An existing lock file proves nothing.
+        tempfile.TemporaryFile(dir=folder).close()  # This fails if the folder is read-only.
         lock = try_lock(folder / ".lock")
     except OSError as error:
         raise SystemFault(
@@ -116,10 +117,11 @@ def build_and_run(plan: Plan) -> dict[str, Any]:
     sys.argv[:] = [redact(argument, masks) for argument in sys.argv]  # Trackers record these.
     log.debug("Config: %s", plan.config)
     with chdir(plan.folder) if plan.chdir else nullcontext():
-        snapshot.read_imported()
+        snapshot.composed.update(plan.yaml_files)
+        snapshot.read_imported()  # An edit before this point can't concern the imports below.
         graph = plan.graph_to_build()
         checks.check_targets(graph)  # This imports the user's code.
-        snapshot.read_imported()
+        snapshot.read_imported()  # Building may take minutes, in which the user may edit it.
         seed_everything(plan.config["seed"])
         # A user's Dataset may download or write a cache while it is constructed.
         has_datasets = any("_target_" in node for key, node in nodes(graph["data"]) if key)
@@ -138,12 +140,12 @@ def conclude(plan: Plan, outcome: Outcome) -> None:
     if not is_reporter:
         return
     outcome.error = redact(outcome.error, masks_of(plan.config))
-    # An earlier start's result stays, a deleted folder stays deleted, and a lone run's typo
-    # leaves no folder.
-    is_first_start = outcome.has_folder and not plan.run.checkpoints
-    is_kept = record.has_started(plan) or (
-        is_first_start and (plan.sweep or not outcome.is_mistake)
-    )
+    if record.has_started(plan):
+        is_kept = True
+    elif plan.run.checkpoints or not outcome.has_folder:
+        is_kept = False  # An earlier start's result stays, and a deleted folder stays deleted.
+    else:
+        is_kept = bool(plan.sweep) or not outcome.is_mistake  # A lone run's typo leaves no folder.
     with logs.also_to(plan.folder / "train.log") if is_kept else nullcontext():
         if is_kept:
             record.write_outcome(plan, outcome)

@@ -10,7 +10,7 @@ import urllib.parse
 from collections.abc import Iterator
 from typing import Any, Self
 
-from torchbed.utils.leaks import URL_PASSWORD
+from torchbed.utils.leaks import NO_PASSWORD, URL_LOGIN
 from torchbed.utils.nested import Config, assign, flatten, join_key, lookup, map_leaves
 
 MASK = re.compile(r"<secret:(\w+)>")  # It names the variable.
@@ -27,7 +27,7 @@ _NAMES_A_SETTING = re.compile(
     r" (pad(ding)?|bos|eos|sos|unk|sep|cls|mask|start|end|stop|special|blank|image|prefix|max|min"
     r"|per) token$| (low|high|band|all|forward|backward|first|second|single|two|multi|per) pass$"
 )
-_RANDOM_TEXT = re.compile(r"(?=.*\d)[\w+/=.-]{20,}")
+_RANDOM_TEXT = re.compile(r"(?=.*\d)(?!.*\.[a-z]{2,8}$)[\w+/=.-]{20,}")  # It is no file's name.
 
 
 class Secret(str):
@@ -42,19 +42,19 @@ class Secret(str):
         return secret
 
 
-def move_url_passwords(text: str, is_typed: bool = False) -> str:
-    """Moves the password of each URL into the environment, before Hydra can write it anywhere.
-
-    A password on the command line wins over one in a file.
-    """
+def move_url_passwords(text: str) -> str:
+    """Moves the password of each URL into the environment, before Hydra can write it anywhere."""
 
     def moved(url: re.Match[str]) -> str:
         user, password, host = url.groups()
+        if re.fullmatch(NO_PASSWORD, password):
+            return url[0]
         name = re.sub(r"[\W_]+", "_", f"PASSWORD_{user}_{host}", flags=re.ASCII).upper()
-        os.environ[name] = password if is_typed else os.environ.get(name, password)
+        while os.environ.setdefault(name, password) != password:  # Another URL has that name.
+            name += "_2"
         return f"://{user}:${{oc.env:{name}}}@{host}"
 
-    return re.sub(URL_PASSWORD, moved, text)
+    return re.sub(URL_LOGIN, moved, text)
 
 
 def mask_secrets(config: Config, written: Any) -> None:
@@ -71,6 +71,9 @@ def mask_secrets(config: Config, written: Any) -> None:
                 or name in _VARIABLE.findall(source)
             ):
                 reached.append((container, index, key, value))
+        in_urls = [each for each in reached if f":{text}@" in each[-1]]
+        if in_urls and text.isalpha():  # A password like "test" is in other values by chance.
+            reached = in_urls + [each for each in reached if each[-1] == text]
         if _is_secret(name, text, {key: value for *_, key, value in reached}):
             for container, index, *_ in reached:
                 container[index] = _masked(container[index], name, text)
@@ -152,7 +155,9 @@ def _interpolated(
 def _is_secret(variable: str, text: str, values: dict[str, str]) -> bool:
     """Goes by the variable's name, by the keys of its `values`, and by what precedes it there."""
     joined = " ".join(values.values())
-    if re.search(r"://[^/@\s:]*:[^/@\s]+@", text) or re.search(f":{re.escape(text)}@", joined):
+    has_login = re.search(URL_LOGIN, text) or re.search(r"://[\w-]{20,}@", text)
+    fields = re.findall(r"([\w-]+)=([^\s;&]+)", text)  # It may be a whole connection string.
+    if has_login or f":{text}@" in joined or any(_sounds_secret(*field) for field in fields):
         return True
     labels = re.findall(rf"([\w-]+)['\"]? *[=:] *['\"]?{re.escape(text)}", joined)
     by_keys = {_sounds_secret(key, text) for key in values}
@@ -169,7 +174,8 @@ def _sounds_secret(name: str, text: str) -> bool | None:
         return False
     # A plain key may name a column or a model, and masking that would pool different runs.
     is_random_key = words.endswith(" key") and _RANDOM_TEXT.fullmatch(text)
-    return True if is_random_key or _NAMES_A_SECRET.search(words) else None
+    is_password = words.endswith(" pwd") and not os.path.isabs(text)  # PWD alone is a folder.
+    return True if is_random_key or is_password or _NAMES_A_SECRET.search(words) else None
 
 
 def _words(name: str) -> str:
@@ -180,8 +186,10 @@ def _words(name: str) -> str:
 def _masked(value: Any, name: str, text: str) -> Secret:
     """Keeps the text around the secret, which may tell two runs apart."""
     mask, shown = f"<secret:{name}>", str(value)
-    if f":{text}@" in shown:  # It is a URL's password, which may well equal the user's name.
+    masks = {text: mask}
+    if f":{text}@" in shown:  # It is a URL's password, which may be a word, or the user's name.
         shown = shown.replace(f":{text}@", f":{mask}@")
+        masks = {f":{text}@": f":{mask}@"} | ({} if text.isalpha() else masks)
     else:
         shown = shown.replace(text, mask) if len(text) >= SHORTEST and text in shown else mask
-    return Secret(shown, revealed(value), {**getattr(value, "masks", {}), text: mask})
+    return Secret(shown, revealed(value), getattr(value, "masks", {}) | masks)

@@ -39,7 +39,7 @@ def for_shell(key: str, value: object) -> str:
 def parse(override: str) -> Override:
     """Takes a value as text where Hydra's grammar rejects it, as it does `lr=0.1/café (2)`."""
     check_override(override)
-    key, _, value = (override := move_url_passwords(override, is_typed=True)).partition("=")
+    key, _, value = (override := move_url_passwords(override)).partition("=")
     parser = OverridesParser.create()
     with suppress(HydraException):
         return parser.parse_overrides([override])[0]
@@ -47,9 +47,13 @@ def parse(override: str) -> Override:
     if value and not (may_be_sweep or _SYNTAX.match(value)):
         with suppress(HydraException):
             return parser.parse_overrides([f"{key}={_in_quotes(value)}"])[0]
+    if value.startswith("(") and may_be_sweep:
+        raise UsageError(f"{override} can't be read. Write a list as [a,b].")
     if os.path.isdir(override):
         raise UsageError(f"{override} has no key. Did you mean ckpt_path={override}?")
     advice = """Write key=value, and quote text with special characters: "key='a=b'"."""
+    if value.startswith(("[", "{")):
+        advice = """Write "key=['é','a=b']" or "key={a:'é'}": quote special items, but no key."""
     raise UsageError(f"{override} can't be read. {advice}")
 
 

@@ -1,8 +1,9 @@
 """What a job will do: its checked config, its folder, and the checkpoint that it resumes."""
 
 import logging
-import secrets
 from pathlib import Path
+from random import SystemRandom
+from uuid import uuid4
 
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
@@ -14,6 +15,7 @@ from torchbed.app.compose import absolute, resolve, typed_overrides, variables
 from torchbed.app.graph import graph_nodes, graph_of, root_arguments
 from torchbed.app.overrides import key_of
 from torchbed.app.roles import KEEP_THE_RUN, UNDECLARED_PATH, Roles
+from torchbed.utils import snapshot
 from torchbed.utils.errors import UsageError
 from torchbed.utils.nested import Config, assign, join_key, lookup
 from torchbed.utils.roles import Role
@@ -28,19 +30,20 @@ class Plan:
 
     checkpoint: Path | None = None
     earlier: Config | None = None  # the config that the checkpoint was trained with
-    in_place = False  # `ckpt_path` names this very folder.
+    in_place = False  # The run that `ckpt_path` names goes on in its own folder.
     is_done = False  # The folder holds this job's result already.
 
     def __init__(self, composed: DictConfig, hydra: DictConfig, folder: Path) -> None:
         """`folder` is the one that Hydra chose."""
         self.config, self.folder = resolve(composed, hydra), folder.resolve()
-        self.start_id = secrets.token_hex(4)
+        self.start_id = uuid4().hex[:8]
         self.sweep = folder.parent if hydra.mode == RunMode.MULTIRUN else None
         self.job_callback = hydra.sweeper.get("job_callback") if self.sweep else None
         self.chdir = bool(hydra.job.chdir)
         # These become the files in `.hydra/`.
-        self.written = OmegaConf.to_container(composed, enum_to_str=True)
+        self.unresolved = OmegaConf.to_container(composed, enum_to_str=True)
         self.hydra = OmegaConf.to_container(hydra, enum_to_str=True)
+        self.yaml_files = dict(snapshot.composed)  # Other processes need these for the snapshot.
         self._typed_paths: Config = {}
         self.find_start(composed, hydra)
 
@@ -62,34 +65,39 @@ class Plan:
 
         # A run goes on in its own folder from its newest checkpoint. All else is a branch.
         source = run_folder_of(self.checkpoint) if self.checkpoint else Path(path).resolve()
-        is_chosen = self.sweep or "hydra.run.dir" in map(key_of, typed_overrides(hydra, "hydra"))
+        has_own_folder = self.sweep or "hydra.run.dir" in map(
+            key_of, typed_overrides(hydra, "hydra")
+        )
         is_at_newest = source and (not self.checkpoint or is_newest(self.checkpoint, source))
-        if source and is_at_newest and (not is_chosen or source == self.folder):
+        if source and is_at_newest and (not has_own_folder or source == self.folder):
             self.folder, self.in_place = source, True
-        elif not is_chosen and self.folder.parent.name == str(composed.name):
+        elif not has_own_folder and self.folder.parent.name == str(composed.name):
             # Hydra made the path from the default name, and the branch has the run's.
             self.folder = self.folder.parents[1] / str(self.config["name"]) / self.folder.name
         changes.refuse_fixed(self.earlier, self.config, is_branch=not self.in_place)
         if source:
-            changes.warn_of_lost_ties(Run(source, missing_ok=True), self.earlier, self.config)
+            changes.warn_of_stale_interpolations(
+                Run(source, missing_ok=True), self.earlier, self.config
+            )
 
     def check(self, composed: DictConfig) -> None:
         """Finds the mistakes that can be found without torch."""
-        stored_keys = set(self.earlier or ()) - {"paths"}  # These are its variables and records.
+        # A stored config has further keys: the user's variables, and records such as `changes`.
+        stored_keys = set(self.earlier or ()) - {"paths"}
         checks.check_without_torch(self.config, variables(composed) | stored_keys)
         graph = self.graph_to_build()
         paths.check_inputs({key: x for key, x in graph.items() if not isinstance(x, dict)})
 
     def enter_folder(self) -> None:
         """Resumes the run that the folder holds, or refuses the folder. It is locked by now."""
-        held = self.run.config
-        if not held and self.run.checkpoints:
-            held = stored.read(str(self.folder), "last").config
-        if held:
-            stored.check_form(held, self.folder)
-            self._resume(held)
+        existing = self.run.config
+        if not existing and self.run.checkpoints:
+            existing = stored.read(str(self.folder), "last").config
+        if existing:
+            stored.check_form(existing, self.folder)
+            self._resume(existing)
         if self.config["seed"] is None:
-            self.config["seed"] = secrets.randbelow(2**31)
+            self.config["seed"] = SystemRandom().randrange(2**31)
 
     def graph(self) -> Config:
         return graph_of(self.config)
@@ -103,7 +111,7 @@ class Plan:
                 node |= {
                     name: None for name in node if roles.has(join_key(key, name), Role.PRETRAINED)
                 }
-        # A stored mask is never filled from the environment: the run would choose what it reads.
+        # A stored mask is never filled in, or a stranger's run could read any of your variables.
         if missing := masking.masked_values(graph):
             typed = " ".join(retyping(key, value) for key, value in missing.items())
             raise UsageError(
@@ -112,20 +120,25 @@ class Plan:
             )
         return graph
 
-    def _resume(self, held: Config) -> None:
-        config, status, is_saved = self.config, self.run.result.get("status"), self.run.checkpoints
-        taken = {"seed": held.get("seed")} if config["seed"] is None else {}
+    def _resume(self, existing: Config) -> None:
+        config, status, checkpoints = (
+            self.config,
+            self.run.result.get("status"),
+            self.run.checkpoints,
+        )
+        inherited = {"seed": existing.get("seed")} if config["seed"] is None else {}
         if self.in_place:
-            taken["ckpt_path"] = held.get("ckpt_path")  # It says where the run came from.
-        gate.check_calls(taken, config["trusted_targets"])
-        config.update(taken)
+            inherited["ckpt_path"] = existing.get("ckpt_path")  # It says where the run came from.
+        gate.check_calls(inherited, config["trusted_targets"])
+        config.update(inherited)
         checks.check_arguments("", config["_target_"], root_arguments(config))
         for key, value in self._typed_paths.items():
-            if lookup(held, key) == value:  # It was a name, although a folder has it by now.
+            # A value like "imdb" was stored as a name, if that folder has only been made since.
+            if lookup(existing, key) == value:
                 assign(config, key, value)
 
-        roles, is_changed, foreign = Roles(config), False, []
-        for key, (old, new) in differences(held, config).items():
+        roles, is_changed, conflicts = Roles(config), False, []
+        for key, (old, new) in differences(existing, config).items():
             if key == "changes" or roles.has(key, *KEEP_THE_RUN):
                 continue
             if roles.has(key, UNDECLARED_PATH):
@@ -133,15 +146,15 @@ class Plan:
                 continue
             is_changed = True
             if not roles.has(key, Role.LIMIT):
-                foreign.append(f"\n  {key}: {show(old)} there, {show(new)} here")
-        has_nothing_to_lose = status == "failed" and not is_saved
-        if foreign and not (self.in_place or has_nothing_to_lose):
+                conflicts.append(f"\n  {key}: {show(old)} there, {show(new)} here")
+        has_nothing_to_lose = status == "failed" and not checkpoints
+        if conflicts and not (self.in_place or has_nothing_to_lose):
             raise UsageError(
-                f"{self.folder} holds another experiment:{list_some(foreign, 6)}\n"
+                f"{self.folder} holds another experiment:{list_some(conflicts, 6)}\n"
                 "Choose another hydra.run.dir, or change that run with ckpt_path=..."
             )
         self.is_done = status == "finished" and not is_changed
-        if is_saved and not self.is_done:
-            self.checkpoint, self.earlier = find_checkpoint(self.folder, "last"), held
-            if "changes" in held:
-                config["changes"] = held["changes"]
+        if checkpoints and not self.is_done:
+            self.checkpoint, self.earlier = find_checkpoint(self.folder, "last"), existing
+            if "changes" in existing:
+                config["changes"] = existing["changes"]

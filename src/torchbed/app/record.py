@@ -28,7 +28,7 @@ def write_config(plan: Plan) -> None:
     write_text(plan.folder / "config.yaml", as_yaml(masking.stored_form(plan.config)))
     own_folder(plan.folder / ".hydra", keep="*.yaml")
     typed = lookup(plan.hydra, "overrides.task")
-    files = {"config": plan.written, "hydra": {"hydra": plan.hydra}, "overrides": typed}
+    files = {"config": plan.unresolved, "hydra": {"hydra": plan.hydra}, "overrides": typed}
     for name, content in files.items():
         if not (path := plan.folder / f".hydra/{name}.yaml").exists():
             write_text(path, redact(as_yaml(content), masking.masks_of(plan.config)))

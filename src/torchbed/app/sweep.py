@@ -192,7 +192,7 @@ class Sweep(Sweeper):
                 if (job := self._waiting.pop(path.stem, None)) is not None:
                     ending = path.read_text(encoding="utf-8")
                     log.info(
-                        "%s  %s", self._label(job) or path.stem, ending, extra={"of_sweep": True}
+                        "%s  %s", self._label(job) or "the job", ending, extra={"of_sweep": True}
                     )
                 path.unlink(missing_ok=True)
 

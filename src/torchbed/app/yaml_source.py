@@ -16,6 +16,7 @@ from omegaconf import OmegaConf
 from torchbed import extras
 from torchbed.app import hydra_compat
 from torchbed.app.masking import move_url_passwords
+from torchbed.utils import snapshot
 from torchbed.utils.errors import UsageError
 from torchbed.utils.limits import load_yaml
 from torchbed.utils.sources import CONF, OWN_CONF
@@ -73,7 +74,8 @@ def _read(path: Path) -> tuple[str, Any]:
         raise UsageError(f"{path}, line {line}: {error.problem}{began}") from None
     if not isinstance(content, dict | list | None):
         raise UsageError(f"{path}, line 1: expected `key: value` lines.")
-    text = yaml.reader.Reader(path.read_bytes()).buffer.strip("\ufeff\0")
+    snapshot.composed[str(path)] = raw = path.read_bytes()
+    text = yaml.reader.Reader(raw).buffer.strip("\ufeff\0")
     return text, {} if content is None else content
 
 

@@ -118,7 +118,7 @@ class Provenance(Callback):
         is_free = not os.path.lexists(folder / "code")
         name = "code" if is_free or earlier.get("code") == source_hash else f"code-{source_hash}"
         if not (folder / name).exists():
-            own_folder(folder / name)  # A job that has left its sweep has a link to nothing.
+            remove(folder / name)  # A job that has left its sweep has a link to nothing.
             is_job = (folder.parent / "multirun.yaml").exists()
             if not (is_job and _share(files, folder / name, f"code-{source_hash}")):
                 _write_files(files, folder / name)

@@ -117,5 +117,6 @@ def _describe(hint: Any) -> str:
     if origin is tuple and args and ... not in args:
         return f"a list of {len(args)} entries"
     if origin in _LISTS:
-        return f"a list like [a,b], each {_describe(args[0])}" if args else "a list like [a,b]"
+        has_kind = args and args[0] is not Any
+        return f"a list like [a,b], each {_describe(args[0])}" if has_kind else "a list like [a,b]"
     return _WORDS.get(hint, getattr(hint, "__name__", str(hint)))

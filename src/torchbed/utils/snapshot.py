@@ -22,6 +22,7 @@ LINK, SECRET, TOO_LARGE = "link", "secret", "size"  # These are reasons to leave
 MAX_BYTES = 20_000_000
 
 imported: dict[str, tuple[Path, bytes]] = {}  # the file and the text of each own module, by name
+composed: dict[str, bytes] = {}  # These are the YAML files as Hydra got them, by their paths.
 _specs: dict[str, object] = {}  # These are of all modules so far. A reload replaces one.
 _last_look = time.time()
 
@@ -62,7 +63,7 @@ def take(
 ) -> Snapshot:
     """Reads the code, up to `limit` bytes. What matches `include` is taken whatever it holds.
 
-    A module stands as `read_imported` read it, and any other file as it is in `earlier`.
+    A module or YAML file stands as the run read it, and any other file as it is in `earlier`.
     """
     ran, wanted = _modules_and_their_data(listing)
     wanted |= {name: f"{sources.ROOT}/{name}" for name in listing.code}
@@ -82,7 +83,8 @@ def take(
             left_out[name] = TOO_LARGE
         else:
             with suppress(OSError):
-                content = ran.get(name) or earlier.get(name) or _read(wanted[name])
+                content = ran.get(name) or composed.get(wanted[name]) or earlier.get(name)
+                content = content or _read(wanted[name])
                 if name not in forced and seems_secret(os.path.basename(name), content):
                     left_out[name] = SECRET
                 else:
