@@ -41,9 +41,11 @@ def parse(override: str) -> Override:
     check_override(override)
     key, _, value = (override := move_url_passwords(override)).partition("=")
     parser = OverridesParser.create()
-    with suppress(HydraException):
-        return parser.parse_overrides([override])[0]
     may_be_sweep = "," in value and not os.path.exists(os.path.expanduser(value))
+    with suppress(HydraException):
+        parsed = parser.parse_overrides([override])[0]
+        if may_be_sweep or "," not in value:  # A comma in an existing path starts no sweep.
+            return parsed
     if value and not (may_be_sweep or _SYNTAX.match(value)):
         with suppress(HydraException):
             return parser.parse_overrides([f"{key}={_in_quotes(value)}"])[0]

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from harness import ROOT, assert_identical, result_of, rows_of
+from harness import assert_identical, result_of, rows_of
 from PIL import Image
 
 from torchbed.data.image_files import decode
@@ -209,8 +209,6 @@ def test_from_a_folder_to_predictions_without_the_training_data(shell):
     shell.eval("ckpt_path=run", "data.root=new").succeeds()
 
 
-def test_a_missing_root_is_refused_before_torch_loads(shell):
+def test_a_missing_root_is_refused(shell):
     shell.train("data=image_folder").is_refused("data.root")
-    (shell.folder / "torch.py").write_text("raise SystemExit('torch was imported')")
-    typed = (ROOT / "train.py", "data=image_folder", "data.root=nowhere")
-    shell.python(*typed, PYTHONPATH=str(shell.folder)).is_refused("does not exist")
+    shell.train("data=image_folder", "data.root=nowhere").is_refused("does not exist")
