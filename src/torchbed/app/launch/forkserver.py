@@ -52,7 +52,7 @@ def _start_server() -> bool:
     probe.start()
     probe.join()
     if probe.exitcode:
-        log.info(
+        log.warning(
             "A module touches CUDA on import, so each process imports it anew: that is slower."
         )
         _kill(server)
