@@ -10,6 +10,7 @@ from harness import (
     assert_identical,
     assert_same_run,
     checkpoint_of,
+    logs_in,
     result_of,
     rows_of,
     summary_of,
@@ -80,10 +81,12 @@ def test_sharded_ranks_score_and_predict_either_format(shell, runs, index):
 @pytest.mark.slow
 def test_a_sweep_shards_each_job_and_finds_it_finished(shell, runs):
     command = ("-m", *RUN[1:], "trainer=fsdp_sim", "seed=0,1", "hydra.sweep.dir=sweep")
-    assert shell.train(*command).succeeds().count("Sharded over") == 2
+    shell.train(*command).succeeds()
+    assert logs_in(shell.folder).count("Sharded over") == 2
     assert_same_run(runs[1], next(shell.folder.glob("sweep/seed-0*")))
     assert [row["n"] for row in summary_of(shell.folder / "sweep")] == ["2"]
-    assert "Sharded over" not in shell.train(*command).succeeds()
+    assert shell.train(*command).succeeds().count("finished already") == 2
+    assert logs_in(shell.folder).count("Sharded over") == 2
 
 
 @pytest.mark.slow
