@@ -1,16 +1,13 @@
 """What earlier releases stored still opens."""
 
 import copy
-import io
 import json
 import shutil
-import subprocess
 import tarfile
 
 import pytest
 import torch
 from harness import (
-    ROOT,
     TESTS,
     checkpoint_of,
     column_of,
@@ -20,7 +17,7 @@ from harness import (
     result_of,
     summary_of,
 )
-from released import GRID, MILESTONES, SEARCH, STOPPED, fit_with_milestones, unpack
+from released import GRID, MILESTONES, SEARCH, STOPPED, check_out, fit_with_milestones, unpack
 
 import torchbed
 from torchbed import extras, migrate
@@ -189,11 +186,7 @@ def test_a_renamed_forks_targets_follow_but_those_of_a_root_of_ones_own_do_not()
 @pytest.mark.slow
 def test_a_released_grid_keeps_its_jobs_although_they_are_spelt_otherwise_now(shell):
     """That release put these paths in quotes, and stored the URL's password."""
-    archive = subprocess.run(["git", "archive", "d4d9e36"], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip("needs that release in git's history")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(shell.folder / "release", filter="data")
+    check_out("d4d9e36", shell.folder / "release")
     (shell.folder / "mine.py").write_text(
         "import torch\ndef data(**others):\n"
         "    return torch.utils.data.TensorDataset(torch.eye(20), torch.arange(20) % 2)"

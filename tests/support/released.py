@@ -1,10 +1,14 @@
 """What the stored runs in fixtures/ were made with."""
 
+import io
 import json
+import subprocess
 import tarfile
 from collections import Counter
 
+import pytest
 import torch
+from harness import ROOT
 from torch import nn
 from torch.optim.lr_scheduler import (
     ChainedScheduler,
@@ -71,3 +75,12 @@ def unpack(archive, folder):
     with tarfile.open(archive) as files:
         files.extractall(folder, filter="data")
     return json.loads((folder / "expected.json").read_text())
+
+
+def check_out(commit, folder):
+    """Writes a release's code into the folder."""
+    archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"needs commit {commit} in git's history")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(folder, filter="data")

@@ -1,12 +1,9 @@
 """`torchbed-reproduce`."""
 
-import io
 import json
 import os
 import shutil
 import signal
-import subprocess
-import tarfile
 
 import pytest
 import torch
@@ -15,6 +12,7 @@ from harness import ROOT, assert_identical, checkpoint_of, contents_of, result_o
 from hypothesis import given
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
+from released import check_out
 
 from torchbed import Run
 from torchbed.extras.reproduce import settings, verdict
@@ -125,11 +123,7 @@ def test_a_branch_of_a_run_whose_settings_code_and_processes_changed(shell, proj
 
 @pytest.mark.slow
 def test_a_run_of_the_first_release(shell):
-    archive = subprocess.run(["git", "archive", "024a37d"], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip("needs the first release in git's history")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(shell.folder / "release", filter="data")
+    check_out("024a37d", shell.folder / "release")
     options = ("trainer.max_epochs=2", "model.net.dropout=0.1", "logger=csv", "hydra.run.dir=run")
     shell.python("release/train.py", *options, PYTHONPATH="release/src").succeeds()
     shutil.rmtree(shell.folder / "release")
