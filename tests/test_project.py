@@ -2,13 +2,15 @@
 
 import pytest
 import torch
-from harness import assert_same_run, result_of
+from harness import ROOT, assert_same_run, result_of
 
 import torchbed
 from project.data import Spirals
 from project.net import Net
 
 EXAMPLE = ("experiment=example", "seed=0")
+UNCHECKED = {"fashion_cnn", "fashion_mlp"}  # These download their data.
+EXPERIMENTS = sorted({path.stem for path in ROOT.glob("conf/experiment/*.yaml")} - UNCHECKED)
 
 
 def test_the_network_gives_one_logit_for_each_class():
@@ -29,3 +31,9 @@ def test_a_resumed_run_equals_an_unbroken_one(shell):
     shell.train(*EXAMPLE, "trainer.max_epochs=1", "hydra.run.dir=resumed").succeeds()
     shell.train("ckpt_path=resumed", "trainer.max_epochs=2").succeeds()
     assert_same_run(shell.folder / "unbroken", shell.folder / "resumed")
+
+
+@pytest.mark.parametrize("name", EXPERIMENTS)
+def test_an_experiment_passes_torchbed_check(shell, name):
+    shell.folder = ROOT  # Relative paths in your config start there. The check writes nothing.
+    shell.check(f"experiment={name}").succeeds()

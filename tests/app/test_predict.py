@@ -9,13 +9,14 @@ import numpy as np
 import parts
 import pytest
 import torch
-from harness import rows_of
+from harness import on_ranks, rows_of
 from PIL import Image
-from torch.utils.data import TensorDataset
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset, default_collate
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from torchbed.app import predict
 from torchbed.data.custom import Custom
-from torchbed.engine import Trainer, UsageError
+from torchbed.engine import Data, Trainer, UsageError
 from torchbed.engine.evaluate import Prediction
 from torchbed.nets.mlp import MLP
 from torchbed.tasks.classifier import Classifier
@@ -44,7 +45,7 @@ def test_lists_and_dicts_are_predicted_as_json(shell):
 class Doubling(Trainer):
     def predict(self, *arguments):
         return [
-            Prediction({"twice": 2 * x["confidence"]}, n) for x, n in super().predict(*arguments)
+            Prediction({"twice": 2 * x["confidence"]}, n) for x, n, _ in super().predict(*arguments)
         ]
 
 
@@ -97,6 +98,38 @@ def test_rows_that_are_no_samples_are_written_with_a_warning(caplog):
     assert "aren't samples" not in caplog.text
     assert predicted_table(flat_boxes, paths=None)["owner"] == [1, 2, 2, 4, 5, 5]
     assert "aren't samples" in caplog.text
+
+
+def tables_of_loaders():
+    numbers, task = TensorDataset(torch.arange(7)), parts.Toy()
+    task.predict_step = lambda batch: batch[0]
+    shuffled = BatchSampler(RandomSampler(numbers), 3, False)
+    loaders = [
+        DataLoader(numbers, batch_sampler=[[6, 1], [0, 2, 5], [4], [3]]),
+        DataLoader(numbers, 2, shuffle=True, generator=torch.Generator()),
+        DataLoader(numbers, None, sampler=shuffled),
+        StatefulDataLoader(numbers, 2, shuffle=True),
+        DataLoader(numbers, 2, sampler=[5, 2, 3]),
+    ]
+    tables = []
+    for loader in loaders:
+        batches = parts.trainer().predict(task, Data(test=loader, sharded=False))
+        tables.append(predict._table(batches, loader, takes_all=True))
+    return tables
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_loaders_predictions_keep_their_samples_indices(ranks):
+    expected = [{"index": x, "prediction": x} for x in [*[list(range(7))] * 4, [2, 3, 5]]]
+    assert on_ranks(ranks, tables_of_loaders)[0] == expected
+
+
+def test_rows_are_no_samples_if_collating_has_dropped_some(caplog):
+    numbers, task = TensorDataset(torch.arange(6)), parts.Toy()
+    task.predict_step = lambda batch: batch[0]
+    data = Data(test=numbers, batch_size=3, collate_fn=lambda x: default_collate(x[1:]))
+    predict._table(parts.trainer().predict(task, data), numbers, takes_all=True)
+    assert "4 entries for 6 samples" in caplog.text
 
 
 def test_paths_that_outnumber_the_samples_are_refused():

@@ -292,7 +292,7 @@ def fit_towers():
         results,
         scores,
         torch.cat(
-            [x for x, _ in trainer().predict(TwoTowers(), Data(test=numbered(), batch_size=9))]
+            [x for x, *_ in trainer().predict(TwoTowers(), Data(test=numbered(), batch_size=9))]
         ),
     )
 

@@ -6,10 +6,10 @@ from functools import partial
 
 import pytest
 import torch
-from harness import assert_identical, on_ranks
+from harness import assert_identical, assert_same_run, on_ranks
 from hypothesis import given
 from hypothesis import strategies as st
-from parts import Rows, Toy, points, small_net, trainer
+from parts import Rows, Toy, fit_with_stops, points, small_net, trainer
 from torch import nn
 from torch.nn.functional import cross_entropy, softplus
 from torch.optim import LBFGS, SGD, Adam, AdamW, lr_scheduler
@@ -119,6 +119,113 @@ def test_a_closure_replays_its_dropout():
     task.net[3].register_forward_hook(lambda module, inputs, output: masks.append(output == 0))
     trainer(max_steps=1).fit(task, Data(points()))
     assert len(masks) > 1 and all(torch.equal(mask, masks[0]) for mask in masks)
+
+
+class SAM(torch.optim.Optimizer):
+    """As it is usually written: around another optimizer, whose state its own lacks."""
+
+    def __init__(self, net):
+        super().__init__(net.parameters(), {})
+        self.base = SGD(self.param_groups, 0.1, 0.9)
+        self.param_groups = self.base.param_groups
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        assert closure is not None, "SAM requires a closure"
+        weights = self.param_groups[0]["params"]
+        before = [each.clone() for each in weights]
+        norm = nn.utils.get_total_norm([each.grad for each in weights])
+        for each in weights:
+            each.add_(0.5 * each.grad / norm)
+        self.zero_grad()
+        torch.enable_grad()(closure)()
+        for each, old in zip(weights, before, strict=True):
+            each.copy_(old)
+        self.base.step()
+
+
+class StatedSAM(SAM):
+    needs_closure = True
+
+    def step(self, closure):
+        super().step(closure)
+
+
+@pytest.mark.parametrize(("size", "kind"), [(1, SAM), (1, StatedSAM), (2, SAM)])
+def test_sam(size, kind):
+    options = {"accumulate_grad_batches": 2, "log_every_n_steps": 1}
+    weights, rows = on_ranks(size, fit, partial(Toy, kind), points(), 13, options)[0]
+    optimizer, losses = SAM(net := small_net()), []
+    for inputs, labels in batches(points(), 26):
+        optimizer.zero_grad()
+        (loss := cross_entropy(net(inputs), labels)).backward()
+        losses.append(loss.item())
+        optimizer.step(lambda: cross_entropy(net(inputs), labels).backward())  # noqa: B023
+    assert_close(weights, net)
+    assert list(rows.column("train/loss_step").values()) == pytest.approx(losses, abs=1e-5)
+
+
+def test_sam_resumes_with_its_inner_optimizers_momentum_and_rate(tmp_path):
+    def make():
+        halving = partial(lr_scheduler.ExponentialLR, gamma=0.5)
+        task = Toy(lambda net: Optimization(SAM(net), halving), dropout=0.2)
+        return task, Data(points(), batch_size=20), []
+
+    for name, stops in (("unbroken", []), ("broken", [2, 4])):
+        fit_with_stops(tmp_path / name, make, stops, max_epochs=3)
+    assert_same_run(tmp_path / "unbroken", tmp_path / "broken")
+
+
+def test_an_optimizer_that_does_not_ask_for_a_closure_gets_none():
+    class Usual(SGD):
+        def step(self, closure=None):
+            if closure is not None:
+                closure()
+            super().step()
+
+    task = Toy(lambda net: Usual(net.parameters()))
+    assert trainer().fit(task, Data(points())).global_step == len(task.seen)
+
+
+def test_an_optimizer_that_asks_after_it_has_moved_the_weights_is_refused():
+    class Late(SGD):
+        def step(self, closure=None):
+            super().step()
+            assert closure, "It needs a closure."
+
+    with pytest.raises(UsageError, match="needs_closure = True"):
+        trainer().fit(Toy(lambda net: Late(net.parameters())), Data(points()))
+
+
+class Graph:
+    def __init__(self, **tensors):
+        self.store = tensors
+
+    def to(self, device):
+        return self
+
+
+def test_a_batch_object_follows_the_precision():
+    class OnGraphs(Toy):
+        def training_step(self, graph):
+            return super().training_step((graph.store["x"], graph.store["y"]))
+
+    inputs, labels = points(7).tensors
+    graph = Graph(x=inputs, y=labels)
+    trainer(precision=64).fit(task := OnGraphs(), Data([graph]))
+    assert [each.dtype for each in task.seen[0]] == [torch.float64, torch.long]
+    assert graph.store["x"] is inputs
+
+
+def test_emas_warm_up_follows_its_formula():
+    task, ema, history = Toy(), EMA(0.5, warmup=True), []
+    task.net.register_forward_pre_hook(lambda net, _: history.append(net[0].bias.detach().clone()))
+    trainer(max_epochs=12).fit(task, Data(points()), callbacks=[ema])
+    average, *later = [*history[1:], task.net[0].bias]
+    for earlier, bias in enumerate(later, 1):
+        decay = min(0.5, (1 + earlier) / (10 + earlier))
+        average = decay * average + (1 - decay) * bias
+    torch.testing.assert_close(ema.average["net.0.bias"], average)
 
 
 def two_optimizers(net):
@@ -333,6 +440,7 @@ def test_plateau_follows_the_validation_loss():
     ("task", "options", "words"),
     [
         (partial(Toy, lbfgs), {"precision": "16-mixed"}, "closure"),
+        (partial(Toy, StatedSAM), {"precision": "16-mixed"}, "with a closure"),
         (partial(Toy, lambda net: {"optimizer": None}), {}, "Optimization"),
     ],
 )

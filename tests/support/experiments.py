@@ -20,13 +20,16 @@ def in_one_module(text):
     return re.sub("|".join(name.replace("/", r"\.") for name in OWN_MODULES), "cookbook", text)
 
 
-def put_cookbook(folder):
+def put_cookbook(folder, name):
     code = [text for kind, text in BLOCKS if kind == "python"]
+    code = [
+        text for text in code if name == "graphs" or "torch_geometric" not in text
+    ]  # It's slow.
     code.append("Views.__len__ = lambda self: 100")  # the probe embeds all, whatever the limits
     (folder / "cookbook.py").write_text("\n".join(code))
     for text in [text for kind, text in BLOCKS if kind == "yaml"]:
         path = folder / text.partition("\n")[0].removeprefix("# ")
-        path.parent.mkdir(parents=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(in_one_module(text))
 
 
@@ -46,7 +49,8 @@ def put_table(path):
 
 
 COMMANDS = [shlex.split(in_one_module(text))[3:] for kind, text in BLOCKS if kind == "console"]
-RECIPES = dict(zip(["vae", "simclr", "byol", "wgan", "segmenter"], COMMANDS, strict=True))
+NAMES = ["vae", "simclr", "byol", "wgan", "segmenter", "diffusion", "graphs", "ppo"]
+RECIPES = dict(zip(NAMES, COMMANDS, strict=True))
 WITHOUT_FORWARD = ("vae", "wgan", "segmenter")  # so they neither predict nor export
 AUGMENTED = ["data.flip=true", "data.crop_padding=1"]
 EXPERIMENTS = ("char_lstm", "fashion_cnn", "fashion_mlp", "finetune", "gan", "gpt")
@@ -61,7 +65,7 @@ CASES = {
     ],
     "table": ["data=table", "data.path=rows.csv", "data.target=price", "model=regressor"],
     **{name: [f"experiment={name}"] for name in EXPERIMENTS},
-    **RECIPES,
+    **{name: RECIPES[name] for name in NAMES[:5]},  # The others use no further part of a device.
 }
 EXTRAS = [
     *("model.net.hidden_sizes=[16]", "model.net.batch_norm=true", "model.net.dropout=0.2"),
@@ -85,9 +89,9 @@ TRUSTED = (
 
 def prepare(folder, name):
     """Puts what the case needs into the folder, and returns its options."""
-    options = [*CASES[name], *SHORT]
+    options = [*(CASES | RECIPES)[name], *SHORT]
     if name in RECIPES:
-        put_cookbook(folder)
+        put_cookbook(folder, name)
         options.append("--config-dir=conf")
     if name == "wgan":
         options.append("trainer.max_epochs=3")  # its generator first trains at step 5

@@ -148,6 +148,10 @@ class Shell:
     def eval(self, *arguments, **env):
         return self._fork("eval", arguments, env)
 
+    def check(self, *arguments, **env):
+        need_extra("check")
+        return self._fork("check", arguments, env)
+
     def reproduce(self, *arguments, **env):
         need_extra("reproduce")
         return self._fork("reproduce", arguments, env)

@@ -7,18 +7,22 @@ import shlex
 from contextlib import suppress
 from functools import cache, partial
 
+import gymnasium
 import pytest
 import torch
-from harness import ROOT, assert_same_run, copy_project, on_ranks, result_of
+from harness import ROOT, assert_same_run, checkpoint_of, copy_project, on_ranks, result_of
 from parts import Rows, SignalAt, trainer
+from sklearn.metrics import f1_score
 from sklearn.neighbors import KNeighborsClassifier
 from torch.nn.functional import cross_entropy, log_softmax, normalize
 from torch.optim import SGD
-from torch.utils.data import TensorDataset
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
+from docs import blocks_of
+from torchbed.callbacks.ema import EMA
 from torchbed.callbacks.model_checkpoint import ModelCheckpoint
 from torchbed.data.custom import Custom
-from torchbed.engine import Callback
+from torchbed.engine import Callback, Data, rng
 from torchbed.loggers.csv import CSVLogger
 from torchbed.utils.errors import Interrupted
 
@@ -28,15 +32,26 @@ sgd = partial(SGD, lr=0.003, momentum=0.9)
 
 
 @cache
-def book():
+def book(of_graphs=False):
+    """Importing PyTorch Geometric takes seconds, so its example stands apart."""
     names = {}
     for text in [text for kind, text in BLOCKS if kind == "python"]:
-        exec(text, names)
+        if of_graphs == ("torch_geometric" in text):
+            exec(text, names)
     return names
 
 
 def example(name, size=67, shuffle=False):
     torch.manual_seed(0)
+    if name == "PPO":
+        (data := book()["Rollouts"](size, passes=2, batch_size=BATCH)).shuffle = shuffle
+        return book()[name](optimizer=sgd), data
+    if name == "GraphClassifier":
+        (whole := book(True)["DigitGraphs"]()).setup(None)
+        train, val = Subset(whole.train, range(size)), Subset(whole.val, range(20))
+        data = Data(train, val, val, BATCH, shuffle=shuffle, collate_fn=whole.collate_fn)
+        torch.manual_seed(0)
+        return book(True)[name](optimizer=sgd), data
     if name == "Segmenter":
         images, masks = book()["strokes"]()[: size + 20]
         masks[BATCH : 2 * BATCH] = 255  # a whole batch, and one rank's share of the next
@@ -49,12 +64,28 @@ def example(name, size=67, shuffle=False):
     train, val = (
         TensorDataset(*[x[part] for x in tensors]) for part in (slice(size), slice(size, None))
     )
-    return task, Custom(train, val, val, batch_size=BATCH, shuffle=shuffle, ignore_index=255)
+    data = Custom(train, val, val, batch_size=BATCH, shuffle=shuffle, ignore_index=255)
+    data.stated |= {"mean": [0.0], "std": [1.0]}
+    return task, data
+
+
+def callbacks_of(name):
+    if name == "PPO":
+        return [book()["Episodes"](2), ModelCheckpoint("val/return", "max")]
+    if name == "SimCLR":
+        return [book()["KNNProbe"](1), ModelCheckpoint("val/knn_acc")]
+    return [*([EMA(0.5, warmup=True)] if name == "Diffusion" else []), ModelCheckpoint()]
 
 
 class Reseed(Callback):
     def on_epoch_start(self, context):
         torch.manual_seed(context.progress.epoch)
+
+
+def take(dataset, start):
+    if isinstance(dataset, TensorDataset):
+        return dataset[start : start + BATCH]
+    return [dataset[index] for index in range(len(dataset))[start : start + BATCH]]
 
 
 def plain_batches(dataset):
@@ -63,7 +94,7 @@ def plain_batches(dataset):
     for epoch in range(EPOCHS):
         torch.manual_seed(epoch)
         for step, start in enumerate(starts, epoch * len(starts)):
-            yield dataset[start : start + BATCH], step, step / (EPOCHS * len(starts))
+            yield take(dataset, start), step, step / (EPOCHS * len(starts))
 
 
 def descend(optimizer, loss):
@@ -93,14 +124,15 @@ def plain_simclr(net, dataset):
 
 def plain_byol(net, dataset):
     optimizer = sgd([*net.online.parameters(), *net.predictor.parameters()])
-    for (_, _, *views), _, fraction in plain_batches(dataset):
+    updates = EPOCHS * math.ceil(len(dataset) / BATCH)
+    for (_, _, *views), step, _ in plain_batches(dataset):
         predicted = [normalize(net.predictor(net.online(view))) for view in views]
         targets = [normalize(net.target(view)) for view in reversed(views)]
         distances = [
             (p - t).square().sum(1).mean() for p, t in zip(predicted, targets, strict=True)
         ]
         descend(optimizer, sum(distances) / 2)
-        keep = 1 - 0.01 * (math.cos(math.pi * fraction) + 1) / 2
+        keep = 1 - 0.01 * (math.cos(math.pi * (step + 1) / updates) + 1) / 2
         for target, online in zip(net.target.parameters(), net.online.parameters(), strict=True):
             target.data = keep * target.data + (1 - keep) * online.data
 
@@ -127,18 +159,82 @@ def plain_segmenter(net, dataset):
             descend(optimizer, loss)
 
 
+def plain_diffusion(net, dataset):
+    optimizer = sgd(net.parameters())
+    for (images, *_), _, _ in plain_batches(dataset):
+        pixels = images.flatten(1)
+        angle, noise = math.pi / 2 * torch.rand(len(pixels), 1), torch.randn(pixels.shape)
+        turned = torch.complex(pixels, noise) * torch.polar(torch.ones(()), -angle)
+        predicted = net.net(torch.cat([turned.real, angle], 1))
+        descend(optimizer, torch.nn.functional.mse_loss(predicted, turned.imag))
+
+
+def graph_logits(net, graphs):
+    """One graph at a time, with a dense matrix of neighbours."""
+    pooled = []
+    for graph in graphs:
+        nodes, neighbours = graph.x, torch.zeros(len(graph.x), len(graph.x))
+        neighbours[*graph.edge_index] = 1
+        for layer in net.layers:
+            nodes = (layer.lin_rel(normalize(neighbours, 1) @ nodes) + layer.lin_root(nodes)).relu()
+        pooled.append(nodes.mean(0))
+    return net.head(torch.stack(pooled)), torch.cat([graph.y for graph in graphs])
+
+
+def plain_graphs(net, dataset):
+    optimizer = sgd(net.parameters())
+    for graphs, _, _ in plain_batches(dataset):
+        descend(optimizer, cross_entropy(*graph_logits(net, graphs)))
+
+
+@torch.no_grad()
+def plain_rollout(net, steps=67):
+    env, rows = gymnasium.make("CartPole-v1"), []
+    while len(rows) < steps:
+        (state, _), episode, is_over = env.reset(seed=int(torch.randint(2**31, ()))), [], False
+        while not is_over:
+            chances = net.actor(before := torch.tensor(state)).softmax(0)
+            action = chances.multinomial(1)[0]
+            state, reward, fell, timed_out, _ = env.step(int(action))
+            is_over, value = fell or timed_out, net.critic(before)[0]
+            surprise = reward + 0.98 * (not fell) * net.critic(torch.tensor(state))[0] - value
+            episode.append((before, action, chances[action], value, surprise))
+        for t, (*row, value, _) in enumerate(episode):
+            advantage = sum((0.98 * 0.9) ** n * later[-1] for n, later in enumerate(episode[t:]))
+            rows.append((*row, advantage, advantage + value))
+    *columns, advantages, returns = map(torch.stack, zip(*rows, strict=True))
+    return TensorDataset(*columns, (advantages - advantages.mean()) / advantages.std(), returns)
+
+
+def plain_ppo(net, _):
+    optimizer = sgd(net.parameters())
+    for epoch in range(EPOCHS):
+        if epoch % 2 == 0:
+            torch.manual_seed(rng.derive(0, "start_epoch", epoch, 0))
+            rollout = plain_rollout(net)
+        for start in range(0, len(rollout), BATCH):
+            states, actions, old_chances, advantages, returns = take(rollout, start)
+            ratios = net.actor(states).softmax(1).gather(1, actions[:, None])[:, 0] / old_chances
+            clipped = torch.where(advantages > 0, ratios.clamp(max=1.2), ratios.clamp(min=0.8))
+            error = torch.nn.functional.mse_loss(net.critic(states)[:, 0], returns)
+            descend(optimizer, error / 2 - (clipped * advantages).mean())
+
+
 PLAIN = {
     "VAE": plain_vae,
     "SimCLR": plain_simclr,
     "BYOL": plain_byol,
     "WGAN": plain_wgan,
     "Segmenter": plain_segmenter,
+    "Diffusion": plain_diffusion,
+    "GraphClassifier": plain_graphs,
+    "PPO": plain_ppo,
 }
 
 
 def fit(name, size=67, shuffle=False):
     (task, data), rows = example(name, size, shuffle), Rows()
-    callbacks = [Reseed(), *([book()["KNNProbe"](1)] if name == "SimCLR" else [])]
+    callbacks = [Reseed(), *callbacks_of(name)]
     run = trainer(max_epochs=EPOCHS).fit(task, data, callbacks=callbacks, loggers=[rows], seed=0)
     return dict(task.state_dict()), run.metrics
 
@@ -153,7 +249,11 @@ def test_an_example_equals_a_plain_loop(name):
     assert all(
         (weights[key] - before[key]).abs().max() > 1e-6 for key in before if ".weight" in key
     )
-    images, labels = data.val.tensors[:2]
+    if name == "GraphClassifier":
+        loss = cross_entropy(*graph_logits(net, [data.val[index] for index in range(20)]))
+        assert metrics["val/loss"] == pytest.approx(loss.item())
+    if name in ("SimCLR", "Segmenter"):
+        images, labels = data.val.tensors[:2]
     if name == "SimCLR":
         bank = net(data.train.tensors[0]).detach(), data.train.tensors[1]
         probe = KNeighborsClassifier(1, metric="cosine").fit(*bank)
@@ -166,6 +266,18 @@ def test_an_example_equals_a_plain_loop(name):
         assert scores == pytest.approx([loss, accuracy, known.sum().item()])
 
 
+def test_the_diffusions_sampler_finds_the_only_image_that_the_ideal_network_knows():
+    task, image = book()["Diffusion"](), torch.rand(64)
+    task.spec = {"mean": [0.0], "std": [1.0]}
+    task.velocity = lambda noisy, angle: (angle.cos() * noisy - image) / angle.sin()
+    torch.testing.assert_close(task.sample(3).view(3, 64), image.expand(3, 64))
+
+
+def test_graphs_train_in_64_bits():
+    task, data = example("GraphClassifier", 20)
+    assert trainer(precision=64).fit(task, data).metrics["val/loss"] < 2.4
+
+
 def fit_all(cases):
     return [fit(name, size, shuffle=name != "Segmenter") for name, size in cases]
 
@@ -173,6 +285,7 @@ def fit_all(cases):
 @pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_more_ranks_give_the_same_weights_and_metrics(ranks):
     cases = [*(("SimCLR", size) for size in (1, 64, 65, 66, 67)), ("BYOL", 65), ("Segmenter", 65)]
+    cases.append(("PPO", 65))
     expected = fit_all(cases)
     for results in on_ranks(ranks, fit_all, cases):
         for (weights, metrics), (alone, its_metrics) in zip(results, expected, strict=True):
@@ -185,9 +298,7 @@ def break_and_continue(folder):
         for run, stops in (("unbroken", []), ("broken", [3, 5, 11])):
             path = folder / name / run
             for stop in [*stops, 0]:
-                callbacks = [ModelCheckpoint(), SignalAt([stop])]
-                if name == "SimCLR":
-                    callbacks[:1] = [ModelCheckpoint("val/knn_acc"), book()["KNNProbe"]()]
+                callbacks = [*callbacks_of(name), SignalAt([stop])]
                 resume = path if (path / "checkpoints").exists() else None
                 where = {"folder": path, "ckpt_path": resume, "seed": 0, "loggers": [CSVLogger()]}
                 with suppress(Interrupted):
@@ -195,7 +306,7 @@ def break_and_continue(folder):
                     trainer(max_epochs=EPOCHS).fit(task, data, callbacks=callbacks, **where)
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ranks", [1, *(pytest.param(n, marks=pytest.mark.slow) for n in (2, 3))])
 def test_every_example_continues_bit_for_bit(tmp_path, ranks):
     on_ranks(ranks, break_and_continue, tmp_path)
     for name in PLAIN:
@@ -203,16 +314,43 @@ def test_every_example_continues_bit_for_bit(tmp_path, ranks):
 
 
 @pytest.mark.slow
-def test_the_commands_run_and_their_evaluations_agree(shell):
+def test_the_commands_run_their_evaluations_agree_and_the_agent_solves_cartpole(shell):
     copy_project(shell.folder)
     for text in [text for kind, text in BLOCKS if kind != "console"]:
         (shell.folder / text.partition("\n")[0].removeprefix("# ")).write_text(text)
     commands = [shlex.split(text)[2:] for kind, text in BLOCKS if kind == "console"]
     assert len(commands) == len(PLAIN)
     for index, command in enumerate(commands):
-        output = shell.python(*command, f"hydra.run.dir=run{index}", PYTHONPATH="src").succeeds()
+        own = (f"hydra.run.dir=run{index}", "seed=0")
+        output = shell.python(*command, *own, PYTHONPATH="src").succeeds()
         assert "Warning" not in output
         again = ("eval.py", f"ckpt_path=run{index}", "mode=validate", f"hydra.run.dir=eval{index}")
         shell.python(*again, PYTHONPATH="src").succeeds()
         run, scored = (result_of(shell.folder / f"{x}{index}")["metrics"] for x in ("run", "eval"))
         assert scored == {name: x for name, x in run.items() if name.startswith("val/")}
+
+    weights = checkpoint_of(shell.folder / f"run{index}", "best")["state_dict"]
+    (agent := book()["PPO"]()).load_state_dict(weights)
+    env, steps = gymnasium.make("CartPole-v1"), 0
+    for episode in range(100):
+        (state, _), is_over = env.reset(seed=episode), False
+        while not is_over:
+            state, _, fell, timed_out, _ = env.step(int(agent(torch.tensor(state)).argmax()))
+            is_over, steps = fell or timed_out, steps + 1
+    assert steps / 100 >= env.spec.reward_threshold == 475
+
+
+def test_the_port_from_lightning_equals_a_plain_loop():
+    exec(blocks_of(ROOT / "docs/from-lightning.md", "python")[1], ported := {})
+    task, data = ported["Model"](), ported["DigitsData"](batch_size=32, shuffle=False)
+    net = copy.deepcopy(task.net)
+    metrics = trainer().fit(task, data).metrics
+    optimizer = torch.optim.AdamW(net.parameters(), 0.01)
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=2 * 19)
+    for pixels, labels in 2 * list(DataLoader(data.train, 32)):
+        descend(optimizer, cross_entropy(net(pixels), labels))
+        scheduler.step()
+    torch.testing.assert_close(task.net.state_dict(), net.state_dict(), rtol=0, atol=0)
+    pixels, labels = data.test.tensors
+    f1 = f1_score(labels, net(pixels).argmax(1), average="macro")
+    assert metrics["test/f1"] == pytest.approx(f1)

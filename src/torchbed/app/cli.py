@@ -32,7 +32,7 @@ def evaluate() -> NoReturn:
 
 
 def main(config_name: str) -> NoReturn:
-    _set_import_path()
+    set_import_path()
     snapshot.read_imported()  # The snapshot must hold these modules as they are now.
     logs.set_up()
     signals.listen()
@@ -52,10 +52,7 @@ def main(config_name: str) -> NoReturn:
 
 
 def _run(args: Namespace, name: str) -> Outcome:
-    if args.config_dir and not os.path.isdir(args.config_dir):
-        raise UsageError(f"--config-dir {args.config_dir} is not a folder.")
-    folders = [Path(os.path.abspath(x)) for x in (args.config_path or CONF, args.config_dir) if x]
-    with yaml_source.config_loader(*folders) as loader:
+    with yaml_source.config_loader(*config_folders(args)) as loader:
         hydra = hydra_compat.Hydra.create_main_hydra2("torchbed", loader.get_search_path())
         if args.shell_completion:
             hydra.shell_completion(name, args.overrides)
@@ -73,6 +70,12 @@ def _run(args: Namespace, name: str) -> Outcome:
                 )
             # Hydra starts the sweeper, by default that of `grid.py`.
             return hydra.multirun(name, run_in_sweep, [*typed, "hydra.mode=MULTIRUN"])
+
+
+def config_folders(args: Namespace) -> list[Path]:
+    if args.config_dir and not os.path.isdir(args.config_dir):
+        raise UsageError(f"--config-dir {args.config_dir} is not a folder.")
+    return [Path(os.path.abspath(x)) for x in (args.config_path or CONF, args.config_dir) if x]
 
 
 def _run_alone(composed: DictConfig, loader: ConfigLoader, name: str) -> Outcome:
@@ -105,7 +108,7 @@ def _print(hydra: hydra_compat.Hydra, name: str, typed: list[str], args: Namespa
     return Outcome("finished")
 
 
-def _set_import_path() -> None:
+def set_import_path() -> None:
     sys.path.append(os.getcwd())  # An installed command must find the user's targets too.
     if CHECKOUT:
         own = [str(CHECKOUT / "src")]

@@ -109,6 +109,13 @@ def claimed(plan: Plan) -> Iterator[None]:
 
 def build_and_run(plan: Plan) -> dict[str, Any]:
     """Runs on each rank, and returns the entries for `result.json`."""
+    with built(plan) as root:
+        return root.run(plan)  # This is `Experiment.run` or `Evaluation.run`.
+
+
+@contextmanager
+def built(plan: Plan) -> Iterator[Any]:
+    """Seeds this rank, and yields the root of the object graph in the job's working directory."""
     from torchbed.engine import seed_everything
     from torchbed.engine.distributed import Ranks
     from torchbed.engine.lightning_habits import explaining_lightning_errors
@@ -128,7 +135,7 @@ def build_and_run(plan: Plan) -> dict[str, Any]:
         lock = Ranks().first_on_machine(str(lookup(graph, "data.train")))
         with lock if has_datasets else nullcontext(), explaining_lightning_errors():
             root = build(graph)
-        return root.run(plan)  # This is `Experiment.run` or `Evaluation.run`.
+        yield root
 
 
 def conclude(plan: Plan, outcome: Outcome) -> None:

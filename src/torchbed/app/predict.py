@@ -1,6 +1,7 @@
 """`mode=predict`: one row per sample in `predictions.csv`."""
 
 import logging
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torchbed.app import record
@@ -10,6 +11,7 @@ from torchbed.app.plan import Plan
 from torchbed.app.prediction_columns import ONE_EACH, as_columns
 from torchbed.engine import Data, Spec, Task, Trainer, UsageError
 from torchbed.engine.evaluate import Prediction
+from torchbed.engine.streams import is_map_style
 from torchbed.utils.files import write_text
 from torchbed.utils.text import format_csv
 
@@ -51,9 +53,15 @@ def _table(batches: list[Prediction], split: Any, takes_all: bool) -> dict[str, 
     elif (paths := getattr(split, "paths", None)) and "path" not in predicted:
         sources = {"path": paths}
     else:
+        indices = _indices(batches, split, takes_all) or range(count)
+        if not mismatch and len(indices) != count:  # A collate function may have dropped some.
+            mismatch = f"predict_step gave {count} entries for {len(indices)} samples."
         if mismatch:  # it may be meant: a row for each box, with a column that says whose it is
             log.warning("%s So the rows of predictions.csv aren't samples. %s", mismatch, ONE_EACH)
-        return ({} if paths else {"index": range(count)}) | predicted
+            indices = range(count)
+        rows = sorted(range(count), key=indices.__getitem__)
+        columns = ({} if paths else {"index": indices}) | predicted
+        return {name: [cells[row] for row in rows] for name, cells in columns.items()}
     if mismatch:
         raise UsageError(f"{mismatch} {ONE_EACH}")
     for size in map(len, sources.values()):
@@ -65,3 +73,15 @@ def _table(batches: list[Prediction], split: Any, takes_all: bool) -> dict[str, 
             name = f"predicted_{name}"
         columns[name] = cells
     return columns
+
+
+def _indices(batches: list[Prediction], split: Any, takes_all: bool) -> Sequence[Any] | None:
+    """The samples' indices in their `Dataset`, in the order of the batches, if those are known."""
+    if isinstance(split, Mapping):
+        return None  # The rows of several splits are counted through.
+    if is_map_style(split):
+        return range(len(split)) if takes_all else None
+    lists = [x.tolist() if hasattr(x, "tolist") else x for *_, x in batches]
+    if not all(isinstance(each, Sequence) for each in lists):
+        return None
+    return [x.item() if hasattr(x, "item") else x for each in lists for x in each]

@@ -17,7 +17,7 @@ def as_columns(batches: list[Prediction]) -> tuple[dict[str, list[Any]], str | N
     columns: dict[str, list[Any]] = {}
     mismatch = None
     are_tuples_columns = _are_tuples_of_columns(batches)
-    for output, size in batches:
+    for output, size, _ in batches:
         if are_tuples_columns:
             output = {f"prediction_{n}": each for n, each in enumerate(output)}
         named = plain if isinstance(plain := _plain(output), dict) else {"prediction": plain}
@@ -42,7 +42,7 @@ def as_columns(batches: list[Prediction]) -> tuple[dict[str, list[Any]], str | N
 def _are_tuples_of_columns(batches: list[Prediction]) -> bool:
     """As in `return boxes, scores`. `unbind` gives a tuple too, with a member for each sample."""
     fit_as_columns = fit_as_samples = True
-    for output, size in batches:
+    for output, size, _ in batches:
         members = output if type(output) is tuple else ()
         lengths = {len(x) for x in members if isinstance(x, list) or getattr(x, "shape", None)}
         if not lengths:

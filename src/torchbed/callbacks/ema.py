@@ -12,10 +12,14 @@ from torchbed.utils.hints import Fraction
 
 
 class EMA(Callback):
-    """An exponential moving average of the weights and BatchNorm statistics, for evaluation."""
+    """An exponential moving average of the weights and BatchNorm statistics, for evaluation.
 
-    def __init__(self, decay: Fraction = 0.99) -> None:
-        self._blend = get_ema_multi_avg_fn(decay)
+    With `warmup`, the decay after n earlier updates is at most (1 + n) / (10 + n), so that the
+    average soon forgets the initial weights.
+    """
+
+    def __init__(self, decay: Fraction = 0.99, warmup: bool = False) -> None:
+        self.decay, self.warmup = decay, warmup
         self.average: dict[str, Tensor] = {}  # by the keys of the task's state dict
         self._task = nn.Module()
         self._places: dict[str, tuple[nn.Module, str]] = {}
@@ -33,7 +37,10 @@ class EMA(Callback):
             return
         live = self._live()
         if self.average:
-            self._blend([*map(local, self.average.values())], [*map(local, live.values())], 0)
+            earlier = context.progress.step - 1
+            decay = min(self.decay, (1 + earlier) / (10 + earlier)) if self.warmup else self.decay
+            blend = get_ema_multi_avg_fn(decay)
+            blend([*map(local, self.average.values())], [*map(local, live.values())], 0)
             for name in self._with_infinities:  # blending makes NaN of them
                 now, average = local(live[name]).detach(), local(self.average[name])
                 average.copy_(torch.where(now.isinf(), now, average))

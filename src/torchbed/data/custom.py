@@ -11,6 +11,7 @@ from torchbed.data.folds import Fold, Folds, count_folds, hold_out_fold
 from torchbed.data.samples import UNLABELLED, class_of_each, inputs_and_labels
 from torchbed.data.splits import hold_out, hold_out_computed
 from torchbed.engine import Data, Fixed, Role, Spec, UsageError, order
+from torchbed.engine.combined import is_dict_of_sets
 from torchbed.engine.data import Sharded
 from torchbed.engine.distributed import Ranks
 from torchbed.engine.streams import first_items, is_map_style
@@ -49,6 +50,9 @@ class Custom(Data):
         balanced: Annotated[bool | None, PLACES_SAMPLES] = None,
         folds: Folds = None,
         fold: Fold = None,
+        batch_sampler: Any = None,
+        ends_epoch: str | None = None,
+        batch_factors: Mapping[str, int] | None = None,
     ) -> None:
         if train is None:
             raise UsageError(
@@ -60,7 +64,15 @@ class Custom(Data):
                     f"data.{stage}={split} is text. Did you mean data.{stage}._target_={split}?"
                 )
         batching = (collate_fn, train_collate_fn, drop_last, sample_weights, sharded)
-        super().__init__(train, val, test, batch_size, num_workers, shuffle, *batching)
+        drawing = (batch_sampler, ends_epoch, batch_factors)
+        super().__init__(train, val, test, batch_size, num_workers, shuffle, *batching, *drawing)
+        if is_dict_of_sets(train):
+            if (val is None and val_fraction) or balanced or count_folds(folds, fold):
+                raise UsageError(
+                    "Nothing is held out of a dict as data.train, and it can't be balanced. Give "
+                    "a data.val, or set data.val_fraction=0. Leave out folds and data.balanced."
+                )
+            train = next(iter(train.values()), None)  # The first set stands for all in the spec.
         stated = {"input_keys": input_keys and list(input_keys), "label_key": label_key}
         stated["ignore_index"] = ignore_index
         self.stated: Spec = {name: value for name, value in stated.items() if value is not None}
@@ -78,6 +90,13 @@ class Custom(Data):
         elif val is None and val_fraction and is_map_style(train):
             is_computed = len(train) > order.LARGEST_STORED and sample_weights is None
             kept = self._hold_out(is_computed)
+        self._is_held_out = kept is not None
+        is_built = hasattr(batch_sampler, "__iter__") and not isinstance(batch_sampler, type)
+        if self._is_held_out and is_built:
+            raise UsageError(
+                "data.batch_sampler has the indices of all of data.train, of which some are held "
+                "out. Pass a factory that takes the Dataset, with _partial_=true, or a data.val."
+            )
         if kept is not None and sample_weights is not None:
             self.sample_weights = order.checked_weights(sample_weights, len(train))[kept]
 
@@ -122,7 +141,8 @@ class Custom(Data):
         if "classes" not in spec:
             return spec
         for stage in ("train", "val", "test"):
-            for names in filter(None, map(_class_names, _named(getattr(self, stage)))):
+            splits = [self.whole] if stage == "train" else _named(getattr(self, stage))
+            for names in filter(None, map(_class_names, splits)):
                 if names != spec["classes"]:
                     odd = sorted(set(names) ^ set(spec["classes"]))[:3] or ["their order"]
                     raise UsageError(
@@ -139,7 +159,7 @@ class Custom(Data):
                 "Balancing needs a Dataset with one class for each sample as data.train. For "
                 "other data, give data.sample_weights or a list as model.class_weights."
             )
-        if self.train is not self.whole:
+        if self._is_held_out:
             labels = labels[list(self.train.indices)]
         labels = labels.masked_fill(labels == spec.get("ignore_index", UNLABELLED), UNLABELLED)
         return balance(self, labels, spec["num_classes"], self._balanced)
@@ -174,8 +194,7 @@ class Custom(Data):
         if isinstance(dataset, list) and (isinstance(label, int) or getattr(label, "ndim", 1) == 0):
             log.warning("data.train is a list, so its entries count as batches. Pass a Dataset.")
         spec = self._describe_labels(dataset, label)
-        is_held_out = self.train is not self.whole
-        if is_held_out and not _is_same(inputs, self._parts(self.whole[0])[0]):
+        if self._is_held_out and not _is_same(inputs, self._parts(self.whole[0])[0]):
             log.warning("data.train is random, and so is its held-out part. Give a data.val.")
         if names := _class_names(dataset):
             spec["classes"] = names
@@ -190,7 +209,7 @@ class Custom(Data):
         is_number = isinstance(label, int) or hasattr(label, "dtype")
         if stated or not is_number or torch.as_tensor(label).is_floating_point():
             return {"num_classes": stated}
-        others = [self.val, self.test] if self.whole is self.train else [self.test]
+        others = [self.test] if self._is_held_out else [self.val, self.test]
         splits = [each for split in others for each in _named(split) if is_map_style(each)]
         labels = torch.cat([self._labels(split) for split in (dataset, *splits)])
         ignored = self.stated.get("ignore_index", UNLABELLED)

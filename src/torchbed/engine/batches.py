@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from torchbed.engine.callback import Stateful
+from torchbed.engine.containers import leaves
 from torchbed.engine.data import Data
 from torchbed.engine.runtime import Runtime
 from torchbed.engine.task import Task
@@ -40,19 +41,23 @@ class FeedOptions(NamedTuple):
 
 
 class Feed(Stateful):
-    length: int | None  # the number of batches that it yields, if that is known
-    end: int | None  # the position after the last batch, if that is certain
+    length: int | None = None  # the number of batches that it yields, if that is known
+    end: int | None = None  # the position after the last batch, if that is certain
     is_sharded = False  # whether the split holds this rank's samples only
+    is_stream = True  # If not, all ranks know its batches beforehand.
+    needs_layout = True  # whether a position holds only for one batch size
+    counted_entry: str | None = None  # in a dict of loaders, the one whose samples are the batch's
 
     def __init__(self, split: Any, data: Data, runtime: Runtime, options: FeedOptions) -> None:
         self.split, self.data, self.runtime, self.options = split, data, runtime, options
+        self.sampler = data.batch_sampler  # Another one needs another feed.
         self.collate = (data.train_collate_fn if options.training else None) or data.collate_fn
         self.drop_last = options.name == "train" and data.drop_last
         ask = options.batch_size_of  # A task may use that name for a number of its own.
         is_own = callable(ask) and getattr(ask, "__func__", None) is not Task.batch_size
         self._ask_task: Callable[[Any], int | None] | None = ask if is_own else None
 
-    def measure(self) -> None:
+    def measure(self, epoch: int = 0) -> None:
         """Sets `length` and `end`. It is called before each pass, since a split may grow."""
 
     def batches(self, epoch: int, position: int = 0) -> Generator[MicroBatch, None, None]:
@@ -61,7 +66,6 @@ class Feed(Stateful):
 
     def first_batch(self) -> Any:
         """A batch that shows the shapes, or None. Reading it doesn't affect the training."""
-        raise NotImplementedError
 
     def close(self) -> None:
         """Ends the processes that load."""
@@ -74,7 +78,7 @@ class Feed(Stateful):
         if size is not None:
             size = int(size)
         elif not exact:
-            size = count_samples(batch, given)
+            size = count_samples(batch[self.counted_entry] if self.counted_entry else batch, given)
         else:
             size = given
         return MicroBatch(None if size == 0 else batch, size, position)
@@ -115,6 +119,9 @@ def count_samples(batch: Any, given: int | None = None) -> int | None:
         if first and second and first[0] == second[0] and given in (None, first[0]):
             return first[0]
     shapes = _shapes(batch, is_whole_batch=True)
+    if given is None and not shapes:  # An object such as a graph has its tensors as attributes.
+        held = leaves(getattr(batch, "__dict__", None))
+        shapes = [each.shape for each in held if isinstance(each, Tensor) and each.ndim]
     lengths = {shape[0] for shape in shapes}
     if given is None:
         has_tensor = len(lengths) == 1 and shapes.count((shapes[0][0], ...)) < len(shapes)

@@ -74,7 +74,7 @@ class Context:
 
 
 class Stateful:
-    """A part of the checkpoint. State holds tensors and plain Python values only."""
+    """A part of the checkpoint. State holds tensors, NumPy arrays and plain Python values."""
 
     def state_dict(self) -> dict[str, Any]:
         return {}
@@ -97,7 +97,8 @@ class Callback(Stateful):
     def on_fit_start(self, context: Context) -> None:
         """Called at every start, also of a resumed run."""
 
-    def on_epoch_start(self, context: Context) -> None: ...
+    def on_epoch_start(self, context: Context) -> None:
+        """Called before the epoch's data is read, so it may change that data."""
 
     def on_gradients(self, context: Context) -> None:
         """The update's gradients are complete and not yet clipped."""

@@ -1,6 +1,7 @@
 """Collects a run's state from its named parts into a checkpoint, and hands it back to them."""
 
 import dataclasses
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchbed.engine import checkpoints, rng
+from torchbed.engine import checkpoints, rng, states
 from torchbed.engine.callback import Context, Stateful
 from torchbed.engine.checkpoints import Checkpoint, Storage
 from torchbed.engine.containers import on_host, without_numpy
@@ -20,7 +21,7 @@ from torchbed.engine.shards import local
 from torchbed.engine.strategy import Strategy
 from torchbed.engine.task import Task
 from torchbed.engine.weights import load_weights, progress_of
-from torchbed.utils.errors import Diverged, FolderGone
+from torchbed.utils.errors import Diverged, FolderGone, say_once
 from torchbed.utils.files import write_text
 from torchbed.utils.links import own_folder
 from torchbed.utils.runs import checkpoint_path, run_folder_of
@@ -36,8 +37,9 @@ class Best(NamedTuple):
 class Checkpointer:
     """A part is anything with `state_dict` and `load_state_dict`.
 
-    The `shared` parts are alike on all ranks, and are saved once. The `per_rank` parts are saved
-    for each rank.
+    The `shared` parts are saved once, as the main rank has them. Where a user's part differs on
+    another rank, as a replay buffer does, that rank saves the difference. The `per_rank` parts
+    are saved whole for each rank.
     """
 
     def __init__(
@@ -71,10 +73,13 @@ class Checkpointer:
         if runtime.all_reduce_max(not self.shared["task"].is_finite())[0]:
             raise Diverged(f"The weights are no longer finite after step {context.progress.step}.")
         own = on_host({name: part.state_dict() for name, part in self.per_rank.items()})
+        state = states.pack_numpy({n: x.state_dict() for n, x in self._users_parts().items()})
+        if runtime.world_size > 1:
+            own["differences"] = self._differences(state)
         ranks = runtime.all_gather_object({**own, "rng": rng.get_state(runtime.device)})
         if not self.storage.writes:
             return {}
-        state = {name: part.state_dict() for name, part in self.shared.items()}
+        state |= {n: part.state_dict() for n, part in self.shared.items() if n not in state}
         self.storage.check_state(state)
         if runtime.is_main:
             checkpoints.retire(path)
@@ -93,6 +98,12 @@ class Checkpointer:
         }
         return without_numpy(checkpoint)
 
+    def refuse_unsaveable(self) -> None:
+        """Finds at the start what the first save would refuse."""
+        for name, part in self._users_parts().items() if self.context.folder else ():
+            with suppress(AttributeError):  # A later hook may be the first to set an attribute.
+                states.refuse_unsaveable(name, part.state_dict())
+
     def announce(self) -> None:
         self.hooks.call_isolated("on_save")
         self._remove_retired()
@@ -100,19 +111,31 @@ class Checkpointer:
     def restore(self, saved: Checkpoint) -> None:
         """A part that the checkpoint lacks, such as a new callback, starts afresh.
 
-        This takes the state out of `saved`, which frees its memory.
+        This loads the shared parts, and takes them out of `saved`, which frees their memory.
         """
         del saved["state_dict"]
-        states = saved.pop("state")
-        for name in list(states):
+        stored, runtime = saved.pop("state"), self.runtime
+        ranks = saved["ranks"] = self._fetch("ranks", saved["ranks"])
+        differences = ranks[runtime.rank % len(ranks)].get("differences", {})
+        if len(ranks) != runtime.world_size:
+            for name in sorted({name for each in ranks for name in each.get("differences", ())}):
+                say_once(
+                    f"The state of {name} differed among the run's {len(ranks)} ranks. Each rank "
+                    f"now takes that of its number modulo {len(ranks)}."
+                )
+        for name in list(stored):
             if name in self.shared:
-                self.shared[name].load_state_dict(self._fetch(name, states.pop(name)))
+                state = self._fetch(name, stored.pop(name))
+                state = states.with_differences(state, differences.get(name, []))
+                self.shared[name].load_state_dict(state)
             elif name.startswith("logger/"):
-                self._absent_loggers[name] = self._fetch(name, states.pop(name))
+                self._absent_loggers[name] = self._fetch(name, stored.pop(name))
         requests = self.context.progress.stop_requests
         requests[:] = [name for name in requests if f"callback/{name}" in self.shared]
-        ranks = saved["ranks"] = self._fetch("ranks", saved["ranks"])
-        rank, world_size = self.runtime.rank, self.runtime.world_size
+
+    def restore_ranks(self, saved: Checkpoint) -> None:
+        """Loads the `per_rank` parts, after `restore`."""
+        ranks, rank, world_size = saved["ranks"], self.runtime.rank, self.runtime.world_size
         for name, part in self.per_rank.items():
             if len(ranks) != world_size and hasattr(part, "load_ranks"):
                 part.load_ranks([each[name] for each in ranks[rank::world_size]])
@@ -180,6 +203,19 @@ class Checkpointer:
         if self._marker and not self._marker.exists():
             folder = self._marker.parent
             raise _gone(folder if folder.parent.exists() else folder.parent)
+
+    def _users_parts(self) -> dict[str, Any]:
+        is_users = re.compile("task|data|callback/.*").fullmatch
+        return {name: part for name, part in self.shared.items() if is_users(name)}
+
+    def _differences(self, state: dict[str, Any]) -> dict[str, list[states.Difference]]:
+        """Of the task, only extra state may differ: DDP keeps its tensors alike."""
+        weights = state["task"]["weights"]
+        extra = {name: x for name, x in weights.items() if name.endswith("_extra_state")}
+        state = state | {"task": {"weights": extra}}
+        mains = self.runtime.broadcast_object(own := states.outline(state))
+        found = {n: [*states.differences(state[n], own[n], mains.get(n))] for n in state}
+        return {} if self.runtime.is_main else on_host({n: x for n, x in found.items() if x})
 
     def _remove_retired(self) -> None:
         if self.context.folder and self.context.is_main:

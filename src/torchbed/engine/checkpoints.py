@@ -21,6 +21,7 @@ from torch import Tensor
 from torchbed import extras, migrate
 from torchbed.engine.containers import detached, on_host
 from torchbed.engine.distributed import Ranks
+from torchbed.engine.states import unpack_numpy, unsaveable
 from torchbed.utils.errors import SystemFault, UsageError
 from torchbed.utils.files import link, replacing
 from torchbed.utils.runs import checkpoint_path, find_checkpoint, is_newest, real_path
@@ -86,10 +87,7 @@ def write(checkpoint: Checkpoint, path: Path) -> None:
             file.flush()
             os.fsync(file.fileno())
         if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(temporary):
-            raise UsageError(
-                f"A state_dict holds {', '.join(unsafe)}, which a checkpoint can't load safely. "
-                "Keep only tensors and plain Python values in it."
-            )
+            raise unsaveable("A state_dict", unsafe)
     log.debug("Saved step %d to %s", checkpoint["global_step"], path)
 
 
@@ -122,7 +120,7 @@ def fetch(tree: Any) -> Any:
     """Reads the tensors that `read` has left on disk."""
     for each in index_formats():
         tree = each.fetch(tree)
-    return tree
+    return unpack_numpy(tree)
 
 
 @cache

@@ -34,13 +34,24 @@ def map_leaves(
     if isinstance(tree, list | tuple) and not is_plain_list(tree):
         items = [map_leaves(function, item, is_leaf) for item in tree]
         return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
-    if dataclasses.is_dataclass(tree):
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
         result = copy.copy(tree)
         for field in dataclasses.fields(tree):
             value = map_leaves(function, getattr(tree, field.name), is_leaf)
             object.__setattr__(result, field.name, value)
         return result
     return function(tree)
+
+
+def map_attributes(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """For an object such as a graph: a copy in which the function has replaced its tensors."""
+    if not any(isinstance(each, Tensor) for each in leaves(getattr(value, "__dict__", None))):
+        return value
+    result = copy.copy(value)
+    vars(result).update(
+        map_leaves(lambda x: function(x) if isinstance(x, Tensor) else x, vars(result))
+    )
+    return result
 
 
 def leaves(tree: Any) -> list[Any]:

@@ -14,8 +14,9 @@ from torchbed import extras
 from torchbed.engine import rng, streams
 from torchbed.engine.batches import Feed, FeedOptions, MicroBatch, Window
 from torchbed.engine.callback import Stateful
-from torchbed.engine.data import Data
-from torchbed.engine.datasets import DatasetFeed
+from torchbed.engine.combined import combined_feed, is_dict_of_sets
+from torchbed.engine.data import Data, overrides
+from torchbed.engine.datasets import dataset_feed
 from torchbed.engine.runtime import Runtime
 from torchbed.engine.strategy import Strategy
 from torchbed.utils.errors import UsageError
@@ -31,7 +32,10 @@ class Cursor(Stateful):
         self.data, self.runtime, self.options = data, runtime, options
         self.window_size = runtime.settings.accumulate_grad_batches
         self.samples = 0  # this rank's, in the window that was yielded last
-        self.feed: Any = None
+        self.feed = Feed(None, data, runtime, options)  # It stands in until there is data.
+        self.awaits_data = data.train is None and overrides(data, "start_epoch")
+        # These tell a resumed run that it lacks a split which was made during the training.
+        self._first_train, self._was_replaced = data.train, False
 
     def start_epoch(self, epoch: int) -> None:
         settings = self.runtime.settings
@@ -39,17 +43,19 @@ class Cursor(Stateful):
         self.position = 0  # in the feed, after the last window
         self.exhausted = self._had_samples = False
         with rng.isolated(rng.derive(self.options.seed, "split", epoch)):
-            split = self.data.train_split(self._data_epoch)
-        if split is None:
-            raise UsageError("There is no training data. Set data.train.")
-        self.feed = make_feed(split, self.data, self.runtime, self.options, self.feed)
-        self._is_stream = not isinstance(self.feed, DatasetFeed)
-        if self._is_stream and settings.sync_batchnorm:
-            raise UsageError("trainer.sync_batchnorm needs a map-style Dataset as data.train.")
+            split = None if self.awaits_data else self.data.train_split(self._data_epoch)
+        if split is not None:
+            arguments = self.data, self.runtime, self.options, self.feed, self._data_epoch
+            self.feed = make_feed(split, *arguments)
+            if self.feed.is_stream and settings.sync_batchnorm:
+                raise UsageError("trainer.sync_batchnorm needs a map-style Dataset as data.train.")
+        elif self.feed.split is not None or not overrides(self.data, "start_epoch"):
+            raise _no_training_data()
         self.steps_per_epoch = self.feed.length and math.ceil(self.feed.length / self.window_size)
 
     def windows(self) -> Iterator[Window]:
         """Yields the rest of the epoch's windows, less those in which no rank has a sample."""
+        self._refuse_missing_data()
         batches = self.feed.batches(self._data_epoch, self.position)
         while True:
             window = self.read_window(batches)
@@ -57,10 +63,10 @@ class Cursor(Stateful):
             for micro_batch in window:
                 filled += micro_batch.batch is not None
                 self.samples += micro_batch.size or 0
-            has_samples = filled > 0 or not self._is_stream
+            has_samples = filled > 0 or not self.feed.is_stream
             if self.runtime.world_size > 1:
                 self.runtime.status.announce(len(window), filled)
-                if self._is_stream:  # A rank whose stream has ended gets empty batches.
+                if self.feed.is_stream:  # A rank whose stream has ended gets empty batches.
                     longest, has_samples = self.runtime.status.longest_window(self.window_size)
                     empty = MicroBatch(None, 0, self.position + longest)
                     window += [empty] * (longest - len(window))
@@ -87,22 +93,28 @@ class Cursor(Stateful):
             "epoch": self.epoch,
             "position": self.position,
             "exhausted": self.exhausted,
-            "feed": self.feed.state_dict(),
+            "feed": None if self.awaits_data else self.feed.state_dict(),
+            "replaced": self._was_replaced or self.data.train is not self._first_train,
             "layout": self.layout(),
             "world_size": self.runtime.world_size,
             "kept": dict(self.options.kept),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.awaits_data, self._was_replaced = state["feed"] is None, state.get("replaced", False)
         self.start_epoch(state["epoch"])
         self.position, self.exhausted = state["position"], state["exhausted"]
         self._had_samples = self.position > 0
+        is_in_epoch = self.position and not self.exhausted
+        if is_in_epoch:
+            self._refuse_missing_data()
         if state["layout"] == self.layout():
-            self.feed.load_state_dict(state["feed"])
-        elif self._is_stream and self.position and not self.exhausted:
+            if state["feed"]:
+                self.feed.load_state_dict(state["feed"])
+        elif self.feed.needs_layout and is_in_epoch:
             was_sharded = "sharded" if state["layout"]["shards"] > 1 else "not sharded"
             raise UsageError(
-                "data.train is a loader or a stream, so in mid-epoch it resumes only as it was "
+                "In mid-epoch, a loader, a stream or a batch sampler resumes only as it was "
                 f"saved: {was_sharded}, with data.batch_size={state['layout']['batch_size']} on "
                 f"{state['world_size']} process(es). Change these at the end of an epoch."
             )
@@ -111,6 +123,17 @@ class Cursor(Stateful):
         """What a position in a stream depends on."""
         shards = self.runtime.world_size if self.feed.is_sharded else 1
         return {"batch_size": self.data.batch_size, "shards": shards}
+
+    def _refuse_missing_data(self) -> None:
+        if self._was_replaced and self.data.train is self._first_train:
+            raise UsageError(
+                "The run had replaced data.train, and resuming has not brought that data back. "
+                "Keep it in the Data's state_dict and set it in load_state_dict, or set it in a "
+                "callback's on_setup."
+            )
+        self._was_replaced = False
+        if self.feed.split is None:
+            raise _no_training_data()
 
     def _check_epoch(self) -> None:
         if not self.position:
@@ -128,6 +151,11 @@ class Cursor(Stateful):
 def make_cursor(strategy: Strategy, data: Data, saved: Mapping[str, Any] | None) -> Cursor:
     """A cursor at the start of the first epoch. `saved` is the checkpoint that will be loaded."""
     task, settings = strategy.task, strategy.settings
+    if overrides(data, "start_epoch") and not overrides(data, "state_dict"):
+        raise UsageError(
+            f"{type(data).__name__} has a start_epoch, so it needs a state_dict and a "
+            "load_state_dict that keep what it makes. A run that resumes doesn't make it again."
+        )
     options = FeedOptions(
         "train",
         strategy.seed,
@@ -147,22 +175,33 @@ def make_cursor(strategy: Strategy, data: Data, saved: Mapping[str, Any] | None)
 
 
 def make_feed(
-    split: Any, data: Data, runtime: Runtime, options: FeedOptions, earlier: Feed | None = None
+    split: Any,
+    data: Data,
+    runtime: Runtime,
+    options: FeedOptions,
+    earlier: Feed | None = None,
+    epoch: int = 0,
 ) -> Feed:
     """Returns the `earlier` feed if that reads the same split."""
-    feed: Feed
-    if earlier and earlier.split is split:
+    is_dict = is_dict_of_sets(split)  # Its sets may have been replaced, so it gets a new feed.
+    if earlier and earlier.split is split and earlier.sampler is data.batch_sampler and not is_dict:
         feed = earlier
     else:
         if earlier:
             earlier.close()
-        kind = DatasetFeed if streams.is_map_style(split) else streams.StreamFeed
-        feed = kind(split, data, runtime, options)
+        make: Any = dataset_feed if streams.is_map_style(split) else streams.StreamFeed
+        feed = (combined_feed if is_dict else make)(split, data, runtime, options)
         must_repeat = options.training and runtime.settings.overfit_batches
-        if must_repeat and kind is streams.StreamFeed and not isinstance(split, list | tuple):
+        if must_repeat and feed.is_stream and not isinstance(split, list | tuple):
             feed = RecordedFeed(feed)
-    feed.measure()
+    feed.measure(epoch)
     return feed
+
+
+def _no_training_data() -> UsageError:
+    return UsageError(
+        "There is no training data. Set data.train, or make it in the Data's start_epoch."
+    )
 
 
 class RecordedFeed(Feed):
@@ -208,6 +247,8 @@ def read_whole_split(
 
 def can_read_alone(split: Any, data: Data, runtime: Runtime, name: str) -> bool:
     """Whether one rank can read all of the split, without disturbing the training."""
+    if is_dict_of_sets(split):
+        return all(can_read_alone(each, data, runtime, name) for each in split.values())
     if streams.is_map_style(split):
         return True
     is_loader_of_set = isinstance(split, DataLoader) and streams.is_map_style(split.dataset)

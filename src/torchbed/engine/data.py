@@ -35,7 +35,8 @@ class Data:
     """The splits of a data set.
 
     A split is a `Dataset`, which the trainer shuffles, batches and divides among the processes,
-    or any other iterable of ready batches. `val` and `test` may be dicts of named splits.
+    or any other iterable of ready batches. `val` and `test` may be dicts of named splits. `train`
+    may be a dict of sets, whose batches then arrive together.
 
     The `Annotated` roles say what changing a key means for a stored run: see docs/roles.md.
     """
@@ -45,6 +46,10 @@ class Data:
     sample_weights: Any = None  # one for each training sample, to draw them with replacement
     # True if your loaders give each rank its own share already, or the splits for which they do.
     sharded: Sharded = None
+    # It yields the lists of indices that make the training batches. A factory gets the Dataset.
+    batch_sampler: Any = None
+    ends_epoch: str | None = None  # in a dict of training sets, the one whose end is the epoch's
+    batch_factors: Mapping[str, int] | None = None  # the others' samples for each sample of it
     task_needs: Mapping[str, Any] = {}  # the task's `data_needs()`; set before a new run's `setup`
 
     def __init__(
@@ -60,6 +65,9 @@ class Data:
         drop_last: bool = False,
         sample_weights: Annotated[Any, PLACES_SAMPLES] = None,
         sharded: Sharded = None,
+        batch_sampler: Annotated[Any, PLACES_SAMPLES] = None,
+        ends_epoch: Annotated[str | None, PLACES_SAMPLES] = None,
+        batch_factors: Annotated[Mapping[str, int] | None, PLACES_SAMPLES] = None,
     ) -> None:
         check_value("data.batch_size", batch_size, Positive)
         self.train, self.val, self.test = train, val, test
@@ -77,6 +85,12 @@ class Data:
             self.sample_weights = sample_weights
         if sharded is not None:
             self.sharded = sharded
+        if batch_sampler is not None:
+            self.batch_sampler = batch_sampler
+        if ends_epoch:
+            self.ends_epoch = ends_epoch
+        if batch_factors:
+            self.batch_factors = batch_factors
 
     def prepare(self) -> None:
         """Downloads and writes files. Only each machine's first rank runs this, under a lock."""
@@ -88,9 +102,26 @@ class Data:
         """
         return trained_on or {}
 
+    def start_epoch(self, epoch: int, task: Any) -> None:
+        """Makes data with the model: rollouts, pseudo-labels or mined pairs. Set `self.train`.
+
+        It runs once for each epoch, with the same random numbers on every rank. A run that
+        resumes in mid-epoch doesn't repeat it, so keep what it has made in `state_dict`.
+        """
+
     def train_split(self, epoch: int) -> Any:
-        """Override this to rebuild the training data every epoch."""
+        """Override this to rebuild the training data every epoch.
+
+        It may be called several times for one epoch, and must then return the same data.
+        """
         return self.train
+
+    def state_dict(self) -> dict[str, Any]:
+        """What the training has changed in the data. Checkpoints keep it for each rank."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Called when a run resumes, after `setup`."""
 
     @classmethod
     def preprocessor(cls, spec: Spec) -> nn.Module | None:
@@ -104,3 +135,12 @@ class Data:
             f"input= needs the data's preprocessing, and {cls.__name__} doesn't say how it reads "
             "new inputs. Give it a read_inputs method, or predict on data.test."
         )
+
+
+def overrides(data: Data, method: str) -> bool:
+    return getattr(type(data), method) is not getattr(Data, method)
+
+
+def has_sharded(data: Data, split: str) -> bool:
+    """Whether `data.sharded` says so of a split that may be a `Dataset`."""
+    return split in (["train"] if data.sharded is True else data.sharded or [])

@@ -1,29 +1,39 @@
 """A map-style `Dataset` as this rank's batches. Its position counts samples."""
 
 import math
+import operator
+import zlib
 from collections.abc import Generator, Iterator
 from contextlib import closing
+from itertools import accumulate, chain, pairwise
 from typing import Any
 
 import torch
 
 from torchbed.engine import order, rng
 from torchbed.engine.batches import Feed, FeedOptions, MicroBatch
-from torchbed.engine.data import BatchedDataset, Data
+from torchbed.engine.data import BatchedDataset, Data, has_sharded
 from torchbed.engine.loading import BatchLoader, Workers
 from torchbed.engine.runtime import Runtime
+from torchbed.engine.streams import set_epoch
+from torchbed.utils.calls import build
 from torchbed.utils.errors import UsageError, say_once, warn_once
+
+
+def dataset_feed(split: Any, data: Data, runtime: Runtime, options: FeedOptions) -> "DatasetFeed":
+    is_sampled = data.batch_sampler is not None and options.name == "train"
+    return (SampledFeed if is_sampled else DatasetFeed)(split, data, runtime, options)
 
 
 class DatasetFeed(Feed):
     end: int
+    is_stream = needs_layout = False
 
     def __init__(self, split: Any, data: Data, runtime: Runtime, options: FeedOptions) -> None:
         super().__init__(split, data, runtime, options)
         if len(split) == 0:
             raise UsageError(f"data.{options.name} is empty. Check its path and its split sizes.")
-        named = ["train"] if data.sharded is True else data.sharded or []
-        if runtime.world_size > 1 and options.name in named:
+        if runtime.world_size > 1 and has_sharded(data, options.name):
             raise UsageError(
                 f"data.sharded says that each process has its own data.{options.name}, but the "
                 "trainer divides a Dataset itself. Give every process the whole Dataset, and list "
@@ -33,14 +43,16 @@ class DatasetFeed(Feed):
         if self.collate and is_batched:
             warn_once(f"data.{options.name} loads whole batches, so a collate function is ignored.")
         self.on_device = is_batched and split.move_to(runtime.device)
+        self.device = runtime.device if self.on_device else rng.CPU  # where the indices are needed
         self.keeps_samples = not (self.collate or is_batched)  # The user's code may drop some.
         self.loader = BatchLoader(split, self.collate)
         self.workers = Workers(self.loader, data.num_workers, runtime.device.type == "cuda")
         syncs = options.training and runtime.settings.sync_batchnorm
         self.needed_ranks = runtime.world_size if syncs else 1  # Each of these needs a sample.
 
-    def measure(self) -> None:
+    def measure(self, epoch: int = 0) -> None:
         samples, batch_size = len(self.split), self.data.batch_size
+        self.refuse_unlike_ranks(samples)
         if self.drop_last and samples < batch_size:
             raise UsageError(
                 f"data.drop_last leaves nothing of {samples} samples. Lower data.batch_size."
@@ -56,12 +68,12 @@ class DatasetFeed(Feed):
             )
 
     def batches(self, epoch: int, position: int = 0) -> Generator[MicroBatch, None, None]:
-        take = self._order(epoch).take
+        take = self.order(epoch).take
         # Workers ask ahead of the training, so they go through the shares by themselves.
-        with closing(take(own) for own, _ in self._shares(position) if own) as requests:
+        with closing(take(own) for own, _ in self.shares(position) if own) as requests:
             in_workers = self.data.num_workers and not self.on_device
             loaded = self.workers.load(requests) if in_workers else None
-            for own, stop in self._shares(position):
+            for own, stop in self.shares(position):
                 if not own:
                     batch = None
                 elif loaded is None:
@@ -71,17 +83,23 @@ class DatasetFeed(Feed):
                 yield self.micro_batch(batch, len(own), stop, self.keeps_samples)
 
     def first_batch(self) -> Any:
-        indices = torch.arange(min(2, len(self.split)))
-        indices = indices.to(self.runtime.device) if self.on_device else indices
+        indices = torch.arange(min(2, len(self.split)), device=self.device)
         return self.loader.load((indices, indices))
 
     def close(self) -> None:
         self.workers.stop()
 
-    def _order(self, epoch: int) -> order.StoredOrder | order.ComputedOrder:
+    def refuse_unlike_ranks(self, summary: int) -> None:
+        if self.options.training and len(set(self.runtime.all_gather_object(summary))) > 1:
+            raise UsageError(
+                f"The processes have different samples or batches as data.{self.options.name}, "
+                "but the trainer divides one Dataset among them. Make it alike on all, as "
+                "Data.start_epoch does, or pass each one's own loader with data.sharded=true."
+            )
+
+    def order(self, epoch: int) -> order.Order:
         size, options = len(self.split), self.options
-        seed = rng.derive(options.seed, options.name, epoch)
-        device = self.runtime.device if self.on_device else rng.CPU
+        seed, device = rng.derive(options.seed, options.name, epoch), self.device
         weights = self.data.sample_weights if options.name == "train" else None
         if size > order.LARGEST_STORED and weights is None and not options.kept.get("stores_order"):
             return order.ComputedOrder(size, options.shuffle, seed, device)
@@ -102,10 +120,64 @@ class DatasetFeed(Feed):
         # A last batch that is too small for BatchNorm joins the one before.
         return starts[:-1] if len(starts) > 1 and self.end - starts[-1] < fewest else starts
 
-    def _shares(self, position: int) -> Iterator[tuple[range, int]]:
+    def shares(self, position: int) -> Iterator[tuple[range, int]]:
         """For each batch: the places of this rank's samples, and the position after the batch."""
         starts, size = self._starts(position), self.data.batch_size
         takes_rest = None if self.drop_last or not starts else starts[-1]
         for start in starts:
             stop = self.end if start == takes_rest else start + size
             yield self.own_share(range(start, stop)), stop
+
+
+class SampledFeed(DatasetFeed):
+    """`data.batch_sampler` chooses the batches, and each is divided among the ranks as usual."""
+
+    needs_layout = True
+
+    def __init__(self, split: Any, data: Data, runtime: Runtime, options: FeedOptions) -> None:
+        super().__init__(split, data, runtime, options)
+        if data.sample_weights is not None or data.drop_last:
+            raise UsageError(
+                "data.batch_sampler chooses the batches alone. Leave out data.sample_weights, "
+                "data.balanced and data.drop_last."
+            )
+        self.source = sampler = data.batch_sampler
+        if isinstance(sampler, type) or not hasattr(sampler, "__iter__"):
+            self.source = build("data.batch_sampler", sampler, split, batch_size=data.batch_size)
+        if self._draw(0) != self._draw(0):
+            raise UsageError(
+                "data.batch_sampler gives other batches for the same seed and epoch, so a run "
+                "couldn't resume. Draw from the global generators of torch, NumPy or random, or "
+                "from one that its set_epoch seeds. It must start anew each time it is iterated."
+            )
+
+    def measure(self, epoch: int = 0) -> None:
+        batches = self._draw(epoch)
+        batches = batches[: self.apply_limit(len(batches))]
+        self.indices = torch.tensor(list(chain(*batches)), dtype=torch.long, device=self.device)
+        self.bounds = [0, *accumulate(map(len, batches))]
+        self.length, self.end = len(batches), self.bounds[-1]
+        self.refuse_unlike_ranks(zlib.crc32(repr(batches).encode()))
+        if min(map(len, batches), default=self.needed_ranks) < self.needed_ranks:
+            raise UsageError("trainer.sync_batchnorm needs a sample for each process in a batch.")
+
+    def order(self, epoch: int) -> order.Order:
+        seed = rng.derive(self.options.seed, self.options.name, epoch)
+        stored = order.StoredOrder(self.end, False, None, seed, self.device)
+        stored.indices = self.indices
+        return stored
+
+    def shares(self, position: int) -> Iterator[tuple[range, int]]:
+        for start, stop in pairwise(self.bounds):
+            if start >= position:
+                yield self.own_share(range(start, stop)), stop
+
+    def _draw(self, epoch: int) -> list[list[int]]:
+        with rng.isolated(rng.derive(self.options.seed, "batch_sampler", epoch)):
+            set_epoch(self.source, epoch)
+            try:
+                return [[*map(operator.index, batch)] for batch in self.source if len(batch)]
+            except TypeError as error:
+                raise UsageError(
+                    f"data.batch_sampler must yield lists of indices: {error}"
+                ) from error

@@ -11,12 +11,13 @@ import torch
 from torchbed.engine import rng
 from torchbed.engine.batches import Feed, FeedOptions, MicroBatch
 from torchbed.engine.containers import on_host
-from torchbed.engine.cursor import RecordedFeed, make_feed, read_whole_split
+from torchbed.engine.cursor import Cursor, RecordedFeed, make_feed, read_whole_split
 from torchbed.engine.hooks import Hooks
 from torchbed.engine.loggable import loggables_of
 from torchbed.engine.metric_objects import ConfiguredMetrics
 from torchbed.engine.metrics import Means, StepResult, read_output
 from torchbed.engine.strategy import Strategy
+from torchbed.engine.streams import StreamFeed
 from torchbed.engine.weights import using_weights
 from torchbed.utils import signals
 from torchbed.utils.errors import Interrupted, UsageError
@@ -30,14 +31,16 @@ READ_EVERY = 64  # batches between two waits for the device
 class Prediction(NamedTuple):
     output: Any  # of `predict_step`
     size: int | None  # the samples in its batch, or None if that isn't certain
+    indices: Any = None  # those samples' indices, if a loader has chosen them from a Dataset
 
 
 class Evaluator:
-    def __init__(self, strategy: Strategy, hooks: Hooks, training_feed: Feed | None = None) -> None:
+    def __init__(self, strategy: Strategy, hooks: Hooks, cursor: Cursor | None = None) -> None:
         self.strategy, self.hooks, self.data = strategy, hooks, hooks.context.data
         self.task, self.runtime, self.seed = strategy.task, strategy.runtime, strategy.seed
         self.higher_is_better: dict[str, bool] = {}  # for the metrics whose objects say it
-        self._training_feed = training_feed
+        self.needs_split = True  # If not, the callbacks score a stage that has no split.
+        self._cursor = cursor
         self._feeds: dict[str, Feed] = {}
         strategy.cleanup.callback(self.close)
 
@@ -52,7 +55,7 @@ class Evaluator:
 
         With `max_batches` it is a sanity check, which runs no callback.
         """
-        if not (feeds := self.feeds(stage)):
+        if not ((feeds := self.feeds(stage)) or self.has_stage(stage)):
             return {}
         values: dict[str, Any] = {}
         with self.evaluating(weights, progress):
@@ -99,11 +102,13 @@ class Evaluator:
         predictions, step = [], self.task.predict_step
         with self.evaluating():
             for feed in self.feeds("test").values():
+                order, own = feed.fix_order() if isinstance(feed, StreamFeed) else {}, []
                 with closing(self._batches(step, feed, lambda: False)) as batches:
-                    own = [
-                        (micro_batch.position, Prediction(on_host(output), micro_batch.size))
-                        for micro_batch, output in self.strategy.run_steps(step, batches)
-                    ]
+                    for each, output in self.strategy.run_steps(step, batches):
+                        prediction = Prediction(
+                            on_host(output), each.size, order.get(each.position)
+                        )
+                        own.append((each.position, prediction))
                 predictions += self._gather_in_order(own)
         return predictions
 
@@ -137,13 +142,14 @@ class Evaluator:
 
     def feeds(self, stage: str) -> dict[str, Feed]:
         """A feed for each split of "val" or "test", under the prefix of its metrics."""
-        settings, training = self.runtime.settings, self._training_feed
+        settings, training = self.runtime.settings, self._cursor and self._cursor.feed
         splits, limit = getattr(self.data, stage), getattr(settings, f"limit_{stage}_batches")
         options = FeedOptions(stage, self.seed, limit, batch_size_of=self.task.batch_size)
         if stage == "val" and settings.overfit_batches and limit:  # It scores the training batches.
             if isinstance(training, RecordedFeed):
                 return {"val/": training}
-            splits = self.data.train_split(0)
+            split = training.split if training else self.data.train_split(0)
+            splits = None if split is None else {"": split}  # The data may not have made it yet.
             kept = training.options.kept if training else {}  # A stored run keeps its order.
             options = options._replace(
                 name="train", limit=settings.overfit_batches, shuffle=self.data.shuffle, kept=kept
@@ -157,9 +163,14 @@ class Evaluator:
             self._feeds[prefix] = make_feed(split, self.data, self.runtime, options, earlier)
         return {prefix: self._feeds[prefix] for prefix in prefixed}
 
-    def require_split(self, stage: str) -> Self:
+    def has_stage(self, stage: str) -> bool:
+        is_on = getattr(self.runtime.settings, f"limit_{stage}_batches")
+        return bool(self.feeds(stage) or (is_on and not self.needs_split))
+
+    def require_split(self, stage: str, or_callbacks: bool = False) -> Self:
         """Refuses data that has nothing for this stage."""
-        if not self.feeds(stage):
+        self.needs_split = not (or_callbacks and self.hooks.listeners["on_evaluate"])
+        if not self.has_stage(stage):
             raise UsageError(
                 f"There is nothing to evaluate: the data has no {stage} split, "
                 f"or trainer.limit_{stage}_batches is 0."

@@ -12,6 +12,7 @@ from torchbed.engine.callback import Context, Logger
 from torchbed.engine.checkpointer import Checkpointer
 from torchbed.engine.checkpoints import Checkpoint
 from torchbed.engine.cursor import Cursor
+from torchbed.engine.data import overrides
 from torchbed.engine.distributed import Requests
 from torchbed.engine.evaluate import Evaluator
 from torchbed.engine.hooks import Hooks, Logs
@@ -24,9 +25,10 @@ from torchbed.engine.progress import RunLength
 from torchbed.engine.rendezvous import naming_hung_ranks
 from torchbed.engine.schedule import Schedule
 from torchbed.engine.strategy import Strategy
+from torchbed.engine.task import Task
 from torchbed.engine.update import Updater
 from torchbed.utils import signals
-from torchbed.utils.errors import Interrupted
+from torchbed.utils.errors import Interrupted, say_once, warn_once
 from torchbed.utils.monitor import describe_drift
 
 log = logging.getLogger(__name__)
@@ -53,7 +55,7 @@ class Fit:
         self.task, self.progress = context.task, context.progress
         self.runtime, self.settings = strategy.runtime, strategy.settings
 
-        length = RunLength.of(self.settings, cursor.steps_per_epoch)
+        self.length = length = RunLength.of(self.settings, cursor.steps_per_epoch)
         optimizations = make_optimizations(strategy)
         self.schedules = [Schedule(each, length, self.progress) for each in optimizations]
         context.total_steps = length.steps
@@ -63,7 +65,7 @@ class Fit:
 
         self.hooks = Hooks(context, strategy)  # calls the callbacks
         self.updater = Updater(optimizations, strategy, self.hooks)
-        self.evaluator = Evaluator(strategy, self.hooks, cursor.feed)
+        self.evaluator = Evaluator(strategy, self.hooks, cursor)
         self.train_metrics = TrainingMetrics(strategy, self.progress)
         self.logs = Logs(context, loggers)
         self.monitors = Monitors(context.callbacks, self.schedules)
@@ -76,10 +78,13 @@ class Fit:
         # A schedule's state includes its optimizer's.
         shared |= {f"optimizer/{index}": each for index, each in enumerate(self.schedules)}
         shared |= {f"callback/{name}": each for name, each in context.callbacks.items()}
+        if overrides(context.data, "state_dict"):
+            shared["data"] = context.data
         shared |= {f"logger/{name}": each for name, each in self.logs.loggers.items()}
         per_rank = {"cursor": cursor, "task_metrics": strategy.task_metrics}
         self.checkpointer = Checkpointer(strategy, self.hooks, shared, per_rank)
 
+        self.task_has_hook = type(self.task).on_update_end is not Task.on_update_end
         self.has_unsaved_changes = self.is_first_update = True
         self.clock = time.monotonic()  # when `progress.seconds` was last brought up to date
         extras.notify("before_fit", self)
@@ -110,6 +115,9 @@ class Fit:
             self.progress.refuse_passed_limits(self.settings)
         self.context.steps_per_epoch = self.cursor.steps_per_epoch
         self.hooks.call("on_setup")
+        if saved:  # This comes last, since the data's state or a callback may bring back its split.
+            self.checkpointer.restore_ranks(saved)
+            self.context.steps_per_epoch = self.cursor.steps_per_epoch
         if test:
             self.evaluator.feeds("test")  # It refuses an empty split.
         self.check_validation()
@@ -119,9 +127,17 @@ class Fit:
     def check_validation(self) -> None:
         """Runs the sanity check, which also tells the monitors the names of the metrics."""
         batches, evaluator = self.settings.num_sanity_val_steps, self.evaluator
-        if not evaluator.feeds("val"):
+        has_split = bool(evaluator.feeds("val"))
+        if not has_split and self.hooks.listeners["on_evaluate"]:
+            evaluator.needs_split = not self.monitors.name_validation_metric()
+            if evaluator.needs_split and not evaluator.feeds("test"):
+                say_once(
+                    "Without a validation split, on_evaluate runs only if a score of it is "
+                    "watched: optimized_metric=val/NAME."
+                )
+        if not evaluator.has_stage("val"):
             self.monitors.resolve([], {}, is_complete=True)
-        elif batches:
+        elif batches and has_split:
             values = evaluator.run("val", self.hooks.evaluation_weights(), max_batches=batches)
             # `on_evaluate` may log further metrics, but the sanity check doesn't call it.
             is_complete = not self.hooks.listeners["on_evaluate"]
@@ -135,6 +151,7 @@ class Fit:
         self.checkpointer.seed_rank(saved)
         self.logs.start()
         self.hooks.call("on_fit_start")
+        self.checkpointer.refuse_unsaveable()
         self.checkpointer.seed_rank(saved)
         if saved:
             self.context.row.clear()  # What `on_fit_start` logs was logged before the stop.
@@ -177,10 +194,20 @@ class Fit:
         self.progress.epoch += 1
         self.progress.epoch_done = False
         self.progress.step_in_epoch = 0
-        if self.progress.epoch > 0:  # A new cursor stands at epoch 0 already.
-            self.cursor.start_epoch(self.progress.epoch)
-        self.context.steps_per_epoch = self.cursor.steps_per_epoch
+        self.update_task_progress()
         self.hooks.call("on_epoch_start")
+        repeats_first = self.settings.overfit_batches and self.progress.epoch > 0
+        if overrides(self.context.data, "start_epoch") and not repeats_first:
+            self.hooks.call_data_at_epoch_start()
+            self.cursor.awaits_data = False
+        self.cursor.start_epoch(self.progress.epoch)
+        self.context.steps_per_epoch = steps = self.cursor.steps_per_epoch
+        spans_run = any(each.total and each.interval == "step" for each in self.schedules)
+        if spans_run and self.length.ends_by_epochs and steps != self.length.steps_per_epoch:
+            warn_once(
+                "The epochs differ in length, so the run won't end where its learning rate "
+                "schedule does. Set trainer.max_steps, and trainer.max_epochs=null."
+            )
         self.write_row()
 
     def run_update(self, window: Window) -> None:
@@ -197,14 +224,18 @@ class Fit:
 
         results = self.updater.update(window)
 
-        if self.is_first_update:
-            self.is_first_update = False
-            self.strategy.check_weights()
         self.task.trainer_progress.finish_step()
+        if self.task_has_hook and not context.skipped:
+            self.hooks.call_task_after_update()
+        if self.is_first_update:
+            self.strategy.check_weights()
         self.train_metrics.add(results, self.cursor.samples)
         if context.logging:  # Only at these updates does the host wait for the device.
             self.logs.record(self.train_metrics.step_values())
         self.hooks.call("on_step_end")
+        if self.is_first_update:
+            self.is_first_update = False
+            self.checkpointer.refuse_unsaveable()  # A replay buffer has its first entries now.
         if context.row:
             self.write_row()
 

@@ -8,10 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torchbed.engine import rng
 from torchbed.engine.callback import Callback, Context, Logger
+from torchbed.engine.data import has_sharded
 from torchbed.engine.loggable import as_loggable, scalars_of
 from torchbed.engine.modules import restoring_state, restoring_training_mode, with_aliases
 from torchbed.engine.strategy import Strategy
@@ -60,6 +62,23 @@ class Hooks:
                 strategy.running_hook(),
             ):
                 method(context)
+
+    def call_task_after_update(self) -> None:
+        with torch.no_grad(), self.strategy.running_hook():
+            self.context.task.on_update_end()
+
+    def call_data_at_epoch_start(self) -> None:
+        """The ranks get the same buffers and random numbers, unless each makes its own data."""
+        context, strategy = self.context, self.strategy
+        rank = strategy.runtime.rank if has_sharded(context.data, "train") else 0
+        seed = rng.derive(strategy.seed, "start_epoch", context.progress.epoch, rank)
+        with (
+            rng.isolated(seed, self.device),
+            restoring_training_mode(context.task),
+            strategy.evaluating(),
+            strategy.running_hook(),
+        ):
+            context.data.start_epoch(context.progress.epoch, context.task)
 
     def call_on_evaluate(
         self, stage: str, batches: Callable[[Any], Iterator[Any]]

@@ -17,9 +17,11 @@ _INSTEAD = {
     r"on_(train|validation|test)_epoch_end|(training|validation|test)_epoch_end": (
         "reduce_epoch(stage, means, outputs), or a callback's on_epoch_end"
     ),
-    r"on_(train_)?epoch_start": "self.progress.epoch in the step, or a callback's on_epoch_start",
+    r"on_(train_)?epoch_start": (
+        "self.progress.epoch in the step, Data.start_epoch, or a callback's on_epoch_start"
+    ),
     r"on_(train_)?batch_end|on_before_zero_grad|optimizer_(step|zero_grad)": (
-        "a callback's on_step_end, or optimizer.register_step_post_hook"
+        "on_update_end(), or a callback's on_step_end"
     ),
     r"on_(train_)?batch_start|on_(before|after)_batch_transfer|transfer_batch_to_device": (
         "it at the start of the step, where self.progress says how far the run is"

@@ -61,6 +61,10 @@ class Monitors(Stateful):
             if monitor.name:
                 self._resolve_mode(key, monitor, higher_is_better)
 
+    def name_validation_metric(self) -> bool:
+        """Whether any of the monitors does."""
+        return any(str(each.name).startswith("val/") for each in self._monitors.values())
+
     def refuse_missing(self, prefix: str, names: Collection[str]) -> None:
         """Checks once that the stage with this prefix gives the metrics that are watched."""
         for key, monitor in list(self._unchecked.items()):

@@ -24,11 +24,16 @@ class Objective:
         self.name, self.every = own[0].objective, own[0].every
         self.optimizers = [each.optimizer for each in own]
         self.needs_closure = any(map(needs_closure, self.optimizers))
+        # Such an optimizer, like SAM, starts its step from the gradients. LBFGS starts with none.
+        self.needs_gradients = any(getattr(x, "needs_closure", False) for x in self.optimizers)
         self.needing_dense_gradients = _needing_dense_gradients(task, self.optimizers)
         optimized = set(self.parameters())
         self.other_parameters: list[Tensor] = [
             each for each in task.parameters() if each not in optimized
         ]
+        # The first step shows whether an optimizer that isn't torch's asks for a closure.
+        steps = [inspect.unwrap(each.step) for each in self.optimizers]
+        self.may_ask = not all(str(step.__module__).startswith("torch.") for step in steps)
         self._to_freeze = self.other_parameters if freezes_others else []
 
     def parameters(self) -> list[Tensor]:
@@ -77,19 +82,35 @@ def make_objectives(optimizations: list[Optimization], strategy: Strategy) -> li
         for name in names
     ]
     for each in filter(lambda objective: objective.needs_closure, objectives):
-        if strategy.settings.precision == "16-mixed" or len(each.optimizers) > 1:
-            raise UsageError(
-                f"{type(each.optimizers[0]).__name__} with a closure works with neither "
-                "trainer.precision=16-mixed nor a second optimizer on its loss."
-            )
-        for parameter in each.parameters():  # LBFGS can't flatten channels-last weights.
+        check_closure(each, strategy)
+        # LBFGS can't flatten channels-last weights.
+        for parameter in [] if each.needs_gradients else each.parameters():
             parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
     return objectives
 
 
+def check_closure(objective: Objective, strategy: Strategy) -> None:
+    strategy.check_optimizers(objective.optimizers)
+    if strategy.settings.precision == "16-mixed" or len(objective.optimizers) > 1:
+        raise UsageError(
+            f"{type(objective.optimizers[0]).__name__} with a closure works with neither "
+            "trainer.precision=16-mixed nor a second optimizer on its loss."
+        )
+
+
 def needs_closure(optimizer: Optimizer) -> bool:
     closure = inspect.signature(optimizer.step).parameters.get("closure")
-    return closure is not None and closure.default is closure.empty
+    is_required = closure is not None and closure.default is closure.empty
+    return is_required or getattr(optimizer, "needs_closure", False)
+
+
+def inner_optimizers(optimizer: Optimizer) -> dict[str, Optimizer]:
+    """Those that it wraps and whose state isn't its own, such as SAM's `base_optimizer`."""
+    return {
+        name: inner
+        for name, inner in vars(optimizer).items()
+        if isinstance(inner, Optimizer) and inner.state is not optimizer.state
+    }
 
 
 def parameters_of(optimizers: Sequence[Optimizer]) -> list[Tensor]:

@@ -1,7 +1,9 @@
 """The order in which an epoch takes a data set's samples, and each sample's seed."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -16,6 +18,11 @@ SKIPPED_AT_ONCE = 2**18  # seeds
 ROUNDS = 6
 
 
+class Order(Protocol):
+    def take(self, places: range) -> tuple[Tensor, Tensor]:
+        """The indices and the seeds of the samples at these places in the epoch."""
+
+
 class StoredOrder:
     """Drawn whole at the epoch's start, which takes 16 bytes a sample."""
 
@@ -27,7 +34,6 @@ class StoredOrder:
         self.seeds: Any = _draw_seeds(size, generator).to(device)
 
     def take(self, places: range) -> tuple[Tensor, Tensor]:
-        """The indices and the seeds of the samples at these places in the epoch."""
         return self.indices[places.start : places.stop], self.seeds[places.start : places.stop]
 
 
@@ -49,6 +55,22 @@ class ComputedOrder:
         else:
             indices = torch.arange(places.start, places.stop)
         return indices.to(self.device), seeds.to(self.device)
+
+
+class EndlessOrder:
+    """One pass over a set after another. The epoch starts after `taken` samples of them."""
+
+    def __init__(self, order_of_pass: Callable[[int], Order], size: int, taken: int) -> None:
+        self.order_of_pass, self.size, self.taken = lru_cache(1)(order_of_pass), size, taken
+
+    def take(self, places: range) -> tuple[Tensor, Tensor]:
+        start, stop, size = self.taken + places.start, self.taken + places.stop, self.size
+        parts = [
+            self.order_of_pass(n).take(range(max(start - n * size, 0), min(stop - n * size, size)))
+            for n in range(start // size, math.ceil(stop / size))
+        ]
+        indices, seeds = (torch.cat([*map(torch.as_tensor, x)]) for x in zip(*parts, strict=True))
+        return indices, seeds
 
 
 def _draw_seeds(count: int, generator: torch.Generator) -> Tensor:

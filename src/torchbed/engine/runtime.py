@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.backends import cuda, cudnn
 
 from torchbed.engine import devices
-from torchbed.engine.containers import map_leaves
+from torchbed.engine.containers import map_attributes, map_leaves
 from torchbed.engine.distributed import Ranks, StatusExchange
 from torchbed.engine.modules import is_plain
 from torchbed.engine.rendezvous import connecting
@@ -140,6 +140,10 @@ class Runtime(Ranks):
 
     def _move_leaf(self, leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
+            if self.dtype or not self.has_float64:  # Its own `to` would convert integers too.
+                leaf = map_attributes(
+                    lambda x: _in_precision(x, self.dtype, self.has_float64), leaf
+                )
             return leaf.to(self.device) if hasattr(leaf, "to") else leaf
         leaf = _in_precision(leaf, self.dtype, self.has_float64)
         is_dense = leaf.layout == torch.strided and not (leaf.is_nested or leaf.is_quantized)

@@ -12,7 +12,7 @@ from torch.optim import lr_scheduler
 from torchbed import extras, migrate
 from torchbed.engine.callback import Stateful
 from torchbed.engine.containers import without_numpy
-from torchbed.engine.optim import load_optimizer_state, parameters_of
+from torchbed.engine.optim import inner_optimizers, load_optimizer_state, parameters_of
 from torchbed.engine.progress import Progress, RunLength
 from torchbed.engine.task import Optimization
 from torchbed.utils.calls import accepts, build
@@ -130,12 +130,14 @@ class Schedule(Stateful):
 
     def state_dict(self) -> dict[str, Any]:
         dtypes = [str(parameter.dtype) for parameter in parameters_of([self.optimizer])]
-        return {"optimizer": self.optimizer.state_dict(), "dtypes": dtypes, **self._own_state()}
+        inner = {name: x.state_dict() for name, x in inner_optimizers(self.optimizer).items()}
+        own = {"optimizer": self.optimizer.state_dict(), "inner": inner, "dtypes": dtypes}
+        return own | self._own_state()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """A setting that differs from the saved run's wins over the saved value."""
         state = migrate.schedule(state, self._own_state(), self.progress.step)
-        load_optimizer_state(self.optimizer, state["optimizer"], state["dtypes"])
+        self._load_optimizers(state)
         changed_options = self._apply_new_options(state["initial_groups"])
         if state["scheduler_class"] != self._scheduler_class():
             self._start_new_scheduler()
@@ -154,6 +156,15 @@ class Schedule(Stateful):
         else:
             kept = {name: x for name, x in state["scheduler"].items() if name not in changed}
             self.scheduler.load_state_dict({**self.scheduler.state_dict(), **kept})
+
+    def _load_optimizers(self, state: dict[str, Any]) -> None:
+        optimizer, inner = self.optimizer, inner_optimizers(self.optimizer)
+        linked = [each for each in inner.values() if each.param_groups is optimizer.param_groups]
+        for name in inner.keys() & state.get("inner", {}).keys():
+            load_optimizer_state(inner[name], state["inner"][name], None)
+        load_optimizer_state(optimizer, state["optimizer"], state["dtypes"])
+        for each in linked:  # Loading has given each a list of its own.
+            each.param_groups = optimizer.param_groups
 
     def _build_scheduler(self, given: Any) -> None:
         optimization, optimizer = self.optimization, self.optimizer

@@ -43,7 +43,7 @@ class StreamFeed(Feed):
         self.reader = Reader(split, items, options, runtime.rank if has_own_seeds else 0)
         self._describe()
 
-    def measure(self) -> None:
+    def measure(self, epoch: int = 0) -> None:
         batches = None
         with suppress(TypeError):  # It need not have a length.
             rounded = math.floor if self.drop_last else math.ceil
@@ -70,6 +70,20 @@ class StreamFeed(Feed):
             return None
         with rng.isolated(0):
             return (self.collate or default_collate)(items) if self.of_samples else items[0]
+
+    def fix_order(self) -> dict[int, Any]:
+        """Has a loader of a `Dataset` keep one order. Returns its batches' indices by position."""
+        loader = self.split
+        if not (isinstance(loader, DataLoader) and is_map_style(loader.dataset)):
+            return {}
+        key = "sampler" if loader.batch_sampler is None else "batch_sampler"
+        with rng.isolated(self.options.seed):
+            batches = list(map(copy.copy, getattr(loader, key)))
+        if has_state(loader):  # It may have begun a pass in its own order.
+            loader = DataLoader(loader.dataset, loader.batch_size, collate_fn=loader.collate_fn)
+        self.reader.source = copy.copy(with_fresh_workers(loader))
+        vars(self.reader.source).update({key: batches, "in_order": True})
+        return dict(enumerate(batches, 1))
 
     def state_dict(self) -> dict[str, Any]:
         return self.reader.state_dict()
@@ -129,6 +143,7 @@ class StreamFeed(Feed):
         drops_last = self.of_samples or getattr(self.split, "drop_last", False)
         for key, is_ignored in (
             ("sample_weights", data.sample_weights is not None),
+            ("batch_sampler", data.batch_sampler is not None),
             ("train_collate_fn", data.train_collate_fn and not self.of_samples),
             ("drop_last", data.drop_last and not drops_last),
         ):
@@ -195,9 +210,7 @@ class Reader(Stateful):
     def _open(self, epoch: int, start: int) -> Iterator[Any]:
         """Starts a pass. After a restore, the source has given `start` groups of it already."""
         source = self.source
-        for owner in _parts_of(source):
-            if set_epoch := getattr(owner, "set_epoch", None):
-                set_epoch(epoch)
+        set_epoch(source, epoch)
         self._has_started, self._has_ended, self._state_at_limit = True, False, None
         self._generators_at_start = [each.get_state() for each in self._generators()]
         if self.options.training and not hasattr(source, "load_state_dict"):
@@ -271,6 +284,12 @@ def is_sharded(split: Any, data: Data, runtime: Runtime, options: FeedOptions) -
     if runtime.world_size == 1:
         return False
     name = options.name
+    if sources := getattr(split, "zipped_sources", None):
+        if len(found := {is_sharded(x, data, runtime, options) for x in sources.values()}) > 1:
+            raise UsageError(
+                f"Give a DistributedSampler to all loaders of data.{name}, or to none."
+            )
+        return found.pop()
     for sampler in _parts_of(split):
         if isinstance(sampler, DistributedSampler):
             if not options.training and sampler.total_size != len(sampler.dataset):  # type: ignore[arg-type]
@@ -287,6 +306,12 @@ def is_sharded(split: Any, data: Data, runtime: Runtime, options: FeedOptions) -
             "the splits that do, such as [train]."
         )
     return sharded if isinstance(sharded, bool) else name in sharded
+
+
+def set_epoch(source: Any, epoch: int) -> None:
+    for owner in _parts_of(source):
+        if hasattr(owner, "set_epoch"):
+            owner.set_epoch(epoch)
 
 
 def has_state(source: Any) -> bool:
@@ -333,6 +358,8 @@ def _rewinding(source: Any) -> Iterator[None]:
 
 def _parts_of(source: Any) -> list[Any]:
     """A loader with its data set and samplers, and None for those that it lacks."""
+    if sources := getattr(source, "zipped_sources", None):
+        return [part for each in sources.values() for part in _parts_of(each)]
     batch_sampler = getattr(source, "batch_sampler", None)
     samplers = (getattr(owner, "sampler", None) for owner in (source, batch_sampler))
     return [source, getattr(source, "dataset", None), batch_sampler, *samplers]

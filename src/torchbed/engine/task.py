@@ -86,6 +86,12 @@ class Task(nn.Module):
         """Most tasks take only the batch. One with several objectives also gets `objective`."""
         raise NotImplementedError(f"{type(self).__name__} needs a training_step")
 
+    def on_update_end(self) -> None:
+        """Called without gradients after each update that wasn't skipped, as for a teacher's EMA.
+
+        `self.progress.step` counts that update already.
+        """
+
     def validation_step(self, batch: Any) -> StepOutput:
         return self.training_step(batch)
 

@@ -15,7 +15,7 @@ from torchbed.engine.callback import Callback, Context, Logger
 from torchbed.engine.checkpointer import restore_callbacks
 from torchbed.engine.checkpoints import Checkpoint
 from torchbed.engine.cursor import make_cursor
-from torchbed.engine.data import Data, Spec
+from torchbed.engine.data import Data, Spec, overrides
 from torchbed.engine.ddp import DDP
 from torchbed.engine.evaluate import Evaluator, Prediction
 from torchbed.engine.fit import Fit, Result
@@ -93,7 +93,7 @@ class Trainer(Settings):
         Of the `callbacks`, `on_setup` and `on_evaluate` are called. They may write to `folder`.
         """
         with self.restoring(task, data, ckpt_path, callbacks, folder) as evaluator:
-            return scalars_of(evaluator.require_split("val").run("val"))
+            return scalars_of(evaluator.require_split("val", or_callbacks=True).run("val"))
 
     def test(
         self,
@@ -105,7 +105,7 @@ class Trainer(Settings):
     ) -> dict[str, float]:
         """Like `validate`, on the test split."""
         with self.restoring(task, data, ckpt_path, callbacks, folder) as evaluator:
-            return scalars_of(evaluator.require_split("test").run("test"))
+            return scalars_of(evaluator.require_split("test", or_callbacks=True).run("test"))
 
     def predict(self, task: Task, data: Data, ckpt_path: Location = None) -> list[Prediction]:
         """For each batch of the test split, in order: what `predict_step` returns, and its size."""
@@ -145,7 +145,7 @@ def _setting_up(
     reset_say_once()
     refuse_lightning_habits(task, data)
     with explaining_lightning_errors():
-        if type(data).prepare is not Data.prepare:
+        if overrides(data, "prepare"):
             with runtime.first_on_machine(type(data).__qualname__):
                 if runtime.local_rank == 0:
                     data.prepare()

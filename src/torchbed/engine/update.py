@@ -9,7 +9,7 @@ from torchbed.engine import rng
 from torchbed.engine.batches import MicroBatch, Window
 from torchbed.engine.hooks import Hooks
 from torchbed.engine.metrics import StepResult, loss_of, read_output
-from torchbed.engine.optim import Objective, make_objectives, scale_gradients
+from torchbed.engine.optim import Objective, check_closure, make_objectives, scale_gradients
 from torchbed.engine.strategy import Strategy
 from torchbed.engine.task import Optimization, StepOutput
 from torchbed.utils.errors import UsageError
@@ -45,14 +45,17 @@ class Updater:
         return results
 
     def train_objective(self, objective: Objective, window: Window) -> list[StepResult]:
-        if objective.needs_closure:
+        if objective.needs_closure and not objective.needs_gradients:
             return self.step_with_closure(objective, window)
         results, has_loss = self.compute_gradients(objective, window)
         if has_loss:  # If every batch was skipped, not even momentum may move a weight.
             self.unscale_gradients(objective)
             self.call_on_gradients(objective)
             self.clip_gradients(objective)
-            self.step(objective)
+            if objective.needs_closure or objective.may_ask:
+                self.step_from_gradients(objective, window)
+            else:
+                self.step(objective)
             self.context.skipped = False
         return results
 
@@ -119,6 +122,38 @@ class Updater:
             else:
                 optimizer.step(*closure)
 
+    def step_from_gradients(self, objective: Objective, window: Window) -> None:
+        """For an optimizer that moves the weights and then asks for new gradients, as SAM does."""
+
+        def closure() -> Tensor:
+            results = self._compute_again(objective, window)
+            self.call_on_gradients(objective)
+            self.clip_gradients(objective)
+            return self._mean_loss(results)
+
+        if objective.needs_closure or self._asks_for_closure(objective):
+            self.step(objective, closure)
+
+    def _asks_for_closure(self, objective: Objective) -> bool:
+        """Makes a plain step. All optimizers take a closure, so only an error tells of the need."""
+        objective.may_ask = False
+        weights = [each.detach() for each in objective.parameters()]
+        norm = self.strategy.total_norm(weights)
+        try:
+            self.step(objective)
+        except Exception as error:
+            if "closure" not in str(error).lower():
+                raise
+            if self.strategy.total_norm(weights) != norm:
+                raise UsageError(
+                    "The optimizer moved the weights, and then asked for a closure. Give it the "
+                    "attribute needs_closure = True."
+                ) from error
+            vars(objective.optimizers[0])["needs_closure"] = True
+            objective.needs_closure = objective.needs_gradients = True
+            check_closure(objective, self.strategy)
+        return objective.needs_closure
+
     def step_with_closure(self, objective: Objective, window: Window) -> list[StepResult]:
         """For an optimizer that computes the loss several times in a step, as LBFGS does.
 
@@ -131,13 +166,7 @@ class Updater:
         def closure() -> Tensor:
             rng.set_state(randomness, self.runtime.device)
             if first_results:
-                with self.strategy.task_metrics.restoring():  # They count each batch once.
-                    results, has_loss = self.compute_gradients(objective, window)
-                if not has_loss:
-                    raise UsageError(
-                        "training_step skipped a batch that the optimizer was evaluating again. "
-                        "Skip by what the batch holds, not by the loss."
-                    )
+                results = self._compute_again(objective, window)
             else:
                 results, has_loss = self.compute_gradients(objective, window)
                 first_results.extend(results)
@@ -154,6 +183,17 @@ class Updater:
         except _AllSkipped:
             pass
         return first_results
+
+    def _compute_again(self, objective: Objective, window: Window) -> list[StepResult]:
+        # The task's metrics count each batch once.
+        with self.strategy.task_metrics.restoring(), torch.enable_grad():
+            results, has_loss = self.compute_gradients(objective, window)
+        if not has_loss:
+            raise UsageError(
+                "training_step skipped a batch that the optimizer was evaluating again. "
+                "Skip by what the batch holds, not by the loss."
+            )
+        return results
 
     def _mean_loss(self, results: list[StepResult]) -> Tensor:
         own = [(x.loss, x.weight) for x in map(StepResult.on_host, results) if x.weight != 0]

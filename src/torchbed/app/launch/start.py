@@ -43,10 +43,10 @@ def launch(plan: Plan, job: Job, conclude: Callable[[Outcome], None], **apart: A
     deadline = StopDeadline(time_limits(plan.config["trainer"]).stop_seconds, plan.folder)
     work = partial(run_as_rank, plan, job)
     if ranks > 1 or (apart and cluster.world_size() == 1):
-        context = forkserver.process_context(_slow_imports(plan))
+        context = forkserver.process_context(slow_imports(plan))
         return supervisor.run_ranks(work, ranks, context, deadline, **apart)
     with enforcing(deadline, conclude):
-        forkserver.preload_here(_slow_imports(plan))
+        forkserver.preload_here(slow_imports(plan))
         return work("env://")
 
 
@@ -62,7 +62,7 @@ def _count_ranks(trainer: Mapping[str, Any]) -> int:
     return len(devices.find_devices(accelerator, asked))
 
 
-def _slow_imports(plan: Plan) -> list[str]:
+def slow_imports(plan: Plan) -> list[str]:
     targets = [str(node.get("_target_")) for _, node in nodes(plan.config)]
     modules = [name.rpartition(".")[0] for name in targets if is_below(name, _SAFE_TO_PRELOAD)]
     for_training = [] if plan.config.get("mode") else ["torchbed.app.launch.warm_up"]

@@ -13,6 +13,7 @@ from torchbed.engine.containers import leaves, map_leaves
 from torchbed.engine.distributed import Ranks
 from torchbed.engine.runtime import Runtime
 from torchbed.engine.shards import is_sharded, local
+from torchbed.engine.states import unpack_numpy
 from torchbed.extras.fsdp import checkpoint_format, shard_folders
 from torchbed.extras.fsdp.sharded_task import ShardedTask
 from torchbed.extras.fsdp.tensors import shard_like
@@ -57,7 +58,7 @@ class ShardedStorage(Storage):
         return read(path, lazily=True)
 
     def fetch(self, state: Any, parameters: Mapping[Any, Tensor] | None = None) -> Any:
-        state = checkpoint_format.fetch(state, self.mesh)
+        state = unpack_numpy(checkpoint_format.fetch(state, self.mesh))
         return state if parameters is None else _own_share(state, parameters)
 
     def read_weights(self, path: Path) -> dict[str, Any]:

@@ -219,9 +219,7 @@ def fit_holding(folder, state=None):
 def test_unusual_tensors_come_back_and_objects_are_refused(tmp_path):
     on_ranks(2, fit_holding, tmp_path / "run")
     assert_identical(checkpoint_of(tmp_path / "run")["state"]["callback/Holding"], Holding.state)
-    with pytest.raises(
-        AssertionError, match=r"holds pathlib.PosixPath as state.callback/Holding.x"
-    ):
+    with pytest.raises(AssertionError, match=r"callback/Holding holds pathlib.*PosixPath"):
         on_ranks(2, fit_holding, tmp_path / "other", {"x": tmp_path})
 
 
