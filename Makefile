@@ -36,7 +36,7 @@ lint: .venv/.dev
 rename:  ## make rename NAME=my_lab
 	@$(PYTHON) scripts/rename.py $(NAME)
 
-slim:  ## make slim KEEP="search report"
+slim:  ## make slim KEEP="check report"
 	@$(PYTHON) scripts/slim.py $(KEEP)
 
 update:  ## make update UPSTREAM=URL_OR_PATH; RESTORE="gan gpt" brings deleted extras back
