@@ -1,6 +1,8 @@
 """Data that the model makes, state that differs between ranks, and the hook after an update."""
 
 import copy
+import os
+import signal
 from collections import deque, namedtuple
 from functools import partial
 
@@ -20,7 +22,9 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchbed.callbacks.ema import EMA
 from torchbed.callbacks.model_checkpoint import ModelCheckpoint
 from torchbed.engine import Callback, Data, Optimization, UsageError, checkpoints
+from torchbed.engine.shards import whole
 from torchbed.engine.states import differences, outline, pack_numpy, with_differences
+from torchbed.utils.errors import Interrupted
 
 POOL = points(40, seed=3).tensors[0]
 
@@ -51,21 +55,21 @@ class SelfTraining(Data):
         self.made, self.calls = state["made"], state["calls"]
 
 
-def self_train():
+def self_train(strategy):
     task, data = Toy(), SelfTraining(batch_size=4, shuffle=False)
-    trainer(max_epochs=3).fit(task, data, seed=0)
-    return dict(task.net.state_dict()), data.calls, task.training
+    trainer(max_epochs=3, strategy=strategy).fit(task, data, seed=0)
+    return {name: whole(x) for name, x in task.net.state_dict().items()}, data.calls, task.training
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_data_from_the_model_equals_a_plain_loop(ranks):
+@pytest.mark.parametrize(("ranks", "strategy"), [(1, "ddp"), (2, "ddp"), (2, "fsdp")])
+def test_data_from_the_model_equals_a_plain_loop(ranks, strategy):
     optimizer = SGD((net := small_net()).parameters(), 0.1, 0.9)
     for epoch in range(3):
         for inputs, labels in DataLoader(TensorDataset(*labelled_by(net, epoch)), 4):
             optimizer.zero_grad()
             cross_entropy(net(inputs), labels).backward()
             optimizer.step()
-    for weights, calls, is_training in on_ranks(ranks, self_train):
+    for weights, calls, is_training in on_ranks(ranks, self_train, strategy):
         torch.testing.assert_close(weights, dict(net.state_dict()))
         assert calls == 3 and is_training
 
@@ -97,6 +101,20 @@ def test_the_first_epochs_data_comes_from_the_loaded_weights(tmp_path):
     trainer(max_epochs=1).fit(Toy(), data := SelfTraining(), weights_path=tmp_path)
     assert_identical(data.made, labelled_by(first.net, 0))
     assert not data.made[1].equal(labelled_by(small_net(), 0)[1])
+
+
+def test_a_run_that_was_stopped_before_it_made_data_resumes(tmp_path):
+    class Stops(Callback):
+        def on_fit_start(self, context):
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def fit(**where):
+        trainer().fit(task := Toy(), SelfTraining(), seed=0, **where)
+        return task.state_dict()
+
+    with pytest.raises(Interrupted):
+        fit(folder=tmp_path, callbacks=[Stops()])
+    assert_identical(fit(ckpt_path=tmp_path), fit())
 
 
 def test_overfitting_makes_the_data_once():
@@ -288,6 +306,20 @@ def test_what_cannot_be_saved_is_refused_before_training(tmp_path, value, word):
     with pytest.raises(UsageError, match=f"The state of callback/Keeps holds .*{word}"):
         trainer().fit(task, Data(points()), callbacks=[Keeps(value)], folder=tmp_path)
     assert not task.seen
+
+
+def test_a_state_that_exists_only_after_an_epoch_is_saved(tmp_path):
+    class Stacks(Keeps):
+        def on_epoch_end(self, context):
+            self.value.append(torch.ones(2))
+
+        def state_dict(self):
+            return {"value": torch.stack(self.value)}
+
+    trainer().fit(Toy(), Data(points()), callbacks=[Stacks([])], folder=tmp_path)
+    assert_identical(
+        checkpoint_of(tmp_path)["state"]["callback/Stacks"], {"value": torch.ones(2, 2)}
+    )
 
 
 def test_a_buffers_entries_are_refused_after_the_first_update(tmp_path):

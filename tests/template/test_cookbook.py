@@ -323,7 +323,7 @@ def test_the_commands_run_their_evaluations_agree_and_the_agent_solves_cartpole(
     for index, command in enumerate(commands):
         own = (f"hydra.run.dir=run{index}", "seed=0")
         output = shell.python(*command, *own, PYTHONPATH="src").succeeds()
-        assert "Warning" not in output
+        assert not re.search(r"^Warning|UserWarning", output, re.M)
         again = ("eval.py", f"ckpt_path=run{index}", "mode=validate", f"hydra.run.dir=eval{index}")
         shell.python(*again, PYTHONPATH="src").succeeds()
         run, scored = (result_of(shell.folder / f"{x}{index}")["metrics"] for x in ("run", "eval"))

@@ -20,6 +20,7 @@ class EMA(Callback):
 
     def __init__(self, decay: Fraction = 0.99, warmup: bool = False) -> None:
         self.decay, self.warmup = decay, warmup
+        self._blend = get_ema_multi_avg_fn(decay)
         self.average: dict[str, Tensor] = {}  # by the keys of the task's state dict
         self._task = nn.Module()
         self._places: dict[str, tuple[nn.Module, str]] = {}
@@ -37,10 +38,10 @@ class EMA(Callback):
             return
         live = self._live()
         if self.average:
-            earlier = context.progress.step - 1
-            decay = min(self.decay, (1 + earlier) / (10 + earlier)) if self.warmup else self.decay
-            blend = get_ema_multi_avg_fn(decay)
-            blend([*map(local, self.average.values())], [*map(local, live.values())], 0)
+            if self.warmup:
+                earlier = context.progress.step - 1
+                self._blend = get_ema_multi_avg_fn(min(self.decay, (1 + earlier) / (10 + earlier)))
+            self._blend([*map(local, self.average.values())], [*map(local, live.values())], 0)
             for name in self._with_infinities:  # blending makes NaN of them
                 now, average = local(live[name]).detach(), local(self.average[name])
                 average.copy_(torch.where(now.isinf(), now, average))

@@ -101,8 +101,10 @@ class Checkpointer:
     def refuse_unsaveable(self) -> None:
         """Finds at the start what the first save would refuse."""
         for name, part in self._users_parts().items() if self.context.folder else ():
-            with suppress(AttributeError):  # A later hook may be the first to set an attribute.
-                states.refuse_unsaveable(name, part.state_dict())
+            state = None
+            with suppress(Exception):  # It may have no state to give yet. A save would raise.
+                state = part.state_dict()
+            states.refuse_unsaveable(name, state)
 
     def announce(self) -> None:
         self.hooks.call_isolated("on_save")

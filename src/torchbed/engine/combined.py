@@ -125,6 +125,9 @@ class Zipped:
 
     def __init__(self, sets: Mapping[str, Any], leader: str) -> None:
         self.zipped_sources, self.leader = dict(sets), leader  # `streams.py` looks into them.
+        # With these, a batch is counted as the leader's own would be.
+        self.batch_sampler = getattr(sets[leader], "batch_sampler", None)
+        self.collate_fn = getattr(sets[leader], "collate_fn", None)
 
     def __len__(self) -> int:
         return len(self.zipped_sources[self.leader])

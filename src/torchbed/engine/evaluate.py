@@ -169,7 +169,8 @@ class Evaluator:
 
     def require_split(self, stage: str, or_callbacks: bool = False) -> Self:
         """Refuses data that has nothing for this stage."""
-        self.needs_split = not (or_callbacks and self.hooks.listeners["on_evaluate"])
+        if or_callbacks and self.data.val is None:
+            self.needs_split = not self.hooks.listeners["on_evaluate"]
         if not self.has_stage(stage):
             raise UsageError(
                 f"There is nothing to evaluate: the data has no {stage} split, "

@@ -7,13 +7,15 @@ from contextlib import chdir
 
 import pytest
 from experiments import CASES, RECIPES, SHORT, prepare
-from harness import FORKS, ROOT, contents_of, copy_project, wait_until
+from harness import FORKS, ROOT, copy_project, wait_until
 from hydra.core.hydra_config import HydraConfig
 
 from docs import commands_of, write_files
 from torchbed.extras.check import cli
 from torchbed.extras.check.checks import CHECKS, FAILS, HOLDS, NOT_COMPARABLE, run_checks
 from torchbed.extras.check.runner import Runner
+
+COMMAND = ("-c", "from torchbed.extras.check.cli import main; main()")
 
 
 class QuickRunner(Runner):
@@ -105,11 +107,10 @@ def test_every_shipped_experiment_and_cookbook_example_passes(check, tmp_path, m
 @pytest.mark.slow
 def test_the_command_finds_the_order_of_a_set_and_leaves_no_file(shell):
     (temporary := shell.folder / "tmp").mkdir()
-    output = shell.check(*experiment(data="OrderOfASet"), TMPDIR=str(temporary)).exits(1)
+    output = shell.python(*COMMAND, *experiment(data="OrderOfASet"), TMPDIR=str(temporary)).exits(1)
     assert "seed fails: the batch differs at update 1" in output
     assert len(re.findall("not comparable\n", output)) == len(CHECKS) - 1
-    assert not any(each.stat().st_size for each in contents_of(shell.folder))
-    assert not list(temporary.glob("torchbed*"))
+    assert list(shell.folder.iterdir()) == [temporary] and not list(temporary.glob("torchbed*"))
 
 
 @pytest.mark.slow
@@ -117,14 +118,13 @@ def test_the_port_from_lightning_passes(shell):
     copy_project(shell.folder)
     write_files(page := ROOT / "docs/from-lightning.md", shell.folder)
     ((_, _, *overrides),) = commands_of(page, "console")
-    script = "from torchbed.extras.check.cli import main; main()"
-    output = shell.python("-c", script, *overrides, PYTHONPATH="src").succeeds()
+    output = shell.python(*COMMAND, *overrides, PYTHONPATH="src").succeeds()
     assert output.count(HOLDS) == len(CHECKS)
 
 
 @pytest.mark.slow
 def test_a_stop_signal_ends_it(shell):
-    command = shell.check(TMPDIR=str(shell.folder))
+    command = shell.python(*COMMAND, TMPDIR=str(shell.folder))
     wait_until(lambda: any(shell.folder.glob("torchbed-check-*/reference")))
     os.kill(command.pid, signal.SIGTERM)
     assert "nothing was compared" in command.exits(128 + signal.SIGTERM)
