@@ -11,7 +11,7 @@ fold: null # validates on this fold, counted from 0, in place of val_fraction
 balanced: null # true draws each class equally often, with replacement
 batch_size: 64 # of all processes together
 drop_last: false # true leaves out a last training batch that is short
-num_workers: 0 # processes that load; never changes a result
+num_workers: 0 # processes that load; changes no result, unless the Dataset changes within an epoch
 shuffle: true # the training samples, anew each epoch
 collate_fn: null # from a list of samples to a batch; give its _target_ and _partial_
 train_collate_fn: null # in its place for training, as MixUp needs

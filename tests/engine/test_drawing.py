@@ -151,7 +151,7 @@ def test_a_batch_sampler_equals_a_plain_loop_on_any_number_of_ranks():
     lists = [[7, 3, 9], [1], [2, 2, 5, 20, 29]]
     classify = lambda net, batch: cross_entropy(net(batch[0]), batch[1])  # noqa: E731
     batches = list(DataLoader(points(30), batch_sampler=lists))
-    assert_identical(fit_sampled(lists)[0], plain_weights(2 * batches, classify))
+    assert_identical(fit_sampled(lambda dataset: lists)[0], plain_weights(2 * batches, classify))
 
     weights, seen, metrics = fit_sampled(Buckets)
     assert_identical(weights, plain_weights(seen, classify))
@@ -206,8 +206,19 @@ def test_a_sampler_resumes_in_mid_epoch_only_with_its_batch_size(tmp_path):
         trainer().fit(Toy(), data, ckpt_path=tmp_path)
 
 
+def test_a_sampler_follows_a_set_that_grows():
+    class Growing(Data):
+        def train_split(self, epoch):
+            self.train.tensors = numbered(10 * (epoch + 1)).tensors
+            return self.train
+
+    trainer().fit(task := Toy(), Growing(numbered(1), batch_sampler=Buckets))
+    assert sorted(numbers_in(task.seen)) == sorted([*range(10), *range(20)])
+
+
 class OwnGenerator:
-    generator = random.Random(0)
+    def __init__(self, dataset):
+        self.generator = random.Random(0)
 
     def __iter__(self):
         yield self.generator.sample(range(50), 20)
@@ -216,11 +227,18 @@ class OwnGenerator:
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: Data(points(), batch_sampler=OwnGenerator()), "couldn't resume"),
-        (lambda: Data(points(), batch_sampler=iter([[0]])), "must start anew"),
-        (lambda: Data(points(), batch_sampler=[0, 1]), "must yield lists of indices"),
-        (lambda: Data(points(), batch_sampler=[[0]], drop_last=True), "chooses the batches alone"),
-        (lambda: Custom(points(), batch_sampler=[[0]]), "some are held out"),
+        (lambda: Data(points(), batch_sampler=OwnGenerator), "couldn't resume"),
+        (lambda: Data(points(), batch_sampler=[[0]]), "a class or a function"),
+        (lambda: Data(points(), batch_sampler=lambda _: [0, 1]), "must yield lists of indices"),
+        (lambda: Data(points(), batch_sampler=lambda _: [[50]]), "indices below 50"),
+        (
+            lambda: Data(points(), batch_sampler=Buckets, drop_last=True),
+            "chooses the batches alone",
+        ),
+        (
+            lambda: Custom(points(), batch_sampler=lambda x: x.tensors),
+            "Subset, which has no tensors",
+        ),
     ],
 )
 def test_a_sampler_that_would_go_wrong_is_refused(make, message):

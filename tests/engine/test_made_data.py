@@ -177,8 +177,15 @@ def fit_unlike_sets():
     with pytest.raises(UsageError, match="processes have different samples"):
         trainer().fit(Toy(), Data(points(10 + rank())))
 
+    class Redraw(Callback):
+        def on_epoch_start(self, context):
+            context.data.train = TensorDataset(*points()[torch.randperm(50)])
 
-def test_ranks_with_sets_of_different_lengths_are_refused():
+    with pytest.raises(UsageError, match="processes have different samples"):
+        trainer().fit(Toy(), Data(points()), callbacks=[Redraw()], seed=0)
+
+
+def test_ranks_with_different_sets_are_refused():
     on_ranks(2, fit_unlike_sets)
 
 

@@ -1,6 +1,6 @@
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Annotated, Any
 
 import torch
@@ -15,6 +15,7 @@ from torchbed.engine.combined import is_dict_of_sets
 from torchbed.engine.data import Sharded
 from torchbed.engine.distributed import Ranks
 from torchbed.engine.streams import first_items, is_map_style
+from torchbed.utils.calls import build
 from torchbed.utils.hints import Count, Fraction, Positive
 from torchbed.utils.roles import PLACES_SAMPLES
 from torchbed.utils.text import printable, show
@@ -91,12 +92,8 @@ class Custom(Data):
             is_computed = len(train) > order.LARGEST_STORED and sample_weights is None
             kept = self._hold_out(is_computed)
         self._is_held_out = kept is not None
-        is_built = hasattr(batch_sampler, "__iter__") and not isinstance(batch_sampler, type)
-        if self._is_held_out and is_built:
-            raise UsageError(
-                "data.batch_sampler has the indices of all of data.train, of which some are held "
-                "out. Pass a factory that takes the Dataset, with _partial_=true, or a data.val."
-            )
+        if self._is_held_out and callable(batch_sampler):
+            self.batch_sampler = partial(_sampler_of_subset, batch_sampler)
         if kept is not None and sample_weights is not None:
             self.sample_weights = order.checked_weights(sample_weights, len(train))[kept]
 
@@ -239,6 +236,18 @@ class Custom(Data):
         # From both ends and evenly between them, since data is often sorted by class.
         indices = torch.linspace(0, len(dataset) - 1, min(count, len(dataset)), dtype=torch.float64)
         return [dataset[index] for index in indices.round().long().tolist()]
+
+
+def _sampler_of_subset(factory: Callable[..., Any], subset: Any, batch_size: int) -> Any:
+    try:
+        return build("data.batch_sampler", factory, subset, batch_size=batch_size)
+    except AttributeError as error:
+        if error.obj is not subset:
+            raise
+        raise UsageError(
+            f"The validation is held out of data.train, so data.batch_sampler gets a Subset, which "
+            f"has no {error.name}. Give a data.val, or use the Subset's dataset and indices."
+        ) from error
 
 
 def _named(split: Any) -> list[Any]:

@@ -50,7 +50,6 @@ class Feed(Stateful):
 
     def __init__(self, split: Any, data: Data, runtime: Runtime, options: FeedOptions) -> None:
         self.split, self.data, self.runtime, self.options = split, data, runtime, options
-        self.sampler = data.batch_sampler  # Another one needs another feed.
         self.collate = (data.train_collate_fn if options.training else None) or data.collate_fn
         self.drop_last = options.name == "train" and data.drop_last
         ask = options.batch_size_of  # A task may use that name for a number of its own.
@@ -82,6 +81,14 @@ class Feed(Stateful):
         else:
             size = given
         return MicroBatch(None if size == 0 else batch, size, position)
+
+    def refuse_unlike_ranks(self, summary: int | str) -> None:
+        if self.options.training and len(set(self.runtime.all_gather_object(summary))) > 1:
+            raise UsageError(
+                f"The processes have different samples or batches as data.{self.options.name}, "
+                "but the trainer divides one Dataset among them. Make it alike on all, as "
+                "Data.start_epoch does, or pass each one's own loader with data.sharded=true."
+            )
 
     def own_share(self, samples: range) -> range:
         """This rank's part of a batch's samples."""

@@ -7,6 +7,7 @@ from contextlib import closing
 from itertools import islice
 from typing import Any
 
+from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm  # BatchNorm has no public base class.
 from torch.utils.data import DataLoader
 
@@ -15,9 +16,11 @@ from torchbed.engine import rng, streams
 from torchbed.engine.batches import Feed, FeedOptions, MicroBatch, Window
 from torchbed.engine.callback import Stateful
 from torchbed.engine.combined import combined_feed, is_dict_of_sets
+from torchbed.engine.containers import leaves
 from torchbed.engine.data import Data, overrides
 from torchbed.engine.datasets import dataset_feed
 from torchbed.engine.runtime import Runtime
+from torchbed.engine.states import outline
 from torchbed.engine.strategy import Strategy
 from torchbed.utils.errors import UsageError
 
@@ -49,6 +52,10 @@ class Cursor(Stateful):
             self.feed = make_feed(split, *arguments)
             if self.feed.is_stream and settings.sync_batchnorm:
                 raise UsageError("trainer.sync_batchnorm needs a map-style Dataset as data.train.")
+            is_made = self.data.train is not self._first_train
+            if is_made and self.runtime.world_size > 1 and not self.feed.is_stream:
+                tensors = [each for each in leaves(self.first_batch()) if isinstance(each, Tensor)]
+                self.feed.refuse_unlike_ranks(repr(outline(tensors)))
         elif self.feed.split is not None or not overrides(self.data, "start_epoch"):
             raise _no_training_data()
         self.steps_per_epoch = self.feed.length and math.ceil(self.feed.length / self.window_size)
@@ -184,7 +191,7 @@ def make_feed(
 ) -> Feed:
     """Returns the `earlier` feed if that reads the same split."""
     is_dict = is_dict_of_sets(split)  # Its sets may have been replaced, so it gets a new feed.
-    if earlier and earlier.split is split and earlier.sampler is data.batch_sampler and not is_dict:
+    if earlier and earlier.split is split and not is_dict:
         feed = earlier
     else:
         if earlier:

@@ -46,7 +46,7 @@ class Data:
     sample_weights: Any = None  # one for each training sample, to draw them with replacement
     # True if your loaders give each rank its own share already, or the splits for which they do.
     sharded: Sharded = None
-    # It yields the lists of indices that make the training batches. A factory gets the Dataset.
+    # From the training Dataset to a sampler, which yields the indices of each batch as a list.
     batch_sampler: Any = None
     ends_epoch: str | None = None  # in a dict of training sets, the one whose end is the epoch's
     batch_factors: Mapping[str, int] | None = None  # the others' samples for each sample of it

@@ -1,7 +1,6 @@
 """A map-style `Dataset` as this rank's batches. Its position counts samples."""
 
 import math
-import operator
 import zlib
 from collections.abc import Generator, Iterator
 from contextlib import closing
@@ -89,14 +88,6 @@ class DatasetFeed(Feed):
     def close(self) -> None:
         self.workers.stop()
 
-    def refuse_unlike_ranks(self, summary: int) -> None:
-        if self.options.training and len(set(self.runtime.all_gather_object(summary))) > 1:
-            raise UsageError(
-                f"The processes have different samples or batches as data.{self.options.name}, "
-                "but the trainer divides one Dataset among them. Make it alike on all, as "
-                "Data.start_epoch does, or pass each one's own loader with data.sharded=true."
-            )
-
     def order(self, epoch: int) -> order.Order:
         size, options = len(self.split), self.options
         seed, device = rng.derive(options.seed, options.name, epoch), self.device
@@ -134,24 +125,12 @@ class SampledFeed(DatasetFeed):
 
     needs_layout = True
 
-    def __init__(self, split: Any, data: Data, runtime: Runtime, options: FeedOptions) -> None:
-        super().__init__(split, data, runtime, options)
-        if data.sample_weights is not None or data.drop_last:
+    def measure(self, epoch: int = 0) -> None:
+        if self.data.sample_weights is not None or self.data.drop_last:
             raise UsageError(
                 "data.batch_sampler chooses the batches alone. Leave out data.sample_weights, "
                 "data.balanced and data.drop_last."
             )
-        self.source = sampler = data.batch_sampler
-        if isinstance(sampler, type) or not hasattr(sampler, "__iter__"):
-            self.source = build("data.batch_sampler", sampler, split, batch_size=data.batch_size)
-        if self._draw(0) != self._draw(0):
-            raise UsageError(
-                "data.batch_sampler gives other batches for the same seed and epoch, so a run "
-                "couldn't resume. Draw from the global generators of torch, NumPy or random, or "
-                "from one that its set_epoch seeds. It must start anew each time it is iterated."
-            )
-
-    def measure(self, epoch: int = 0) -> None:
         batches = self._draw(epoch)
         batches = batches[: self.apply_limit(len(batches))]
         self.indices = torch.tensor(list(chain(*batches)), dtype=torch.long, device=self.device)
@@ -173,11 +152,28 @@ class SampledFeed(DatasetFeed):
                 yield self.own_share(range(start, stop)), stop
 
     def _draw(self, epoch: int) -> list[list[int]]:
-        with rng.isolated(rng.derive(self.options.seed, "batch_sampler", epoch)):
-            set_epoch(self.source, epoch)
-            try:
-                return [[*map(operator.index, batch)] for batch in self.source if len(batch)]
-            except TypeError as error:
-                raise UsageError(
-                    f"data.batch_sampler must yield lists of indices: {error}"
-                ) from error
+        """It builds the sampler anew for each epoch, since the set may have changed."""
+        factory, size = self.data.batch_sampler, self.data.batch_size
+        seed, passes = rng.derive(self.options.seed, "batch_sampler", epoch), []
+        if not callable(factory):
+            raise UsageError(
+                "data.batch_sampler must be a class or a function that takes the Dataset, and "
+                "gives the sampler. In a config, add _partial_: true."
+            )
+        with rng.isolated(seed):
+            sampler = build("data.batch_sampler", factory, self.split, batch_size=size)
+        # A second pass shows a generator of its own, which would repeat one order in every epoch.
+        for _ in range(1 if epoch or isinstance(sampler, Iterator) else 2):
+            with rng.isolated(seed + 1):
+                set_epoch(sampler, epoch)
+                passes.append([torch.as_tensor(batch).tolist() for batch in sampler])
+        if passes[0] != passes[-1]:
+            raise UsageError(
+                "data.batch_sampler gives other batches for the same seed and epoch, so a run "
+                "couldn't resume. Shuffle a copy of its indices, with the global generators or "
+                "with one that its set_epoch seeds."
+            )
+        valid = range(len(self.split))
+        if not all(type(x) is list and all(map(valid.__contains__, x)) for x in passes[0]):
+            raise UsageError(f"data.batch_sampler must yield lists of indices below {len(valid)}.")
+        return list(filter(None, passes[0]))

@@ -58,7 +58,7 @@ def loss_of(output: StepOutput) -> Tensor:
     if not isinstance(loss, Tensor) or not loss.requires_grad:
         raise UsageError(
             "training_step must return a loss with a gradient, or a dict with one as `loss`. "
-            "Is it detached, or is every parameter frozen?"
+            "Is it detached, or is every parameter frozen? The trainer calls backward and step."
         )
     return loss
 

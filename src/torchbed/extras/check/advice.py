@@ -2,11 +2,14 @@
 
 from torchbed.extras.check.evidence import Place
 
-TIMINGS = "If the metric measures time, add --ignore NAME."
 VALIDATION = (
     "Evaluating has changed what the training reads: usually a plain attribute, a generator or an "
     "environment that both use. Change it only if self.training, keep it in a buffer, or give the "
     "evaluation its own. If the validation is meant to steer the training, add --skip validation."
+)
+WORKERS = (
+    "Workers have copies of the Dataset from the epoch's start. If it changes within an epoch, or "
+    "keeps a generator of its own, set data.num_workers=0."
 )
 BATCH_SIZE = (
     "The step's value is no mean over the batch's samples. Return a torchmetrics object for a "
@@ -25,32 +28,33 @@ SAME_BATCHES = (
 )
 COUPLED = (
     "The loss is no mean over single samples. If it is a mean over tokens or pixels, return "
-    "Mean(loss, count), and for a total, Sum(loss). If it couples the samples, as negatives or a "
-    "batch's statistics do, join them with self.all_gather."
+    "Mean(loss, count), and for a total, Sum(loss). If its terms have different counts, divide "
+    "each term's sum by the batch's size. If it couples the samples, as negatives or a batch's "
+    "statistics do, join them with self.all_gather."
 )
 
 
 def for_seed(place: Place) -> str:
-    where = {"batch": "The data", "gradient": "The step"}.get(place.kind, "Some code")
+    timings = " If the metric measures time, add --ignore NAME." if place.kind == "metric" else ""
     return (
-        f"{where if place.step else 'Building the experiment'} has randomness that the seed "
-        "doesn't reach: a generator or an environment without a seed, the clock, or the order of a "
-        "set. Use the global generators of torch, NumPy and random, or seed yours from them, and "
-        f"sort the set. {TIMINGS if place.kind == 'metric' else ''}\n"
+        "Some randomness doesn't come from the seed: a generator or an environment without a seed, "
+        "the clock, or the order of a set. Use the global generators of torch, NumPy and random, "
+        f"or seed yours from them, and sort the set.{timings}\n"
         "The other checks can't compare runs until this one holds."
-    ).replace(" \n", "\n")
+    )
 
 
-def for_resume(place: Place) -> str:
-    if place.kind == "batch":
+def for_resume(place: Place | None) -> str:
+    if place and place.kind == "batch":
         return (
-            "The data has state that isn't saved: a generator, a buffer, or what the model has "
-            "made. Make such data in Data.start_epoch, and keep it in the Data's state_dict."
+            "The batches depend on state that isn't saved: a generator, a buffer, what the model "
+            "has made, or samples that are changed in place. Keep it in the state_dict of the Data "
+            "or the callback that holds it, and use the model only in Data.start_epoch."
         )
     return (
         "Some state isn't saved: usually a counter, a generator or a list in a plain attribute. A "
-        "task keeps it in a buffer or in get_extra_state, or uses self.progress.step. A callback "
-        "or an optimizer keeps it in its state_dict."
+        "task keeps it in a buffer or in get_extra_state, or uses self.progress.step. The data, a "
+        "callback or an optimizer keeps it in its state_dict, and sets it in load_state_dict."
     )
 
 
@@ -60,13 +64,13 @@ def for_ranks(place: Place) -> str:
             "A score must cover all ranks' samples, each once. A list that steps append to has one "
             "rank's: return them as `outputs`. A mean of batch values depends on the division."
         )
-    if place.kind == "state":
+    if place.kind in ("buffer", "frozen"):
         return "Each rank updates it from its own samples. Compute it from self.all_gather of them."
     return f"{COUPLED} With data.sharded=false, all processes must read the same stream."
 
 
 def for_accumulation(place: Place) -> str:
-    if place.kind == "state" or place.step > 1:
+    if place.kind != "gradient" or place.step > 1:
         return (
             "The step does something for each batch that belongs to the update, such as moving a "
             "teacher or counting. Do it in on_update_end, or use self.progress.step."

@@ -1,13 +1,12 @@
 """The checks. Each runs the trials that it needs, and says whether they agree."""
 
+import re
 from collections.abc import Callable, Collection
-from functools import cache
 from typing import NamedTuple
 
 from torchbed.app.outcome import JobFailed
 from torchbed.extras.check import advice
 from torchbed.extras.check.evidence import (
-    Evidence,
     Reason,
     first_beyond_rounding,
     first_other_score,
@@ -25,6 +24,8 @@ OF_ANY_DIVISION = (
     Reason.SIXTEEN_BITS,
 )
 OF_EVALUATION = (Reason.RANDOM_EVALUATION, Reason.RANDOM_COLLATE, Reason.SIXTEEN_BITS)
+# A norm layer's statistics and extra state may be each rank's own.
+OF_EACH_RANK = re.compile(r"(running_(mean|var)|_extra_state)$")
 
 
 class Verdict(NamedTuple):
@@ -44,8 +45,7 @@ def not_comparable(reason: str) -> Verdict:
 
 
 def check_seed(runner: Runner) -> Verdict:
-    reference, (again,) = runner.reference, runner.run("again", is_fresh=True)
-    if found := first_unequal(reference, again, reference.seen):
+    if found := first_unequal(runner.reference, runner.again, runner.reference.seen):
         return fails(found.text, advice.for_seed(found.place))
     return Verdict(HOLDS)
 
@@ -53,10 +53,21 @@ def check_seed(runner: Runner) -> Verdict:
 def check_resume(runner: Runner) -> Verdict:
     reference = runner.reference
     stop = min((step for step, epoch in reference.epochs.items() if epoch == 1), default=1)
-    (both,) = runner.run("stopped", Variant(stop_at=stop))
-    both.seen |= runner.run("stopped", resumes="stopped")[0].seen
-    if found := first_unequal(reference, both, reference.seen):
-        return fails(f"after a stop at update {stop}, {found.text}", advice.for_resume(found.place))
+    (stopped,) = runner.run("stopped", Variant(stop_at=stop, keeps_workers=True))
+    (resumed,) = runner.run("stopped", Variant(keeps_workers=True), resumes="stopped")
+    resumed.seen = stopped.seen | resumed.seen
+    found = first_unequal(reference, resumed, reference.seen)
+    if found and found.place.step <= stop and reference.has_workers:
+        return fails(f"with data.num_workers and without, {found.text}", advice.WORKERS)
+    lost = [
+        f"{name} ends at {resumed.attributes[name]:.6g} in place of {value:.6g}"
+        for name, value in reference.attributes.items()
+        # What also differs for the same seed is a measurement, such as a time.
+        if resumed.attributes.get(name, value) != value == runner.again.attributes.get(name)
+    ]
+    if findings := [*([found.text] if found else []), *lost[:3]]:
+        cause = advice.for_resume(None if lost or not found else found.place)
+        return fails(f"after a stop at update {stop}, {', and '.join(findings)}", cause)
     return Verdict(HOLDS)
 
 
@@ -78,7 +89,7 @@ def check_validation(runner: Runner) -> Verdict:
 def check_batch_size(runner: Runner) -> Verdict:
     if not runner.reference.scores:
         return not_comparable("the experiment has no validation and no test")
-    loaded = _loaded(runner)
+    loaded = runner.loaded
     if reason := loaded.first_reason([*OF_EVALUATION, Reason.COUPLED_EVALUATION]):
         return not_comparable(reason)
     if Reason.SIXTEEN_BITS in runner.reference.reasons:
@@ -94,7 +105,7 @@ def check_batch_size(runner: Runner) -> Verdict:
 def check_checkpoint(runner: Runner) -> Verdict:
     if not runner.reference.scores:
         return not_comparable("the experiment has no validation and no test")
-    if found := first_other_score(runner.reference.scores, _loaded(runner).scores):
+    if found := first_other_score(runner.reference.scores, runner.loaded.scores):
         return fails(f"{found} after loading", advice.CHECKPOINT)
     return Verdict(HOLDS)
 
@@ -111,6 +122,9 @@ def check_ranks(runner: Runner) -> Verdict:
     is_sharded = Reason.SHARDED in main.reasons
     if is_sharded and main.batches() == other.batches() and len(set(main.batches())) > 1:
         return fails("both ranks train on the same batches", advice.SAME_BATCHES)
+    buffers = [x for x in main.seen if x.kind == "buffer" and not OF_EACH_RANK.search(x.name)]
+    if found := first_unequal(main, other, [x for x in buffers if main.seen[x].values.size]):
+        return fails(f"between the ranks, {found.text}", advice.for_ranks(found.place))
     reasons = [*OF_ANY_DIVISION, Reason.SHARDED]
     if turns > 1:
         reasons += [Reason.COUPLED_TRAINING, Reason.SPECTRAL_NORM]
@@ -143,13 +157,6 @@ def check_accumulation(runner: Runner) -> Verdict:
         finding = f"with each batch in {pieces} pieces, {found.text}"
         return fails(finding, advice.for_accumulation(found.place))
     return Verdict(HOLDS)
-
-
-@cache
-def _loaded(runner: Runner) -> Evidence:
-    scored = {name.partition("/")[0] for name in runner.reference.scores}
-    stages = [stage for stage in ("val", "test") if stage in scored]
-    return runner.run("loaded", Variant(stages=stages), resumes="reference")[0]
 
 
 class Check(NamedTuple):

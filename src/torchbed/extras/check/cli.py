@@ -34,7 +34,9 @@ def main() -> None:
     try:
         with tempfile.TemporaryDirectory(prefix="torchbed-check-") as folder:
             runner = Runner(make_plan(options, Path(folder)), options.updates, options.ignore)
-            log.info("Training %d epochs of %d updates in several ways.", EPOCHS, options.updates)
+            log.info(
+                "Training %d epochs of up to %d updates, in several ways.", EPOCHS, options.updates
+            )
             verdicts = run_checks(runner, options.skip)
     except Interrupted as stop:
         log.info("Interrupted, so nothing was compared.")
@@ -85,9 +87,9 @@ def parser() -> argparse.ArgumentParser:
     )
     add = result.add_argument
     add("overrides", nargs="*", metavar="KEY=VALUE", help="as for train.py")
-    add("--updates", type=int, default=3, metavar="N", help="in each of the 3 epochs (default: 3)")
+    add("--updates", type=int, default=3, metavar="N", help="the most in each epoch (default: 3)")
     add("--skip", action="append", default=[], choices=CHECKS, help="leaves out a check")
-    add("--ignore", action="append", default=[], metavar="PATTERN", help="metrics: 'train/time*'")
+    add("--ignore", action="append", default=[], metavar="PATTERN", help="leaves out what it names")
     add("-cd", "--config-dir", metavar="FOLDER", help="as for train.py")
     add("-cp", "--config-path", metavar="FOLDER", help="as for train.py")
     add("-cn", "--config-name", default="train", metavar="NAME", help="as for train.py")

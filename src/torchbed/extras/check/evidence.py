@@ -9,8 +9,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-# "weight" is a tensor that an optimizer trains, and "state" is any other entry of the task.
-Kind = Literal["batch", "gradient", "weight", "state", "metric"]
+# "weight" is a tensor that an optimizer trains, and "frozen" any other parameter.
+Kind = Literal["batch", "gradient", "weight", "frozen", "buffer", "metric"]
 
 # How far two results may lie apart that differ only in the order of their sums, as a share.
 OF_SCORES, OF_FIRST_GRADIENTS = 1e-4, 1e-3
@@ -57,9 +57,11 @@ class Evidence:
     seen: dict[Place, Summary] = field(default_factory=dict)  # in the order of the run
     epochs: dict[int, int] = field(default_factory=dict)  # each update's
     scores: dict[str, float] = field(default_factory=dict)  # of the final weights
+    attributes: dict[str, float] = field(default_factory=dict)  # the user's numbers, at the end
     scores_by_batch_size: list[tuple[int, dict[str, float]]] = field(default_factory=list)
     reasons: set[Reason] = field(default_factory=set)
     batch_size: int = 0
+    has_workers: bool = False
     has_line_search: bool = False  # It magnifies rounding without bound.
 
     def batches(self) -> list[int]:
@@ -89,13 +91,13 @@ def first_beyond_rounding(
     """Compares runs that have divided their batches differently.
 
     It goes by gradients, since Adam turns a gradient's rounding into whole steps of a weight. Of
-    the task's other state, it compares what has changed since the start.
+    buffers and frozen weights, it compares what has changed since the start.
     """
     groups: dict[tuple[int, Kind], list[Place]] = defaultdict(list)
     for place in places:
         is_scored = place.kind == "metric" and place.name.startswith("val/")
         is_in_time = place.step <= 1 or not one.has_line_search
-        if is_in_time and (is_scored or place.kind in ("gradient", "state")):
+        if is_in_time and (is_scored or place.kind in ("gradient", "frozen", "buffer")):
             groups[place.step, place.kind].append(place)
     for group in groups.values():
         if found := _first_outlier(one, other, group):
@@ -126,7 +128,7 @@ def _first_outlier(one: Evidence, other: Evidence, group: list[Place]) -> Place 
             if not _is_close(ours[0], theirs[0], share, least):
                 return place
             continue
-        start = one.seen.get(place._replace(step=0)) if kind == "state" else None
+        start = one.seen.get(place._replace(step=0))
         change = ours - start.values if start and start.values.shape == ours.shape else ours
         sizes[place] = _norm(change)
         errors[place] = max(_norm(ours - theirs) - 1e-6 * _norm(ours), 0)

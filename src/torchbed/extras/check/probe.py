@@ -2,7 +2,7 @@
 
 import signal
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from fnmatch import fnmatch
 from functools import wraps
 from typing import Any
@@ -18,7 +18,9 @@ from torchbed.engine.modules import is_plain
 from torchbed.engine.optim import parameters_of
 from torchbed.engine.shards import whole
 from torchbed.engine.states import outline, pack_numpy
+from torchbed.extras.check.attributes import numbers_in
 from torchbed.extras.check.evidence import Evidence, Kind, Place, Reason, Summary
+from torchbed.extras.check.variant import Variant
 from torchbed.utils import signals
 
 KEPT_VALUES = 1000  # of each tensor
@@ -28,9 +30,9 @@ TIMINGS = ("speed/*", "memory/*")  # The `throughput` callback logs these.
 class Probe(Callback, Logger):
     """It is the run's last callback and its only logger."""
 
-    def __init__(self, task: Task, data: Data, stop_at: int, ignored: Sequence[str]) -> None:
-        self.evidence, self.task, self.stop_at = Evidence(), task, stop_at
-        self.ignored = (*TIMINGS, *ignored)
+    def __init__(self, task: Task, data: Data, variant: Variant) -> None:
+        self.evidence, self.task, self.variant = Evidence(), task, variant
+        self.ignored = (*TIMINGS, *variant.ignored)
         self._context: Context | None = None
         self._is_evaluating = False
         self._randomness: Any = None  # the generators' states when the training began
@@ -55,11 +57,13 @@ class Probe(Callback, Logger):
         self._note_weights(context)
         self._note_reasons(context)
         self.evidence.epochs[context.progress.step] = context.progress.epoch
-        if context.progress.step == self.stop_at:
+        if context.progress.step == self.variant.stop_at:
             signals.note(signal.SIGTERM)
 
     def on_fit_end(self, context: Context) -> None:
         context.best_path = None  # The final weights are scored, which `last.ckpt` holds.
+        owners = [*self.task.modules(), context.data, *context.callbacks.values()]
+        self.evidence.attributes = self.without_ignored(numbers_in([*owners, *context.optimizers]))
 
     def log_scalars(self, scalars: dict[str, float], step: int, epoch: int) -> None:
         for name, value in self.without_ignored(scalars).items():
@@ -74,8 +78,10 @@ class Probe(Callback, Logger):
     def _note_weights(self, context: Context) -> None:
         trained = {id(each) for each in parameters_of(context.optimizers) if each.requires_grad}
         for name, value in self.task.state_dict(keep_vars=True).items():
-            kind: Kind = "weight" if id(value) in trained else "state"
-            self._note(context.progress.step, kind, name, value)
+            kind: Kind = "frozen" if isinstance(value, torch.nn.Parameter) else "buffer"
+            self._note(
+                context.progress.step, "weight" if id(value) in trained else kind, name, value
+            )
 
     def _note_reasons(self, context: Context) -> None:
         training = [part for part in self.task.modules() if part.training]
@@ -134,7 +140,10 @@ class Probe(Callback, Logger):
 
         def set_up_and_watch(trained_on: Any) -> Any:
             spec = setup(trained_on)
-            data.num_workers = 0  # They never change a result, and would hide their draws.
+            self.evidence.has_workers = data.num_workers > 0
+            if self.variant.keeps_workers:
+                return spec
+            data.num_workers = 0  # They would hide the collate function's draws.
             for name in ("collate_fn", "train_collate_fn"):
                 if collate := getattr(data, name):
                     setattr(data, name, self._watch_draws(collate, Reason.RANDOM_COLLATE))

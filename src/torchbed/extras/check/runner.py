@@ -41,6 +41,18 @@ class Runner:
         """Of the plain trial, which the others are compared with."""
         return self.run("reference")[0]
 
+    @cached_property
+    def again(self) -> Evidence:
+        """Of the same trial in a new interpreter."""
+        return self.run("again", is_fresh=True)[0]
+
+    @cached_property
+    def loaded(self) -> Evidence:
+        """Of scoring the plain trial's last checkpoint."""
+        scored = {name.partition("/")[0] for name in self.reference.scores}
+        stages = [stage for stage in ("val", "test") if stage in scored]
+        return self.run("loaded", Variant(stages=stages), resumes="reference")[0]
+
     def run(
         self,
         name: str,

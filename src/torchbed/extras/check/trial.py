@@ -55,7 +55,7 @@ def score(plan: Plan, variant: Variant) -> dict[str, Any]:
 @contextmanager
 def _probing(plan: Plan, variant: Variant) -> Iterator[tuple[Any, Probe]]:
     with built(plan) as root:
-        probe = Probe(root.model, root.data, variant.stop_at, variant.ignored)
+        probe = Probe(root.model, root.data, variant)
         try:
             yield root, probe
         finally:

@@ -13,8 +13,9 @@ class Variant(NamedTuple):
 
     pieces: int = 1  # Each batch is divided into so many, whose gradients are accumulated.
     stop_at: int = 0  # A stop signal comes after this update.
+    keeps_workers: bool = False  # The others load in their own process.
     stages: Sequence[str] = ()  # With any, the trial scores a checkpoint and doesn't train.
-    ignored: Sequence[str] = ()  # patterns for metrics
+    ignored: Sequence[str] = ()  # patterns for metrics and attributes
 
 
 def write_evidence(folder: Path, rank: int, evidence: Evidence) -> None:

@@ -3,6 +3,7 @@
 import copy
 import os
 import random
+import time
 
 import numpy as np
 import torch
@@ -68,6 +69,36 @@ class ForgetfulCallback(Callback):
         self.steps += 1
         if self.steps % 3 == 0:
             context.optimizers[0].param_groups[0]["lr"] /= 2
+
+
+class RareSync(Sound):
+    updates = 0
+
+    def on_update_end(self):
+        self.updates += 1  # It would sync a target network after 100.
+        self.clock = time.time()
+
+
+class Live(Points):
+    def setup(self, trained_on):
+        super().setup(trained_on)
+        self.num_workers = 1
+
+
+class Fills(Callback):
+    def on_step_end(self, context):
+        context.data.train.tensors = points(60, context.progress.step).tensors
+
+
+class OwnPrior(Sound):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("prior", torch.zeros(3))
+
+    def logits(self, inputs):
+        logits = self.net(torch.nn.functional.dropout(inputs, 0.1, self.training))
+        self.prior.lerp_(logits.detach().mean(0), 0.01)
+        return logits
 
 
 class RemembersValidation(Sound):

@@ -48,10 +48,21 @@ def experiment(model="Sound", data="Points", callback=None):
 
 
 FAULTS = [
-    ("seed", {"model": "UnseededNoise"}, "val/loss differs before the first update.*seed"),
+    (
+        "seed",
+        {"model": "UnseededNoise"},
+        "val/loss differs before the first update.*without a seed",
+    ),
     ("resume", {"model": "PlainCounter"}, "gradient of net.0.weight differs at update 5.*counter"),
-    ("resume", {"data": "PrivateGenerator"}, "the batch differs at update 5.*Data's state_dict"),
+    (
+        "resume",
+        {"data": "PrivateGenerator"},
+        "the batch differs at update 5.*state_dict of the Data",
+    ),
     ("resume", {"callback": "ForgetfulCallback"}, "differs after update [67].*callback"),
+    ("resume", {"model": "RareSync"}, r"4, RareSync.updates ends at 5 in place of 9\.\n"),
+    ("resume", {"data": "Live", "callback": "Fills"}, "batch differs at update 2.*num_workers=0"),
+    ("ranks", {"model": "OwnPrior"}, "between the ranks, prior differs.*all_gather"),
     ("validation", {"model": "RemembersValidation"}, "net.0.weight differs at update 1.*attribute"),
     ("batch-size", {"model": "MeanOfRoots"}, "val/rmse is .* at batch sizes 8 and 3.*torchmetrics"),
     ("batch-size", {"model": "MeanOverSome"}, r"val/loss is .*Mean\(value, count\)"),
