@@ -129,11 +129,11 @@ class Fit:
         batches, evaluator = self.settings.num_sanity_val_steps, self.evaluator
         has_split = bool(evaluator.feeds("val"))
         if not has_split and self.hooks.listeners["on_evaluate"]:
-            evaluator.needs_split = not self.monitors.name_validation_metric()
+            evaluator.needs_split = not self.monitors.watch_validation()
             if evaluator.needs_split and not evaluator.feeds("test"):
                 say_once(
-                    "Without a validation split, on_evaluate runs only if a score of it is "
-                    "watched: optimized_metric=val/NAME."
+                    "Without a validation split, on_evaluate runs only if a score that it logs is "
+                    "monitored: optimized_metric=val/NAME."
                 )
         if not evaluator.has_stage("val"):
             self.monitors.resolve([], {}, is_complete=True)

@@ -61,8 +61,8 @@ class Monitors(Stateful):
             if monitor.name:
                 self._resolve_mode(key, monitor, higher_is_better)
 
-    def name_validation_metric(self) -> bool:
-        """Whether any of the monitors does."""
+    def watch_validation(self) -> bool:
+        """Whether any of the monitors names a `val/` metric."""
         return any(str(each.name).startswith("val/") for each in self._monitors.values())
 
     def refuse_missing(self, prefix: str, names: Collection[str]) -> None:

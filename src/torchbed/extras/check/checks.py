@@ -67,6 +67,7 @@ def check_resume(runner: Runner) -> Verdict:
     ]
     if findings := [*([found.text] if found else []), *lost[:3]]:
         cause = advice.for_resume(None if lost or not found else found.place)
+        cause += "" if found else " If the training never reads it, add --ignore NAME."
         return fails(f"after a stop at update {stop}, {', and '.join(findings)}", cause)
     return Verdict(HOLDS)
 
