@@ -134,8 +134,11 @@ def test_an_object_counts_by_the_samples_that_went_into_it():
     task, loader = Task(), DataLoader(range(72), 64, collate_fn=Graph)
     task.test_step = lambda graph: {"acc": graph.is_right.float().mean()}
     assert trainer().test(task, Data(test=loader))["test/acc"] == pytest.approx(64 / 72)
+    ready = list(loader)  # These count by the first dimension that their tensors share.
+    assert trainer().test(task, Data(test=ready))["test/acc"] == pytest.approx(64 / 72)
+    ready[0].edges = torch.ones(2, 9)
     with pytest.raises(UsageError, match="batch_size"):
-        trainer().test(task, Data(test=list(loader)))
+        trainer().test(task, Data(test=ready))
 
 
 @pytest.mark.parametrize(

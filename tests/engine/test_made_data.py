@@ -335,8 +335,11 @@ def test_a_buffers_entries_are_refused_after_the_first_update(tmp_path):
             self.value = [Transition(torch.ones(2))]
 
     task, data = Toy(), Data(points(), batch_size=5)
-    with pytest.raises(UsageError, match="Transition"):
-        trainer().fit(task, data, callbacks=[Fills()], folder=tmp_path)
+    # The process that resumes reads the checkpoint before it imports what has declared a class.
+    with torch.serialization.safe_globals([Transition]):
+        with pytest.raises(UsageError, match="Transition"):
+            trainer().fit(task, data, callbacks=[Fills()], folder=tmp_path)
+        assert Transition in torch.serialization.get_safe_globals()
     assert len(task.seen) == 1
 
 

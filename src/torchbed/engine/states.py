@@ -4,12 +4,12 @@ import io
 import math
 import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.serialization import get_unsafe_globals_in_checkpoint, save
+from torch import Tensor, serialization
 
 from torchbed.engine.containers import map_leaves
 from torchbed.engine.modules import is_plain
@@ -54,12 +54,24 @@ def refuse_unsaveable(owner: str, state: Any) -> None:
     """Saves the state to memory, without its tensors, to see whether it could be loaded safely."""
     rest = map_leaves(lambda x: None if isinstance(x, Tensor) else x, pack_numpy(state))
     try:
-        save(rest, file := io.BytesIO())
+        serialization.save(rest, file := io.BytesIO())
     except Exception as error:  # Pickling a user's object may raise anything.
         raise unsaveable(f"The state of {owner}", [f"an object ({error})"]) from None
     file.seek(0)
-    if unsafe := get_unsafe_globals_in_checkpoint(file):
-        raise unsaveable(f"The state of {owner}", unsafe)
+    with without_registered_classes():
+        if unsafe := serialization.get_unsafe_globals_in_checkpoint(file):
+            raise unsaveable(f"The state of {owner}", unsafe)
+
+
+@contextmanager
+def without_registered_classes() -> Iterator[None]:
+    """Importing a library may declare classes safe to load. A file's reader may not import it."""
+    registered = serialization.get_safe_globals()
+    serialization.clear_safe_globals()
+    try:
+        yield
+    finally:
+        serialization.add_safe_globals(registered)
 
 
 def unsaveable(owner: str, kinds: list[str]) -> UsageError:

@@ -24,7 +24,7 @@ CHECKPOINT = (
 )
 SAME_BATCHES = (
     "data.sharded says that each process reads its own share, so every sample counts twice. Set it "
-    "to false, or divide the data by torch.distributed.get_rank()."
+    "to false, or divide the data by the process's rank."
 )
 COUPLED = (
     "The loss is no mean over single samples. If it is a mean over tokens or pixels, return "

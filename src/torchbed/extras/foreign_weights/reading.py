@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from torchbed.engine.states import without_registered_classes
 from torchbed.utils.errors import UsageError
 
 _DTYPES = {
@@ -92,10 +93,11 @@ def _unpickle(path: Path) -> Any:
     if not zipfile.is_zipfile(path):
         with path.open("rb") as file:
             return _read_old_format(file)
-    names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-    stand_ins = [(_stand_in(name), name) for name in names]
-    with torch.serialization.safe_globals(stand_ins):  # type: ignore[arg-type]
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    with without_registered_classes():
+        names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+        stand_ins = [(_stand_in(name), name) for name in names]
+        with torch.serialization.safe_globals(stand_ins):  # type: ignore[arg-type]
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
 
 
 def _read_old_format(file: BufferedReader) -> Any:

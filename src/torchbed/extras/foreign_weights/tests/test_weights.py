@@ -95,6 +95,14 @@ def test_another_shape_before_the_last_layer_gets_a_warning(tmp_path, caplog, na
     assert (f"another shape for {name}" in caplog.text) == warns
 
 
+def test_classes_that_a_library_has_declared_safe_change_nothing(tmp_path):
+    torch.save(as_lightning(other_weights("net.")), tmp_path / "a.ckpt")
+    with torch.serialization.safe_globals([defaultdict, list]):  # as PyTorch Geometric does
+        assert "net.0.weight" in load_matching_weights(
+            parts.Toy(batch_norm=True), tmp_path / "a.ckpt"
+        )
+
+
 def test_of_two_prefixes_that_fit_the_user_chooses(tmp_path):
     torch.save(other_weights("student.") | other_weights("teacher.", 2), path := tmp_path / "a.pt")
     task = parts.Toy(batch_norm=True)
