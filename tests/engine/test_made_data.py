@@ -127,6 +127,9 @@ def test_made_data_needs_a_state():
         def start_epoch(self, epoch, task):
             self.train = points()
 
+        def state_dict(self):  # Nothing loads it.
+            return {"train": self.train and self.train.tensors}
+
     with pytest.raises(UsageError, match="Forgetful has a start_epoch, so it needs a state_dict"):
         trainer().fit(Toy(), Forgetful())
 

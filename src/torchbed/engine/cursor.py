@@ -158,7 +158,8 @@ class Cursor(Stateful):
 def make_cursor(strategy: Strategy, data: Data, saved: Mapping[str, Any] | None) -> Cursor:
     """A cursor at the start of the first epoch. `saved` is the checkpoint that will be loaded."""
     task, settings = strategy.task, strategy.settings
-    if overrides(data, "start_epoch") and not overrides(data, "state_dict"):
+    has_state = overrides(data, "state_dict") and overrides(data, "load_state_dict")
+    if overrides(data, "start_epoch") and not has_state:
         raise UsageError(
             f"{type(data).__name__} has a start_epoch, so it needs a state_dict and a "
             "load_state_dict that keep what it makes. A run that resumes doesn't make it again."

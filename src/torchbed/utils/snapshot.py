@@ -47,7 +47,9 @@ def read_imported() -> None:
             with suppress(OSError):
                 path = Path(os.path.realpath(os.path.dirname(file)), os.path.basename(file))
                 imported[name] = path, path.read_bytes()
-                if since < path.stat().st_mtime < _last_look and _is_importable(name, path):
+                is_new = since < path.stat().st_mtime < _last_look
+                is_generated = name.startswith("_remote_module")  # torch 2.9 writes it on import.
+                if is_new and not is_generated and _is_importable(name, path):
                     log.warning(
                         "%s was edited just before or after its import. The snapshot has the "
                         "edited version.",
