@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from torchbed.engine.callback import Stateful
-from torchbed.engine.containers import leaves
+from torchbed.engine.containers import attribute_tensors
 from torchbed.engine.data import Data
 from torchbed.engine.runtime import Runtime
 from torchbed.engine.task import Task
@@ -126,9 +126,8 @@ def count_samples(batch: Any, given: int | None = None) -> int | None:
         if first and second and first[0] == second[0] and given in (None, first[0]):
             return first[0]
     shapes = _shapes(batch, is_whole_batch=True)
-    if given is None and not shapes:  # An object such as a graph has its tensors as attributes.
-        held = leaves(getattr(batch, "__dict__", None))
-        shapes = [each.shape for each in held if isinstance(each, Tensor) and each.ndim]
+    if given is None and not shapes:
+        shapes = [each.shape for each in attribute_tensors(batch) if each.ndim]
     lengths = {shape[0] for shape in shapes}
     if given is None:
         has_tensor = len(lengths) == 1 and shapes.count((shapes[0][0], ...)) < len(shapes)

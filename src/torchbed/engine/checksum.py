@@ -2,7 +2,6 @@
 
 import io
 import pickle
-import sys
 import zlib
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchbed.utils.sources import is_own
+from torchbed.utils.sources import is_users_module
 
 LARGEST_CHECKED = 2**25  # bytes; for more, starting new workers is as quick as a checksum
 
@@ -51,8 +50,7 @@ class _ContentPickler(pickle.Pickler):
 def _variables_of(code: FunctionType | type | ModuleType) -> list[Any]:
     """Of a library's code, this takes only closures and plain constants."""
     name = code.__name__ if isinstance(code, ModuleType) else code.__module__
-    file = getattr(sys.modules.get(name), "__file__", None)
-    is_users = name == "__main__" or (file and is_own(file) and not name.startswith("torchbed."))
+    is_users = is_users_module(name)
     if isinstance(code, FunctionType):
         names = _names_in(code.__code__) if is_users else []
         named = [code.__globals__[each] for each in names if each in code.__globals__]

@@ -50,7 +50,7 @@ def combined_feed(
 
 
 class CombinedFeed(Feed):
-    """For `Dataset`s. Its position is the leader's, from which the others' places follow."""
+    """Combines `Dataset`s. Its position is the leader's, from which the others' places follow."""
 
     is_stream = False
 
@@ -81,7 +81,9 @@ class CombinedFeed(Feed):
         self.length, self.end = self.leader.length, self.leader.end
 
     def batches(self, epoch: int, position: int = 0) -> Generator[MicroBatch, None, None]:
-        others = {n: x.batches(epoch, position) for n, x in self.feeds.items() if x != self.leader}
+        others = {
+            n: x.batches(epoch, position) for n, x in self.feeds.items() if x is not self.leader
+        }
         for lead in self.leader.batches(epoch, position):
             batch = {n: (next(others[n]) if n in others else lead).batch for n in self.feeds}
             is_whole = all(each is not None for each in batch.values())
@@ -121,7 +123,7 @@ class FollowerFeed(DatasetFeed):
 
 
 class Zipped:
-    """For loaders. It is one stream of ready batches, and all loaders start anew in each epoch."""
+    """Combines loaders into one stream of ready batches. All start anew in each epoch."""
 
     def __init__(self, sets: Mapping[str, Any], leader: str) -> None:
         self.zipped_sources, self.leader = dict(sets), leader  # `streams.py` looks into them.

@@ -43,9 +43,14 @@ def map_leaves(
     return function(tree)
 
 
+def attribute_tensors(value: Any) -> list[Tensor]:
+    """Returns the tensors that an object such as a graph holds in its attributes."""
+    return [each for each in leaves(getattr(value, "__dict__", None)) if isinstance(each, Tensor)]
+
+
 def map_attributes(function: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """For an object such as a graph: a copy in which the function has replaced its tensors."""
-    if not any(isinstance(each, Tensor) for each in leaves(getattr(value, "__dict__", None))):
+    """Returns a copy of such an object, in which the function has replaced those tensors."""
+    if not attribute_tensors(value):
         return value
     result = copy.copy(value)
     vars(result).update(

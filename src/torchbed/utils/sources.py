@@ -54,6 +54,12 @@ def is_own(path: str) -> bool:
     return os.path.isabs(path) and (not is_library or path.startswith(f"{PACKAGE}{os.sep}"))
 
 
+def is_users_module(name: str) -> bool:
+    """Whether the imported module is the user's, and neither torchbed's nor a library's."""
+    file = getattr(sys.modules.get(name), "__file__", None)
+    return name == "__main__" or bool(file and is_own(file) and not name.startswith("torchbed."))
+
+
 def list_project(skipped: Iterable[str | Path | None] = ()) -> Listing:
     """Lists the checkout, or else the installed package. `skipped` are folders of data or runs."""
     if (ROOT / STORED_LISTING).exists():

@@ -3,12 +3,11 @@
 A counter or an exploration rate that isn't saved may take many updates to change the weights.
 """
 
-import sys
 from collections.abc import Iterable
 from numbers import Real
 from typing import Any
 
-from torchbed.utils.sources import is_own
+from torchbed.utils.sources import is_users_module
 
 
 def numbers_in(owners: Iterable[Any]) -> dict[str, float]:
@@ -17,7 +16,7 @@ def numbers_in(owners: Iterable[Any]) -> dict[str, float]:
     waiting, seen = list(owners), set()
     while waiting:
         owner = waiting.pop(0)
-        if id(owner) in seen or not _is_users(type(owner)):
+        if id(owner) in seen or not is_users_module(type(owner).__module__):
             continue
         seen.add(id(owner))
         for name, value in getattr(owner, "__dict__", {}).items():
@@ -26,8 +25,3 @@ def numbers_in(owners: Iterable[Any]) -> dict[str, float]:
             else:
                 waiting.append(value)
     return found
-
-
-def _is_users(kind: type) -> bool:
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    return bool(file and is_own(file)) and not kind.__module__.startswith("torchbed.")

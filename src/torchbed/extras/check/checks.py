@@ -59,12 +59,12 @@ def check_resume(runner: Runner) -> Verdict:
     found = first_unequal(reference, resumed, reference.seen)
     if found and found.place.step <= stop and reference.has_workers:
         return fails(f"with data.num_workers and without, {found.text}", advice.WORKERS)
-    lost = [
-        f"{name} ends at {resumed.attributes[name]:.6g} in place of {value:.6g}"
-        for name, value in reference.attributes.items()
+    lost = []
+    for name, value in reference.attributes.items():
+        after = resumed.attributes.get(name, value)
         # What also differs for the same seed is a measurement, such as a time.
-        if resumed.attributes.get(name, value) != value == runner.again.attributes.get(name)
-    ]
+        if after != value and runner.again.attributes.get(name) == value:
+            lost.append(f"{name} ends at {after:.6g} in place of {value:.6g}")
     if findings := [*([found.text] if found else []), *lost[:3]]:
         cause = advice.for_resume(None if lost or not found else found.place)
         cause += "" if found else " If the training never reads it, add --ignore NAME."

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm  # BatchNorm has no public base class.
 
 from torchbed.engine import Callback, Context, Data, Logger, Task, rng
-from torchbed.engine.containers import leaves
+from torchbed.engine.containers import attribute_tensors, leaves
 from torchbed.engine.modules import is_plain
 from torchbed.engine.optim import parameters_of
 from torchbed.engine.shards import whole
@@ -184,7 +184,7 @@ def _checksum(tree: Any) -> int:
         if isinstance(leaf, Tensor | str | bytes | int | float | list | tuple):
             found.append(leaf)
         else:
-            found += [x for x in leaves(getattr(leaf, "__dict__", None)) if isinstance(x, Tensor)]
+            found += attribute_tensors(leaf)
     dense = [x.contiguous() if isinstance(x, Tensor) and 0 in _strides(x) else x for x in found]
     return zlib.crc32(ascii(outline(dense)).encode())
 

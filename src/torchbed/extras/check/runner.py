@@ -38,17 +38,17 @@ class Runner:
 
     @cached_property
     def reference(self) -> Evidence:
-        """Of the plain trial, which the others are compared with."""
+        """Runs the plain trial, which the others are compared with."""
         return self.run("reference")[0]
 
     @cached_property
     def again(self) -> Evidence:
-        """Of the same trial in a new interpreter."""
+        """Repeats the plain trial in a new interpreter."""
         return self.run("again", is_fresh=True)[0]
 
     @cached_property
     def loaded(self) -> Evidence:
-        """Of scoring the plain trial's last checkpoint."""
+        """Scores the plain trial's last checkpoint."""
         scored = {name.partition("/")[0] for name in self.reference.scores}
         stages = [stage for stage in ("val", "test") if stage in scored]
         return self.run("loaded", Variant(stages=stages), resumes="reference")[0]
