@@ -19,6 +19,7 @@ ALL = {
     "pruning": ("search:pruning", "search"),
     "images": ("images:image_folder", "image_folder"),
     "transforms": ("images:image_transforms", "image_folder"),
+    "image-copies": ("images:copies", "image_folder"),
     "scaling": ("scaling:scaling", None),
     "large": ("large:large", None),
     "saving": ("saving:stall", None),
@@ -31,6 +32,7 @@ ALL = {
     "finetune": ("finetune:finetune", "timm"),
     "table": ("table:scores", "tables"),
     "table-loading": ("table:loading", "tables"),
+    "table-copies": ("table:copies", "tables"),
 }
 BENCHMARKS = {name: path for name, (path, x) in ALL.items() if x in (None, *extras.present())}
 

@@ -1,9 +1,10 @@
 """Reading a folder of JPEGs."""
 
+import io
 import tempfile
 import time
 from argparse import Namespace
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from torchvision import datasets, transforms
 from torchvision.transforms import v2
 
 from benchmarks.measure import compare
+from torchbed.data import hashes
 from torchbed.engine.batches import FeedOptions
 from torchbed.engine.cursor import make_feed
 from torchbed.engine.runtime import Runtime
@@ -99,3 +101,27 @@ def image_transforms(options: Namespace) -> None:
                 "torchbed": partial(ours, root, 224, workers, augmentation(224)),
             }
             compare(sides, options.rounds)
+
+
+def copies(options: Namespace) -> None:
+    """Setting up a folder of 100,000 JPEGs of 20 kB, of which 1,000 are copies."""
+
+    def seconds(work: Callable[[], object]) -> float:
+        start = time.perf_counter()
+        work()
+        return time.perf_counter() - start
+
+    with tempfile.TemporaryDirectory() as root:
+        generator, paths = np.random.default_rng(0), []
+        noise = Image.fromarray(generator.integers(0, 256, (176, 176, 3), np.uint8))
+        noise.save(file := io.BytesIO(), "JPEG")
+        for index in range(100_000):
+            (folder := Path(root, str(index % 100))).mkdir(exist_ok=True)
+            paths.append(str(folder / f"{index}.jpg"))
+            # A decoder ignores what follows the image.
+            Path(paths[-1]).write_bytes(file.getvalue() + (index % 99_000).to_bytes(4))
+        sides = {
+            "all of the setup": lambda: ImageFolder(root).setup(None),
+            "hashing the files": lambda: hashes.of_files(paths),
+        }
+        compare({name: partial(seconds, work) for name, work in sides.items()}, options.rounds)

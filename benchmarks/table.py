@@ -56,6 +56,22 @@ def scores(options: Namespace) -> None:
     print(format_table(rows))
 
 
+def large_frame() -> Any:
+    import pandas
+
+    generator = np.random.default_rng(0)
+    columns = {f"x{n}": generator.normal(size=ROWS).round(5) for n in range(15)}
+    columns |= {f"count{n}": generator.integers(0, 99, ROWS) for n in range(2)}
+    columns |= {name: generator.choice(["north", "south", "east"], ROWS) for name in "aby"}
+    return pandas.DataFrame(columns)
+
+
+def seconds(read: Any, path: str) -> float:
+    start = time.perf_counter()
+    read(path)
+    return time.perf_counter() - start
+
+
 def loading(options: Namespace) -> None:
     """A million rows of 20 columns, from the file to the three splits."""
     import duckdb
@@ -63,17 +79,7 @@ def loading(options: Namespace) -> None:
 
     from torchbed.extras.tables.data import Table
 
-    generator = np.random.default_rng(0)
-    columns = {f"x{n}": generator.normal(size=ROWS).round(5) for n in range(15)}
-    columns |= {f"count{n}": generator.integers(0, 99, ROWS) for n in range(2)}
-    columns |= {name: generator.choice(["north", "south", "east"], ROWS) for name in "aby"}
-    frame = pandas.DataFrame(columns)
-
-    def seconds(read: Any, path: str) -> float:
-        start = time.perf_counter()
-        read(path)
-        return time.perf_counter() - start
-
+    frame = large_frame()
     with tempfile.TemporaryDirectory() as folder:
         frame.to_csv(f"{folder}/plain.csv", index=False)
         frame.to_csv(f"{folder}/commas.csv", index=False, sep=";", decimal=",")
@@ -83,3 +89,32 @@ def loading(options: Namespace) -> None:
         for name in ("plain.csv", "commas.csv", "a.jsonl", "a.parquet"):
             sides[name] = partial(seconds, lambda x: Table(x, "y").setup(None), f"{folder}/{name}")
         compare(sides, options.rounds)
+
+
+def copies(options: Namespace) -> None:
+    """Loading those rows from CSV and from Parquet, with and without the search for copies."""
+    import duckdb
+
+    from torchbed.data.split_record import Samples
+    from torchbed.extras.tables.data import Table
+
+    class Unsearched(Table):
+        def _samples(self, cells: Any, values: Any, targets: Any, *others: Any) -> Samples:
+            return Samples(len(targets), targets=targets.astype(np.int64))
+
+    def load(kind: Any, path: str) -> Any:
+        return partial(seconds, lambda path: kind(path, "y").setup(None), path)
+
+    frame = large_frame()
+    repeated = frame.iloc[np.random.default_rng(0).integers(0, ROWS, ROWS)]
+    with tempfile.TemporaryDirectory() as folder:
+        for name, rows in (("plain", frame), ("copies", repeated)):
+            rows.to_csv(f"{folder}/{name}.csv", index=False)
+            duckdb.read_csv(f"{folder}/{name}.csv").write_parquet(f"{folder}/{name}.parquet")
+        for ending in ("csv", "parquet"):
+            sides = {
+                f"{ending}, no search": load(Unsearched, f"{folder}/plain.{ending}"),
+                "no copies to find": load(Table, f"{folder}/plain.{ending}"),
+                "37% are copies": load(Table, f"{folder}/copies.{ending}"),
+            }
+            compare(sides, options.rounds)

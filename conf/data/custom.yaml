@@ -8,6 +8,9 @@ val_fraction: 0.1 # 0: no validation
 split_seed: 0 # chooses the held-out samples, whatever the run's seed
 folds: null # how many folds there are; null: 5
 fold: null # validates on this fold, counted from 0, in place of val_fraction
+group: null # an attribute of train with each sample's group, such as its patient; a group stays in one split
+time: null # an attribute of train with each sample's time; the latest are held out
+independent_repeats: null # true: equal samples are independent draws, and no copies to keep in one split
 balanced: null # true draws each class equally often, with replacement
 batch_size: 64 # of all processes together
 drop_last: false # true leaves out a last training batch that is short

@@ -12,6 +12,7 @@ val_fraction: 0.15 # of the training split, held out for validation
 split_seed: 0 # chooses the held-out samples, whatever the run's seed
 folds: null # how many folds there are; null: 5
 fold: null # validates on this fold, counted from 0, in place of val_fraction
+independent_repeats: null # true: equal samples are independent draws, and no copies to keep in one split
 balanced: null # true draws each class equally often, with replacement
 image_size: null # resizes the images to this side; null keeps their own
 flip: false # random horizontal flips

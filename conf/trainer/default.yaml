@@ -27,8 +27,8 @@ gradient_clip_val: null # the largest norm of the gradients
 truncated_bptt_steps: null # cuts batches along time, one update per chunk
 
 limit_train_batches: 1.0 # a whole number counts batches, a fraction is a share, 0 is off
-limit_val_batches: 1.0 # like limit_train_batches
-limit_test_batches: 1.0 # like limit_train_batches
+limit_val_batches: 1.0 # like limit_train_batches, as a fixed sample from all over the split
+limit_test_batches: 1.0 # like limit_val_batches
 overfit_batches: 0 # trains and validates on the same few batches
 check_val_every_n_epoch: 1 # null: only by val_check_interval, and at the end
 val_check_interval: null # every so many updates, or a fraction of the epoch

@@ -147,6 +147,8 @@ def _engine_package(stored: Stored) -> str:
 
 def checkpoint(saved: Stored) -> Stored:
     """`config` stays as it is, since its bounds are not checked yet."""
+    # Such a run knew no copies, and a limit took the first batches of its validation and test.
+    saved.setdefault("split", {"revision": 1})
     if "revision" not in saved:
         _to_revision_1(saved)
     if saved.get("revision", 1) == 1:

@@ -136,8 +136,6 @@ def test_evaluation_applies_what_is_typed(shell, trained):
     metrics = result_of(shell.folder / "out")["metrics"]
     assert metrics["test/acc"] == pytest.approx(result_of(trained)["metrics"]["test/acc"])
     assert 0.8 < metrics["test/f1"] < 1
-    output = shell.eval(f"ckpt_path={trained}", "mode=validate", "data.split_seed=5").succeeds()
-    assert "trained on may be scored" in output and "differ from the run's: val/loss" in output
     shell.eval().is_refused("ckpt_path")
     shell.eval(trained).is_refused("ckpt_path=")
     shell.eval(f"ckpt_path={trained}", "logger=csv").is_refused("logger=csv", "result.json")

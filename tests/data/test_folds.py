@@ -7,39 +7,14 @@ import parts
 import pytest
 import torch
 from harness import assert_identical, on_ranks
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from sklearn.utils.class_weight import compute_class_weight
 from torch.nn.functional import cross_entropy
 from torch.utils.data import TensorDataset
 
 from torchbed.data.custom import Custom
 from torchbed.data.digits import Digits
-from torchbed.data.folds import divide, hold_out_fold
 from torchbed.engine import UsageError
 from torchbed.tasks.classifier import Classifier
-
-
-@settings(max_examples=40)
-@given(st.lists(st.integers(0, 4), min_size=7, max_size=80), st.integers(2, 7), st.integers(0, 9))
-def test_each_sample_is_validated_once_and_each_class_is_spread_evenly(labels, folds, seed):
-    labels = torch.tensor(labels)
-    sides = [hold_out_fold(len(labels), folds, fold, seed, labels) for fold in range(folds)]
-    assert torch.cat([held for _, held in sides]).sort().values.tolist() == [*range(len(labels))]
-    assert all(sorted([*kept, *held]) == [*range(len(labels))] for kept, held in sides)
-    counts = torch.stack([labels[held].bincount(minlength=5) for _, held in sides])
-    assert (counts.max(0).values - counts.min(0).values).max() <= 1
-    assert counts.sum(1).max() - counts.sum(1).min() <= 1
-
-
-@settings(max_examples=40)
-@given(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 20)), min_size=1), st.integers(0, 9))
-def test_groups_stay_together_in_parts_of_like_size(rows, seed):
-    labels, groups = torch.tensor(rows).T
-    found = divide(len(rows), [1, 1, 1], seed, labels, groups)
-    assert len(set(zip(groups.tolist(), found.tolist(), strict=True))) == len(groups.unique())
-    sizes = found.bincount(minlength=3)
-    assert sizes.max() - sizes.min() <= groups.bincount().max()
 
 
 def skewed(size=60):
@@ -47,11 +22,16 @@ def skewed(size=60):
     return TensorDataset(inputs, torch.tensor([0] * (size - 15) + [1] * 10 + [2] * 5))
 
 
+def validation_of(dataset, **options):
+    (data := Custom(dataset, **options)).setup(None)
+    return data.val
+
+
 def test_custom_and_built_in_sets_are_stratified_by_the_split_seed():
-    held = [Custom(skewed(), fold=fold).val for fold in range(5)]
+    held = [validation_of(skewed(), fold=fold) for fold in range(5)]
     assert sorted(index for each in held for index in each.indices) == [*range(60)]
     assert all(Counter(int(y) for _, y in each) == {0: 9, 1: 2, 2: 1} for each in held)
-    assert Custom(skewed(), fold=0, split_seed=1).val.indices != held[0].indices
+    assert validation_of(skewed(), fold=0, split_seed=1).indices != held[0].indices
     sets = [Digits(folds=3, fold=fold) for fold in range(3)]
     for each in sets:
         each.setup(None)
@@ -71,7 +51,7 @@ def test_custom_and_built_in_sets_are_stratified_by_the_split_seed():
 )
 def test_impossible_folds_are_refused(options, words):
     with pytest.raises(UsageError, match=words):
-        Custom(skewed(), **options)
+        validation_of(skewed(), **options)
 
 
 def test_balanced_sampling_draws_each_class_alike():

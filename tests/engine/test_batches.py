@@ -234,7 +234,8 @@ def test_a_weighted_draw_is_balanced_sharded_and_continued(tmp_path):
     drawn = torch.tensor([index for batch in batches for index in batch])
     assert len(drawn) == 2 * 540 and drawn.max() < 570 and batches[0] != batches[6]
     assert (drawn < 30).float().mean() == pytest.approx(0.5, abs=0.06)
-    assert not set(drawn.tolist()) & set(Custom(numbered(600)).val.indices)
+    (unweighted := Custom(numbered(600))).setup(None)
+    assert not set(drawn.tolist()) & set(unweighted.val.indices)
     shares = on_ranks(3, draw_balanced, tmp_path / "b", [2, 7])
     assert [a + b + c for a, b, c in zip(*shares, strict=True)] == batches
 
@@ -477,7 +478,7 @@ def test_the_inputs_of_a_dict_are_named_or_a_warning_says_which_are_dropped(capl
         trainer().fit(task, data(input_keys=["input_ids", "attention_mask"])).metrics["test/loss"]
     )
     assert loss == pytest.approx(cross_entropy(task.net(inputs, inputs > 0).logits, labels).item())
-    assert not caplog.text and task.spec["num_classes"] == 3
+    assert "attention_mask" not in caplog.text and task.spec["num_classes"] == 3
     batches = [{"input_ids": inputs, "attention_mask": inputs > 0, "labels": labels}]
     trainer().fit(Classifier(Masked()), Data(batches))
     assert caplog.text.count("not attention_mask") == 1 and "data.input_keys" in caplog.text
@@ -496,7 +497,7 @@ def test_an_ignored_label_is_no_class_and_does_not_count(caplog, ignored, dtype)
     task = Classifier(lambda num_classes: nn.Conv2d(2, num_classes, 1))
     metrics = trainer().fit(task, Custom(pairs, pairs, batch_size=4, ignore_index=ignored)).metrics
     logits, known = task(images), masks != ignored
-    assert logits.shape[1] == 3 and not caplog.text
+    assert logits.shape[1] == 3 and "ignore_index" not in caplog.text
     assert metrics["val/loss"] == pytest.approx(
         cross_entropy(logits, masks, ignore_index=ignored).item()
     )

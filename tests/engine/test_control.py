@@ -20,6 +20,7 @@ from torchbed.callbacks.progress_bar import ProgressBar
 from torchbed.data.custom import Custom
 from torchbed.data.digits import Digits
 from torchbed.engine import Callback, Data, Optimization
+from torchbed.engine.order import spread
 from torchbed.nets.mlp import MLP
 from torchbed.tasks.classifier import Classifier
 from torchbed.tasks.schedulers import WarmupCosine
@@ -73,7 +74,8 @@ def test_extra_validation_changes_no_weight(options):
 def test_limits_of_evaluation():
     task, data = Toy(), Data(points(), points(20, 1), points(20, 2), batch_size=4)
     result = trainer(limit_val_batches=2, limit_test_batches=0).fit(task, data)
-    assert result.metrics["val/loss"] == pytest.approx(task.training_step(data.val[:8]).item())
+    sample = data.val[spread(range(8), 8, 20)]
+    assert result.metrics["val/loss"] == pytest.approx(task.training_step(sample).item())
     assert "test/loss" not in result.metrics
 
 

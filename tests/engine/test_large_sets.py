@@ -13,7 +13,7 @@ from scipy import stats
 from torch.utils.data import Dataset
 
 from torchbed.data.custom import Custom
-from torchbed.data.splits import hold_out, hold_out_computed
+from torchbed.data.splits import Splitter
 from torchbed.engine import Data, rng
 from torchbed.engine import order as orders
 from torchbed.engine.order import ComputedOrder, Permutation, StoredOrder
@@ -55,17 +55,19 @@ def test_without_shuffling_the_computed_order_is_the_stored_one():
 
 @given(st.integers(2, 1200), st.floats(0.001, 0.7), st.integers(0, 9))
 def test_a_computed_split_has_each_sample_on_one_side_in_order(size, fraction, seed):
-    kept, held = map(list, hold_out_computed(size, fraction, seed, "key"))
-    assert [len(kept), len(held)] == list(map(len, hold_out(size, fraction, seed, "key")))
+    kept, held = map(list, Splitter(val_fraction=fraction, seed=seed).split_large(Data(), size))
+    assert len(held) == max(1, round(size * fraction))
     assert kept == sorted(kept) and held == sorted(held)
     assert sorted(kept + held) == list(range(size))
 
 
 def test_a_computed_split_favours_no_class_of_a_periodic_set():
-    _, held = hold_out_computed(10**9, 0.15, 0, "key")
+    held, other = (
+        Splitter(val_fraction=0.15, seed=n).split_large(Data(), 10**9)[1] for n in (0, 1)
+    )
     indices = np.array(list(islice(held, 5000)))
     assert stats.chisquare(np.bincount(indices % 20)).pvalue > 1e-3
-    assert list(islice(hold_out_computed(10**9, 0.15, 1, "key")[1], 50)) != indices[:50].tolist()
+    assert list(islice(other, 50)) != indices[:50].tolist()
     assert held[-1] > 10**9 - 300
 
 

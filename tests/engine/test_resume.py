@@ -436,9 +436,9 @@ def test_scores_that_no_longer_compare_are_pointed_out(tmp_path, caplog):
     with pytest.raises(UsageError, match="has watched val/loss"):
         run(None, 2)
     run(points(20, 1), 2)
-    assert "other settings" not in caplog.text
+    assert "best checkpoint" not in caplog.text
     run(points(20, 2), 3)
-    assert "other settings or code: val/loss was" in caplog.text
+    assert "The best checkpoint's val/loss was" in caplog.text
 
 
 def test_a_folder_is_never_overwritten_nor_a_limit_lowered(tmp_path):

@@ -6,6 +6,7 @@ import re
 from torchbed.app.compare import Differences, differences
 from torchbed.app.compose import GROUPS
 from torchbed.app.roles import KEEP_THE_RUN, Roles
+from torchbed.app.version import Version
 from torchbed.utils.errors import UsageError
 from torchbed.utils.nested import Config, flatten, is_below, lookup
 from torchbed.utils.roles import DECIDES_SCORES, Role
@@ -75,13 +76,13 @@ def refuse_too_late(changed: Differences, roles: Roles, limit: str, step: int) -
         log.warning("%s ended training at step %d, so the new limit adds no update.", limit, step)
 
 
-def warn_of_old_scores(changed: Differences, roles: Roles) -> None:
-    """For a run that ranks its checkpoints: the data that it scores may be other data now."""
-    if keys := [
-        x for x in changed if re.match(r"data\.(?!test)", x) and roles.has(x, Role.SCORING)
-    ]:
-        log.warning(
-            "%s has changed. If the validation data has too, earlier scores aren't comparable: to "
-            "keep the final weights, set the checkpoints' save_top_k=0 and drop early stopping.",
-            keys[0],
-        )
+def changes_validation(changed: Differences, roles: Roles, then: Version, now: Version) -> bool:
+    """Whether a resumed run validates on other samples, or sees them otherwise."""
+    keys = [x for x in changed if re.match(r"data\.(?!test)", x) and roles.has(x, Role.SCORING)]
+    keys = [
+        key for key in keys if key not in then.files or key not in now.files
+    ]  # It may have moved.
+    of_data = then.changed_data(now)
+    if "val" not in now.places:  # No `Splitter` has seen its samples, so any file may hold them.
+        keys += [x for x in of_data if re.match(r"data\.(?!test|train)", x)]
+    return bool(keys) or "the val split" in of_data or "trainer.limit_val_batches" in changed

@@ -1,9 +1,6 @@
 """`eval.py`: its plan, and the root of its object graph."""
 
-import logging
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
 from omegaconf import DictConfig
@@ -18,12 +15,8 @@ from torchbed.app.plan import Plan
 from torchbed.app.roles import Roles
 from torchbed.app.targets import locate
 from torchbed.utils.errors import UsageError
-from torchbed.utils.monitor import describe_drift
 from torchbed.utils.nested import Config, is_below, lookup
 from torchbed.utils.roles import Role
-from torchbed.utils.runs import Run, run_folder_of
-
-log = logging.getLogger(__name__)
 
 
 class EvaluationPlan(Plan):
@@ -53,8 +46,12 @@ class EvaluationPlan(Plan):
         for key, (old, new) in differences(saved, self.config).items():
             if key in ("seed", "weights_path"):
                 raise cannot_change(key, old, new, "a checkpoint has its own")
-            if roles.has(key, Role.SPLIT):
-                log.warning("With another %s, samples that the run trained on may be scored.", key)
+            is_test_file = roles.has(key, Role.INPUT_PATH) and self.config["mode"] != "validate"
+            if roles.has(key, Role.SPLIT) and not is_test_file:
+                raise UsageError(
+                    f"With another {key}, samples that the run trained on might be scored. Leave "
+                    "it out. To score other data, give it as the test split."
+                )
         self.check(composed)
 
     def enter_folder(self) -> None:
@@ -104,16 +101,24 @@ class Evaluation(Experiment):
 
     mode: Literal["test", "validate", "predict"]
     input: Annotated[str | None, Role.INPUT_PATH]
+    accept_changed_code: bool = False
 
     needs_data: ClassVar[bool] = True  # If not, no data is built, and one process does the work.
 
     def run(self, plan: Plan) -> dict[str, Any]:
+        from torchbed.app.trained_run import TrainedRun
         from torchbed.engine import checkpoints
 
         if self.input and self.mode != "predict":
             raise UsageError(f"input={self.input} goes with mode=predict.")
         assert plan.checkpoint
         saved = checkpoints.read(plan.checkpoint, lazily=True)
+        self.trained = TrainedRun(plan, saved)
+        if self.accept_changed_code or self.input or not self.needs_data:
+            self.trained.warn_of_changed_code()
+        elif self.mode not in ("test", "validate") and self.trained.changed_code:
+            with self.trainer.restoring(self.model, self.data, plan.checkpoint) as evaluator:
+                self.trained.check_changed_code(evaluator)
         return {
             "mode": self.mode,
             "global_step": saved["global_step"],
@@ -126,18 +131,14 @@ class Evaluation(Experiment):
             from torchbed.app.predict import predict
 
             return predict(self.trainer, self.model, self.data, plan, saved["spec"])
-        assert plan.checkpoint
-        score = self.trainer.test if self.mode == "test" else self.trainer.validate
-        callbacks = enabled(self.callbacks)
-        metrics = score(self.model, self.data, plan.checkpoint, callbacks, plan.folder)
-        _compare_with_run(plan.checkpoint, saved["global_step"], metrics)
+        from torchbed.engine.loggable import scalars_of
+
+        stage, callbacks = "test" if self.mode == "test" else "val", enabled(self.callbacks)
+        arguments = self.model, self.data, plan.checkpoint, callbacks, plan.folder
+        with self.trainer.restoring(*arguments) as evaluator:
+            evaluator.require_split(stage, or_callbacks=True)
+            if not self.accept_changed_code:
+                self.trained.check_changed_code(evaluator)
+            metrics = scalars_of(evaluator.run(stage))
+            self.trained.warn_of_drift(metrics, evaluator)
         return {"metrics": metrics}
-
-
-def _compare_with_run(checkpoint: Path, step: int, metrics: dict[str, float]) -> None:
-    with suppress(UsageError):  # the checkpoint is all that an evaluation needs
-        folder = run_folder_of(checkpoint)
-        reported = Run(folder).result if folder else {}
-        drift = describe_drift(reported.get("metrics", {}), metrics)
-        if drift and reported.get("best_step") == step:
-            log.warning("Settings, data, code or hardware differ from the run's: %s", drift)

@@ -69,7 +69,7 @@ class Experiment:
             test=self.test,
             config=stored_form(plan.config),
         )
-        entries = {**asdict(result), **recorder.goal()}
+        entries = {**asdict(result), **recorder.entries()}
         for callback in of_sweeper.values():
             entries |= callback.entries()
         return entries

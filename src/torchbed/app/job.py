@@ -14,6 +14,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from torchbed.app import checks, logs, record
+from torchbed.app.drift import warn_of_old_results
 from torchbed.app.evaluation import EvaluationPlan
 from torchbed.app.graph import build
 from torchbed.app.launch import cluster, start
@@ -60,6 +61,7 @@ def run_job(composed: DictConfig, launch: Callable[..., Outcome] = start.launch)
 
         if plan.is_done:
             log.info("%s has finished already.", plan.folder)
+            warn_of_old_results([] if plan.sweep else [plan.folder])
             record.log_summary(plan, outcome := Outcome("finished", plan.run.result, is_old=True))
             return outcome
         # `launch` calls `conclude` itself only if a hung job forces it to end this process.
@@ -116,7 +118,7 @@ def build_and_run(plan: Plan) -> dict[str, Any]:
 @contextmanager
 def built(plan: Plan) -> Iterator[Any]:
     """Seeds this rank, and yields the root of the object graph in the job's working directory."""
-    from torchbed.engine import seed_everything
+    from torchbed.engine import rng, seed_everything
     from torchbed.engine.distributed import Ranks
     from torchbed.engine.lightning_habits import explaining_lightning_errors
 
@@ -133,8 +135,11 @@ def built(plan: Plan) -> Iterator[Any]:
         # A user's Dataset may download or write a cache while it is constructed.
         has_datasets = any("_target_" in node for key, node in nodes(graph["data"]) if key)
         lock = Ranks().first_on_machine(str(lookup(graph, "data.train")))
+        (watch := rng.DrawWatch()).start()
         with lock if has_datasets else nullcontext(), explaining_lightning_errors():
             root = build(graph)
+        is_users = has_datasets or not graph["data"]["_target_"].startswith("torchbed.")
+        root.data.follows_seed |= is_users and watch.has_moved()
         yield root
 
 

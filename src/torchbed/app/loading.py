@@ -14,6 +14,7 @@ from torchbed.app.compose import absolute, compose
 from torchbed.app.evaluation import EvaluationPlan
 from torchbed.app.graph import build
 from torchbed.app.overrides import key_of, prepare, quote
+from torchbed.app.trained_run import TrainedRun
 from torchbed.engine import Task, UsageError, checkpoints, rng
 from torchbed.engine.runtime import set_precision
 from torchbed.engine.trainer import set_up_task
@@ -56,6 +57,7 @@ def load(
     check_targets(graph)
     with rng.isolated(saved["seed"]):
         experiment = build(graph)
+    TrainedRun(plan, saved).warn_of_changed_code()
     task = experiment.model
     set_up_task(task, saved["spec"], saved["seed"])
     set_precision(task, torch.float64 if experiment.trainer.precision == 64 else None)

@@ -22,7 +22,10 @@ from torchbed.utils.roles import Role
 from torchbed.utils.runs import Run, find_checkpoint, real_path
 from torchbed.utils.sources import CONF
 
-_NEVER_TAKEN = ("_target_", "paths", "trusted_targets", "ckpt_path", "mode", "input")
+_NEVER_TAKEN = (
+    *("_target_", "paths", "trusted_targets", "ckpt_path"),
+    *("mode", "input", "accept_changed_code"),
+)
 _TYPES = {"_target_": str, "_args_": list}
 _TYPES_AT_ROOT = {"choices": dict, "changes": list, "callbacks": dict | None, "logger": dict | None}
 

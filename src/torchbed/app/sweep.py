@@ -25,6 +25,7 @@ from torchbed import extras, migrate
 from torchbed.app import hydra_compat
 from torchbed.app.checks import check_targets
 from torchbed.app.commands import short_path
+from torchbed.app.drift import warn_of_old_results
 from torchbed.app.job import make_plan
 from torchbed.app.logs import CONTROL
 from torchbed.app.outcome import JobFailed, Outcome
@@ -113,6 +114,7 @@ class Sweep(Sweeper):
                         each.path = f"file://{moved(folder, sources.ROOT, code)}"
                 self.hydra_context.config_loader = hydra_compat.ConfigLoaderImpl(path)
             log.info("Each job has its train.log in a folder in %s", short_path(self.folder))
+            warn_of_old_results(path.parent for path in self.folder.glob("*/result.json"))
             (watcher := threading.Thread(target=watch, daemon=True)).start()
             try:
                 yield

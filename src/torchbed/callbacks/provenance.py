@@ -134,16 +134,12 @@ def _earlier_record(path: Path) -> dict[str, Any]:
     return {}
 
 
-def _describe(context: Context, listing: sources.Listing) -> dict[str, Any]:
+def describe_machine(context: Context) -> dict[str, Any]:
     installed = packages.versions(packages.requirements())
     versions = {"python": platform.python_version()}
     versions |= {name: installed[name] for name in PACKAGES if name in installed}
-    device, progress = next(context.task.parameters()).device, context.progress
+    device = next(context.task.parameters()).device
     return {
-        "command": shlex.join(sys.argv),
-        "directory": os.getcwd(),
-        "started": datetime.now(UTC).isoformat(timespec="seconds"),
-        "git": listing.git,
         "packages": versions,
         "hardware": {
             "host": platform.node(),
@@ -154,10 +150,20 @@ def _describe(context: Context, listing: sources.Listing) -> dict[str, Any]:
         },
         "processes": context.world_size,
         "threads": torch.get_num_threads(),
+    }
+
+
+def _describe(context: Context, listing: sources.Listing) -> dict[str, Any]:
+    return {
+        "command": shlex.join(sys.argv),
+        "directory": os.getcwd(),
+        "started": datetime.now(UTC).isoformat(timespec="seconds"),
+        "git": listing.git,
+        **describe_machine(context),
         "variables": {name: os.environ[name] for name in VARIABLES if name in os.environ},
         "parent_checkpoint": str(context.parent) if context.parent else None,
         "weights_path": context.config.get("weights_path"),
-        "first_step": progress.step,
+        "first_step": context.progress.step,
         "first_after": _latest_event(context),
         "data": fingerprint(context.data, context.config),
     }

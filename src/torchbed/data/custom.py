@@ -3,14 +3,16 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Annotated, Any
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from torchbed.data.balance import balance
-from torchbed.data.folds import Fold, Folds, count_folds, hold_out_fold
 from torchbed.data.samples import UNLABELLED, class_of_each, inputs_and_labels
-from torchbed.data.splits import hold_out, hold_out_computed
-from torchbed.engine import Data, Fixed, Role, Spec, UsageError, order
+from torchbed.data.scanning import hash_first_samples, hash_samples, values_of
+from torchbed.data.split_record import Groups, Samples
+from torchbed.data.splits import Fold, Folds, Repeats, Splitter, refuse_missing_class, say_shared
+from torchbed.engine import Data, Fixed, Role, Spec, UsageError, order, rng
 from torchbed.engine.combined import is_dict_of_sets
 from torchbed.engine.data import Sharded
 from torchbed.engine.distributed import Ranks
@@ -54,6 +56,9 @@ class Custom(Data):
         batch_sampler: Any = None,
         ends_epoch: str | None = None,
         batch_factors: Mapping[str, int] | None = None,
+        independent_repeats: Repeats = None,
+        group: Annotated[str | None, Role.SPLIT] = None,
+        time: Annotated[str | None, Role.SPLIT] = None,
     ) -> None:
         if train is None:
             raise UsageError(
@@ -67,8 +72,15 @@ class Custom(Data):
         batching = (collate_fn, train_collate_fn, drop_last, sample_weights, sharded)
         drawing = (batch_sampler, ends_epoch, batch_factors)
         super().__init__(train, val, test, batch_size, num_workers, shuffle, *batching, *drawing)
+        self.splitter = Splitter(
+            val_fraction=val_fraction,
+            seed=split_seed,
+            folds=folds,
+            fold=fold,
+            independent_repeats=independent_repeats,
+        )
         if is_dict_of_sets(train):
-            if (val is None and val_fraction) or balanced or count_folds(folds, fold):
+            if (val is None and val_fraction) or balanced or fold is not None:
                 raise UsageError(
                     "Nothing is held out of a dict as data.train, and it can't be balanced. Give "
                     "a data.val, or set data.val_fraction=0. Leave out folds and data.balanced."
@@ -80,50 +92,98 @@ class Custom(Data):
         self.whole, self.num_classes = train, num_classes
         if is_map_style(train) and len(train) == 0:
             raise UsageError("data.train is empty. Check its arguments.")
-        self._split = val_fraction, split_seed, "data.val_fraction"
-        self._split_spec: Spec = {}
         self._balanced = bool(balanced)
         if balanced and sample_weights is not None:
             raise UsageError("data.balanced and data.sample_weights both set the draw. Keep one.")
-        kept = None
-        if folds := count_folds(folds, fold):
-            kept = self._hold_out_fold(folds, fold or 0, split_seed)
-        elif val is None and val_fraction and is_map_style(train):
-            is_computed = len(train) > order.LARGEST_STORED and sample_weights is None
-            kept = self._hold_out(is_computed)
-        self._is_held_out = kept is not None
-        if self._is_held_out and callable(batch_sampler):
-            self.batch_sampler = partial(_sampler_of_subset, batch_sampler)
-        if kept is not None and sample_weights is not None:
-            self.sample_weights = order.checked_weights(sample_weights, len(train))[kept]
-
-    def _hold_out_fold(self, folds: int, fold: int, seed: int) -> list[int]:
-        if self.val is not None:
+        if fold is not None and val is not None:
             raise UsageError(
                 "data.fold takes the validation from data.train. Put all samples outside the test "
                 "there, and set data.val=null."
             )
-        if not is_map_style(self.whole):
+        if fold is not None and not is_map_style(train):
             raise UsageError("data.fold needs a Dataset with a length as data.train.")
-        sides = hold_out_fold(len(self.whole), folds, fold, seed, self._each_label)
-        self.train, self.val = (Subset(self.whole, indices.tolist()) for indices in sides)
-        return self.train.indices
-
-    def _hold_out(self, is_computed: bool) -> Any:
-        """Sets both splits, and returns the indices of the training split."""
-        splits: Any
-        if is_computed:
-            splits = hold_out_computed(len(self.whole), *self._split)
-        else:
-            splits = [indices.tolist() for indices in hold_out(len(self.whole), *self._split)]
-        self.train, self.val = (Subset(self.whole, indices) for indices in splits)
-        self._split_spec = {"computed_split": True} if is_computed else {}
-        return splits[0]
+        is_wanted = fold is not None or (val is None and val_fraction > 0)
+        self._is_held_out = is_wanted and is_map_style(train)
+        if (group or time) and not self._is_held_out:
+            raise UsageError(
+                "data.group and data.time choose the validation that is held out of a Dataset as "
+                "data.train, and here none is. Leave them out, or set data.val=null."
+            )
+        self._group, self._time, self._weights_of_whole = group, time, sample_weights
+        if self._is_held_out and callable(batch_sampler):
+            self.batch_sampler = partial(_sampler_of_subset, batch_sampler)
 
     def setup(self, trained_on: Spec | None) -> Spec:
-        if trained_on and self._split_spec and "computed_split" not in trained_on:
-            self._hold_out(is_computed=False)  # The run keeps the split that its spec names.
-        spec = trained_on or self._describe_all() | self.stated | self._split_spec
+        with rng.isolated(0):  # Reading a sample may draw random numbers.
+            of_split = self._hold_out(trained_on) if self._is_held_out else {}
+            spec = self._check(trained_on or self._describe_all() | self.stated | of_split)
+            if not trained_on:
+                self._compare_given_splits()
+        return spec
+
+    def _hold_out(self, trained_on: Spec | None) -> Spec:
+        """Sets the training and the validation split."""
+        size, weights = len(self.whole), self._weights_of_whole
+        is_plain = weights is None and not (self.splitter.folds or self._group or self._time)
+        is_large = size > order.LARGEST_STORED
+        # A run keeps the kind of split that its spec names.
+        is_computed = "computed_split" in trained_on if trained_on else is_large and is_plain
+        sides: Any
+        if is_computed:
+            sides = self.splitter.split_large(self, size)
+        else:
+            split = self.splitter.split(self, self._scan(needs_hashes=not is_large))
+            sides = [split[stage].tolist() for stage in ("train", "val")]
+        if is_large and not self.splitter.independent_repeats:
+            log.warning(
+                "data.train is too large to search for copies. Give a data.val if it has any."
+            )
+        self.train, self.val = (Subset(self.whole, indices) for indices in sides)
+        if weights is not None:
+            self.sample_weights = order.checked_weights(weights, size)[sides[0]]
+        return {"computed_split": True} if is_computed else {}
+
+    def _scan(self, needs_hashes: bool) -> Samples:
+        samples = Samples(len(self.whole), classes=_class_names(self.whole))
+        if needs_hashes and not self.splitter.independent_repeats:
+            samples.contents = hash_samples(self.whole, self.num_workers)
+        if (self.splitter.folds or self._group) and self._each_label is not None:
+            samples.targets = self._each_label.numpy()
+        if self._group:
+            samples.groups = Groups.of(map(str, values_of(self.whole, self._group, "data.group")))
+        if self._time:
+            times = values_of(self.whole, self._time, "data.time")
+            if any(isinstance(each, str) or each is None or each != each for each in times):
+                raise UsageError(
+                    f"data.time={self._time} must hold a number or a date for each sample."
+                )
+            samples.times = np.array(times)
+        return samples
+
+    def _compare_given_splits(self) -> None:
+        """Says what the splits share with the training, and refuses those that lack a class."""
+        if not is_map_style(self.whole):
+            return
+        train = self.train if self._is_held_out else self.whole
+        splits = [(x, each) for x in ("val", "test") for each in _named(getattr(self, x))]
+        splits = [(stage, each) for stage, each in splits if is_map_style(each) and len(each)]
+        given = splits[self._is_held_out :]
+        if given and not self.splitter.independent_repeats:
+            trained = hash_first_samples(train)
+            for stage, split in given:
+                own = hash_first_samples(split)
+                is_complete = (len(trained), len(own)) == (len(train), len(split))
+                say_shared(stage, own, trained, is_complete)
+        if "every_class" in self.task_needs and self._each_label is not None:
+            known = self._each_label[
+                self._each_label != self.stated.get("ignore_index", UNLABELLED)
+            ]
+            whole = Samples(len(known), targets=known.numpy(), classes=_class_names(self.whole))
+            for stage, split in splits:
+                if (labels := class_of_each(split, self._label_of)) is not None:
+                    refuse_missing_class(self, stage, labels.numpy(), whole)
+
+    def _check(self, spec: Spec) -> Spec:
         for name, value in self.stated.items():
             if spec.get(name) != value:
                 raise UsageError(
@@ -163,7 +223,10 @@ class Custom(Data):
 
     @cached_property
     def _each_label(self) -> torch.Tensor | None:
-        return class_of_each(self.whole, lambda sample: self._parts(sample)[1])
+        return class_of_each(self.whole, self._label_of)
+
+    def _label_of(self, sample: Any) -> Any:
+        return self._parts(sample)[1]
 
     def _describe_all(self) -> Spec:
         """A sharded stream shows each rank other labels, and may show one no sample at all."""

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from torchbed.data.draws import at_random
 from torchbed.data.in_memory import InMemoryImages, Labelled
-from torchbed.data.splits import hold_out
 
 
 class Digits(InMemoryImages):
@@ -21,6 +21,6 @@ class Digits(InMemoryImages):
         path = Path(__file__).with_name("digits.csv.gz")
         table = torch.from_numpy(np.loadtxt(path, delimiter=",", dtype=np.uint8))
         # There is no official test split, so a fixed fifth stands in for one.
-        kept, held = hold_out(len(table), 0.2, seed=1797, key="")
-        rows = table[kept if train else held]
+        is_test = torch.from_numpy(at_random(len(table), round(len(table) / 5), seed=1797))
+        rows = table[~is_test if train else is_test]
         return rows[:, :64].reshape(-1, 1, 8, 8), rows[:, 64].long()

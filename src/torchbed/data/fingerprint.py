@@ -1,11 +1,10 @@
-"""Describes a run's data, so that a reproduction can tell whether it had the same.
+"""Describes a run's data, so that it can be told whether another run had the same.
 
 No sample is loaded: a data set may keep a state or a generator, which that would change.
 """
 
-import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -14,25 +13,26 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from torchbed.engine import Data
-from torchbed.utils.nested import flatten, is_below, lookup
+from torchbed.utils.file_checksums import MOST_BYTES, of_paths
 
-MOST_BYTES = 64_000_000  # of each array or file
-MOST_FILES = 5000  # of each folder
 DEPTH = 6  # a loader of a subset of a concatenation, and so on
 
 
 def fingerprint(data: Data, config: dict[str, Any]) -> dict[str, str]:
     """A checksum of the arrays that each split holds, and of each path in the config's data."""
+    found = {
+        f"the {name} split": x for name, x in of_splits(data, ("train", "val", "test")).items()
+    }
+    return found | of_paths(config, ["data", "weights_path"])
+
+
+def of_splits(data: Data, names: Iterable[str]) -> dict[str, str]:
     found, known = {}, dict[int, int]()
-    for name in ("train", "val", "test"):
+    for name in names:
         if arrays := list(_arrays(getattr(data, name, None), DEPTH)):
             known |= {id(array): _of_array(array) for array in arrays if id(array) not in known}
             checksums = repr([known[id(array)] for array in arrays])
-            found[f"the {name} split"] = f"{zlib.crc32(checksums.encode()):08x}"
-    for key, value in flatten(config).items():
-        is_path = isinstance(value, str) and value != lookup(config, "paths.data_dir")
-        if is_path and is_below(key, ["data", "weights_path"]) and os.path.exists(value):
-            found[key] = _of_folder(value) if os.path.isdir(value) else _of_file(value)
+            found[name] = f"{zlib.crc32(checksums.encode()):08x}"
     return found
 
 
@@ -62,25 +62,3 @@ def _of_array(array: Any) -> int:
         rows = rows.view(torch.uint8).numpy() if rows.stride() == (1,) else np.empty(0)
     plain = np.ascontiguousarray(rows).view(np.uint8)
     return zlib.crc32(plain.data, zlib.crc32(repr(tuple(array.shape)).encode()))
-
-
-def _of_file(path: str) -> str:
-    if not (os.path.isfile(path) and os.access(path, os.R_OK)):  # reading a pipe would empty it
-        return "not read"
-    with open(path, "rb") as file:
-        return f"{os.path.getsize(path):,} bytes, {zlib.crc32(file.read(MOST_BYTES)):08x}"
-
-
-def _of_folder(top: str) -> str:
-    """Of the names and sizes of its first files."""
-    files = list(islice(_files(top), MOST_FILES))
-    count = f"{len(files):,}{' or more' if len(files) == MOST_FILES else ''}"
-    return f"{count} files, {zlib.crc32(ascii(files).encode()):08x}"
-
-
-def _files(top: str) -> Iterator[tuple[str, int]]:
-    for folder, folders, names in os.walk(top):
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        for name in sorted(names):
-            if not name.startswith(".") and os.path.isfile(path := os.path.join(folder, name)):
-                yield path.removeprefix(top), os.path.getsize(path)

@@ -9,9 +9,9 @@ from torch import nn
 
 from torchbed.data import image_files
 from torchbed.data.balance import balance
-from torchbed.data.folds import Fold, Folds, count_folds
 from torchbed.data.mixing import Mixed
 from torchbed.data.preprocessing import Normalise, Preprocessing
+from torchbed.data.splits import Fold, Folds, Repeats, Splitter
 from torchbed.engine import Data, Role, Spec, UsageError
 from torchbed.utils.hints import Amount, Count, Fraction, Positive
 from torchbed.utils.roles import PLACES_SAMPLES
@@ -30,7 +30,6 @@ class ImageOptions(NamedTuple):
     cutmix: float = 0
     balanced: bool = False
     folds: int = 0
-    fold: int = 0
     size: int = 0  # to resize to; 0 keeps the images' own
 
 
@@ -64,19 +63,26 @@ class ImageData(Data):
         folds: Folds = None,
         fold: Fold = None,
         image_size: Annotated[Positive | None, Role.SCORING] = None,
+        independent_repeats: Repeats = None,
     ) -> None:
         super().__init__(batch_size=batch_size, num_workers=num_workers, drop_last=drop_last)
         self.mean, self.std = (None if x is None else list(x) for x in (mean, std))
         self.flip, self.crop_padding = flip, crop_padding
         self.val_fraction, self.split_seed = val_fraction, split_seed
+        self.splitter = Splitter(
+            val_fraction=val_fraction,
+            seed=split_seed,
+            folds=folds,
+            fold=fold,
+            independent_repeats=independent_repeats,
+        )
         self.image_options = ImageOptions(
             transform,
             eval_transform,
             mixup or 0,
             cutmix or 0,
             bool(balanced),
-            count_folds(folds, fold),
-            fold or 0,
+            self.splitter.folds or 0,
             image_size or 0,
         )
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torchbed.data.folds import hold_out_fold
+from torchbed.data import hashes
 from torchbed.data.images import ImageData, Preprocessing
-from torchbed.data.splits import hold_out
+from torchbed.data.split_record import Samples
 from torchbed.engine import BatchedDataset, Spec
 
 Labelled = tuple[Tensor, Tensor]  # 8-bit images (count, channels, height, width), and labels
@@ -48,11 +48,8 @@ class InMemoryImages(ImageData):
     def setup(self, trained_on: Spec | None) -> Spec:
         images, labels = self.read(train=True)
         spec = self.describe(images.shape[1:], self.classes, trained_on)
-        size, seed, options = len(labels), self.split_seed, self.image_options
-        if options.folds:
-            kept, held = hold_out_fold(size, options.folds, options.fold, seed, labels)
-        else:
-            kept, held = hold_out(size, self.val_fraction, seed, "data.val_fraction")
+        split = self.splitter.split(self, self._samples(images, labels))
+        kept, held = (torch.from_numpy(split[stage]) for stage in ("train", "val"))
 
         def dataset(images: Tensor, labels: Tensor, training: bool = False) -> ImageTensors:
             preprocess = self.preprocessing(spec, training, self.white)
@@ -61,4 +58,8 @@ class InMemoryImages(ImageData):
         self.train = dataset(images.index_select(0, kept), labels[kept], training=True)
         self.val = dataset(images.index_select(0, held), labels[held]) if len(held) else None
         self.test = dataset(*self.read(train=False))
+        split.add_given("test", self._samples(self.test.images, self.test.labels))
         return self.complete_splits(spec)
+
+    def _samples(self, images: Tensor, labels: Tensor) -> Samples:
+        return Samples(len(labels), hashes.of_rows(images), labels.numpy(), self.classes)

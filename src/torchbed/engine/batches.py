@@ -37,6 +37,7 @@ class FeedOptions(NamedTuple):
     shuffle: bool = False
     smallest: int = 1  # the fewest samples that a micro-batch may have
     batch_size_of: Any = None  # the task's `batch_size`
+    spreads_limit: bool = False  # whether a limit takes a sample of the whole, not the first ones
     kept: Mapping[str, Any] = {}  # what a stored run keeps of an earlier release; see `migrate.py`
 
 

@@ -53,6 +53,11 @@ class Context:
     batches: Callable[[Any], Iterator[Any]] = _outside_evaluation
     best_path: Path | None = None  # A callback sets the checkpoint that the final test uses.
 
+    # Whether the run resumes with other validation data, so that earlier scores don't compare.
+    # It is known in `on_setup`, where a callback forgets its best.
+    has_new_validation: bool = False
+    changes: list[str] = field(default_factory=list)  # what differs from the checkpoint's start
+
     row: dict[str, Any] = field(default_factory=dict)  # logged, and not yet sent to the loggers
     save_requested: bool = False
     caller: str = ""  # the name of the callback whose hook is running

@@ -92,6 +92,7 @@ class Checkpointer:
             "global_step": context.progress.step,
             "seed": self.strategy.seed,
             "spec": context.task.spec,
+            "split": context.data.split_record,
             "evaluating_callbacks": list(self.hooks.listeners["on_evaluate"]),
             "state": state | self._absent_loggers,
             "ranks": ranks,

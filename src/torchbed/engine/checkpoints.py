@@ -159,8 +159,9 @@ def _load(path: Path, lazily: bool) -> Checkpoint:
         raise foreign
     if not lazily:
         checkpoint = fetch(checkpoint)
-    elif "spec" in checkpoint:
-        checkpoint["spec"] = detached(fetch(checkpoint["spec"]))
+    else:
+        for key in checkpoint.keys() & {"spec", "split"}:
+            checkpoint[key] = detached(fetch(checkpoint[key]))
     return migrate.checkpoint(checkpoint)
 
 

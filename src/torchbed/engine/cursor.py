@@ -9,7 +9,6 @@ from typing import Any
 
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm  # BatchNorm has no public base class.
-from torch.utils.data import DataLoader
 
 from torchbed import extras
 from torchbed.engine import rng, streams
@@ -259,8 +258,7 @@ def can_read_alone(split: Any, data: Data, runtime: Runtime, name: str) -> bool:
         return all(can_read_alone(each, data, runtime, name) for each in split.values())
     if streams.is_map_style(split):
         return True
-    is_loader_of_set = isinstance(split, DataLoader) and streams.is_map_style(split.dataset)
-    starts_anew = isinstance(split, list | tuple) or is_loader_of_set
+    starts_anew = isinstance(split, list | tuple) or streams.is_loader_of_set(split)
     if name == "train" and (streams.has_state(split) or not starts_anew):
         return False
     return not streams.is_sharded(split, data, runtime, FeedOptions(name, 0, training=True))

@@ -11,6 +11,8 @@ from torchbed.utils.errors import UsageError
 from torchbed.utils.hints import Count, Positive, check_value
 from torchbed.utils.roles import PLACES_SAMPLES, Role
 
+SPLIT_REVISION = 2  # of the rules that choose the scored samples. A run keeps those of its start.
+
 Spec = dict[str, Any]  # plain facts about the data (shape, classes); they travel in checkpoints
 Collate = Callable[[list[Any]], Any]
 Sharded = bool | Sequence[Literal["train", "val", "test"]] | None
@@ -51,6 +53,9 @@ class Data:
     ends_epoch: str | None = None  # in a dict of training sets, the one whose end is the epoch's
     batch_factors: Mapping[str, int] | None = None  # the others' samples for each sample of it
     task_needs: Mapping[str, Any] = {}  # the task's `data_needs()`; set before a new run's `setup`
+    # Which samples were held out. `setup` finds the checkpoint's here, and a `Splitter` renews it.
+    split_record: dict[str, Any] = {}  # noqa: RUF012
+    follows_seed = False  # whether building it drew random numbers, so that each seed has its own
 
     def __init__(
         self,

@@ -91,6 +91,8 @@ class DatasetFeed(Feed):
     def order(self, epoch: int) -> order.Order:
         size, options = len(self.split), self.options
         seed, device = rng.derive(options.seed, options.name, epoch), self.device
+        if options.spreads_limit and self.end < size:
+            return order.SpreadOrder(size, self.end, seed, device)
         weights = self.data.sample_weights if options.name == "train" else None
         if size > order.LARGEST_STORED and weights is None and not options.kept.get("stores_order"):
             return order.ComputedOrder(size, options.shuffle, seed, device)

@@ -40,6 +40,8 @@ class Evaluator:
         self.task, self.runtime, self.seed = strategy.task, strategy.runtime, strategy.seed
         self.higher_is_better: dict[str, bool] = {}  # for the metrics whose objects say it
         self.needs_split = True  # If not, the callbacks score a stage that has no split.
+        # A run of an earlier release keeps its scores, which are those of the first batches.
+        self.spreads_limits = self.data.split_record.get("revision") != 1
         self._cursor = cursor
         self._feeds: dict[str, Feed] = {}
         strategy.cleanup.callback(self.close)
@@ -145,6 +147,8 @@ class Evaluator:
         settings, training = self.runtime.settings, self._cursor and self._cursor.feed
         splits, limit = getattr(self.data, stage), getattr(settings, f"limit_{stage}_batches")
         options = FeedOptions(stage, self.seed, limit, batch_size_of=self.task.batch_size)
+        if self.spreads_limits and not (stage == "val" and settings.overfit_batches):
+            options = options._replace(spreads_limit=True)
         if stage == "val" and settings.overfit_batches and limit:  # It scores the training batches.
             if isinstance(training, RecordedFeed):
                 return {"val/": training}

@@ -30,6 +30,7 @@ from torchbed.engine.update import Updater
 from torchbed.utils import signals
 from torchbed.utils.errors import Interrupted, say_once, warn_once
 from torchbed.utils.monitor import describe_drift
+from torchbed.utils.nested import lookup
 
 log = logging.getLogger(__name__)
 
@@ -113,8 +114,13 @@ class Fit:
             self.checkpointer.restore(saved)
             self.has_unsaved_changes = not self.checkpointer.is_up_to_date(saved)
             self.progress.refuse_passed_limits(self.settings)
+            records = saved["split"], self.context.data.split_record
+            then, now = (lookup(each, "contents.val") for each in records)
+            self.context.has_new_validation = bool(then and now and then != now)
         self.context.steps_per_epoch = self.cursor.steps_per_epoch
         self.hooks.call("on_setup")
+        if self.context.has_new_validation:
+            self.forget_validation()
         if saved:  # This comes last, since the data's state or a callback may bring back its split.
             self.checkpointer.restore_ranks(saved)
             self.context.steps_per_epoch = self.cursor.steps_per_epoch
@@ -123,6 +129,14 @@ class Fit:
         self.check_validation()
         for schedule in self.schedules:
             schedule.check_and_describe()
+
+    def forget_validation(self) -> None:
+        log.warning("The validation data has changed: the best score and the patience start anew.")
+        self.context.metrics = of_stage("train", self.context.metrics)
+        self.progress.validated_step = -1
+        self.has_unsaved_changes = True
+        for schedule in self.schedules:
+            schedule.forget_validation()
 
     def check_validation(self) -> None:
         """Runs the sanity check, which also tells the monitors the names of the metrics."""
@@ -331,9 +345,8 @@ class Fit:
         if best.step != progress.step:
             validation = scalars_of(self.evaluator.run("val", best.weights, best.progress))
             if context.parent and (drift := describe_drift(scores, validation)):
-                log.warning(
-                    "The best checkpoint was chosen under other settings or code: %s", drift
-                )
+                causes = "; ".join(context.changes) or "nothing that was recorded"
+                log.warning("The best checkpoint's %s Changed since: %s.", drift, causes)
             scores = of_stage("train", scores) | validation
         if test:
             values = self.evaluator.run("test", best.weights, best.progress)

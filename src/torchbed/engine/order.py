@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any, Protocol
 
 import numpy as np
@@ -55,6 +56,29 @@ class ComputedOrder:
         else:
             indices = torch.arange(places.start, places.stop)
         return indices.to(self.device), seeds.to(self.device)
+
+
+class SpreadOrder:
+    """`count` samples from all over a set, for an evaluation with a limit."""
+
+    def __init__(self, size: int, count: int, seed: int, device: torch.device) -> None:
+        self.size, self.count = size, count
+        self.seeds = ComputedOrder(count, False, seed, device)
+
+    def take(self, places: range) -> tuple[Tensor, Tensor]:
+        seeds = self.seeds.take(places)[1]
+        return torch.tensor(spread(places, self.count, self.size), device=seeds.device), seeds
+
+
+def spread(places: range, count: int, size: int) -> list[int]:
+    """Cuts range(size) into `count` stretches, and takes a random index from those at `places`.
+
+    No seed changes the choice, so all runs score the same samples. An even stride would miss
+    classes that take turns.
+    """
+    draws = scramble(np.arange(places.start, places.stop, dtype=np.uint64), 1).tolist()
+    starts = [place * size // count for place in range(places.start, places.stop + 1)]
+    return [a + draw % (b - a) for (a, b), draw in zip(pairwise(starts), draws, strict=True)]
 
 
 class EndlessOrder:

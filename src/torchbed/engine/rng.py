@@ -84,6 +84,10 @@ class DrawWatch:
     def start(self) -> None:
         self._before = self._states()
 
+    def has_moved(self) -> bool:
+        (of_torch, of_others), (torch_now, others_now) = self._before, self._states()
+        return not torch_now.equal(of_torch) or others_now != of_others
+
     def undo(self) -> set[str]:
         """Puts back the generators that have moved since `start`, and returns their names."""
         (of_torch, of_others), (torch_now, others_now) = self._before, self._states()

@@ -26,6 +26,7 @@ UPDATE_ARGUMENTS = {*LENGTH_ARGUMENTS, "num_warmup_steps"}  # These count update
 # torch's docs step these once per epoch. Those that take functions or schedulers count anything.
 BY_EPOCH = {"StepLR", "MultiStepLR", "ConstantLR", "LinearLR", "ExponentialLR", "PolynomialLR"}
 BY_EPOCH |= {"CosineAnnealingLR", "CosineAnnealingWarmRestarts", "SWALR"}
+SCORES_SO_FAR = {"best", "num_bad_epochs"}  # in the state of a scheduler that waits for a plateau
 UNSCALED_RATE = "unscaled_lr"  # In a parameter group, this is its rate before `lr_scales`.
 SET_BY_SCHEDULERS = ("lr", "initial_lr", "max_lr", "min_lr", UNSCALED_RATE, "betas", "momentum")
 
@@ -76,7 +77,8 @@ class Schedule(Stateful):
         # A resumed run compares these with the saved ones, to find the settings that have changed.
         groups = self.optimizer.param_groups
         self._initial_groups = without_numpy([dict(group, params=None) for group in groups])
-        self._initial_scheduler = _as_text(self._scheduler_state())
+        self._initial_scheduler = _as_text(state := self._scheduler_state())
+        self._before_scores = {name: state[name] for name in state.keys() & SCORES_SO_FAR}
 
     def check_and_describe(self) -> None:
         """It comes after loading, since a resumed run keeps its interval."""
@@ -127,6 +129,11 @@ class Schedule(Stateful):
             and (was_validated or not self.monitor.on_validation)
         ):
             self._advance(metrics.get(str(self.monitor.name), math.nan))
+
+    def forget_validation(self) -> None:
+        """A plateau keeps its rate, and waits anew for a score to beat."""
+        if self.scheduler and self.monitor and self.monitor.on_validation:
+            self.scheduler.load_state_dict(self.scheduler.state_dict() | self._before_scores)
 
     def state_dict(self) -> dict[str, Any]:
         dtypes = [str(parameter.dtype) for parameter in parameters_of([self.optimizer])]

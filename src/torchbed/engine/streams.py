@@ -17,6 +17,7 @@ from torchbed.engine import rng
 from torchbed.engine.batches import Feed, FeedOptions, MicroBatch
 from torchbed.engine.callback import Stateful
 from torchbed.engine.data import Data
+from torchbed.engine.order import spread
 from torchbed.engine.runtime import Runtime
 from torchbed.utils import signals
 from torchbed.utils.errors import UsageError, say_once, warn_once
@@ -48,10 +49,13 @@ class StreamFeed(Feed):
         with suppress(TypeError):  # It need not have a length.
             rounded = math.floor if self.drop_last else math.ceil
             batches = rounded(len(self.split) / self.reader.group_size)
+        own = batches
         if batches is not None:
             (batches,) = self.runtime.all_reduce_max(batches)
         batches, limit = self.apply_limit(batches), self.options.limit
         self.reader.limit = None if limit == 1 and isinstance(limit, float) else batches
+        if self.options.spreads_limit and self.reader.limit:
+            self._spread(self.reader.limit, own)
         is_estimate = isinstance(getattr(self.split, "dataset", self.split), IterableDataset)
         self.end = self.reader.limit if is_estimate else batches
         is_joined = batches and self.options.training
@@ -74,16 +78,32 @@ class StreamFeed(Feed):
     def fix_order(self) -> dict[int, Any]:
         """Has a loader of a `Dataset` keep one order. Returns its batches' indices by position."""
         loader = self.split
-        if not (isinstance(loader, DataLoader) and is_map_style(loader.dataset)):
+        if not is_loader_of_set(loader):
             return {}
-        key = "sampler" if loader.batch_sampler is None else "batch_sampler"
-        with rng.isolated(self.options.seed):
-            batches = list(map(copy.copy, getattr(loader, key)))
-        if has_state(loader):  # It may have begun a pass in its own order.
-            loader = DataLoader(loader.dataset, loader.batch_size, collate_fn=loader.collate_fn)
-        self.reader.source = copy.copy(with_fresh_workers(loader))
-        vars(self.reader.source).update({key: batches, "in_order": True})
+        batches = _index_batches(loader, self.options.seed)
+        self.reader.source = _with_index_batches(loader, batches)
         return dict(enumerate(batches, 1))
+
+    def _spread(self, limit: int, batches: int | None) -> None:
+        """Has the reader take so many of the split's `batches`, from all over it."""
+        split, reader, name = self.split, self.reader, self.options.name
+        reader.source, reader.chosen = split, None
+        if batches is None:
+            warn_once(
+                f"data.{name} has no length, so trainer.limit_{name}_batches scores only its "
+                "start. If it is sorted, shuffle it, or give it a __len__."
+            )
+        elif limit >= batches:
+            return
+        elif getattr(split, "batch_size", None) and is_loader_of_set(split):
+            # It takes single samples, since each batch of a sorted set holds one class.
+            indices, size = list(chain(*_index_batches(split, seed=0))), split.batch_size
+            chosen = [indices[n] for n in spread(range(limit * size), limit * size, len(indices))]
+            pieces = [chosen[start : start + size] for start in range(0, len(chosen), size)]
+            reader.source = _with_index_batches(split, pieces)
+        else:
+            wanted = limit * reader.group_size
+            reader.chosen = set(spread(range(wanted), wanted, len(split)))
 
     def state_dict(self) -> dict[str, Any]:
         return self.reader.state_dict()
@@ -160,6 +180,7 @@ class Reader(Stateful):
     def __init__(self, source: Any, group_size: int, options: FeedOptions, rank: int) -> None:
         self.source, self.group_size, self.options, self.rank = source, group_size, options, rank
         self.limit: int | None = None  # in groups
+        self.chosen: set[int] | None = None  # the places of the only items to keep
         self.is_stateful = has_state(source)
         self._saved: dict[str, Any] | None = None  # The next pass starts from this state.
         self._may_be_spent = False  # A restored state may be that of a pass which had ended.
@@ -180,6 +201,8 @@ class Reader(Stateful):
             start = saved.get("start", position) if position else 0
         with nullcontext() if self.options.training else _rewinding(self.source):
             items = self._open(epoch, start)
+            if chosen := self.chosen:
+                items = (item for place, item in enumerate(items) if place in chosen)
             self._is_open = True
             if isinstance(self.source, list | tuple):  # Nothing in it draws random numbers.
                 for done, item in enumerate(islice(items, position, self.limit), position + 1):
@@ -279,6 +302,10 @@ def is_map_style(split: Any) -> bool:
     return indexed and not isinstance(split, list | tuple | IterableDataset)
 
 
+def is_loader_of_set(split: Any) -> bool:
+    return isinstance(split, DataLoader) and is_map_style(split.dataset)
+
+
 def is_sharded(split: Any, data: Data, runtime: Runtime, options: FeedOptions) -> bool:
     """Whether each rank's source holds a share of its own. The trainer doesn't guess that."""
     if runtime.world_size == 1:
@@ -340,6 +367,22 @@ def with_fresh_workers(source: Any) -> Any:
         source = copy.copy(source)
         vars(source)["persistent_workers"] = False  # A built loader refuses the assignment.
     return source
+
+
+def _index_batches(loader: DataLoader[Any], seed: int) -> list[Any]:
+    """What the loader asks its `Dataset` for, in one pass."""
+    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    with rng.isolated(seed), _rewinding(loader):
+        return list(map(copy.copy, sampler))
+
+
+def _with_index_batches(loader: DataLoader[Any], batches: list[Any]) -> DataLoader[Any]:
+    key = "sampler" if loader.batch_sampler is None else "batch_sampler"
+    if has_state(loader):  # It may have begun a pass in its own order.
+        loader = DataLoader(loader.dataset, loader.batch_size, collate_fn=loader.collate_fn)
+    loader = copy.copy(with_fresh_workers(loader))
+    vars(loader).update({key: batches, "in_order": True})
+    return loader
 
 
 @contextmanager

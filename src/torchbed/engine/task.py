@@ -63,6 +63,7 @@ class Task(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.spec: Spec = {}
+        self.split_record: dict[str, Any] = {}  # that of the data which it was trained on
         self.metrics: dict[str, Any] = {}  # torchmetrics objects, for validation and test
         self.frozen_norm_layers: set[str] = set()  # `freeze` keeps these in eval mode.
         # The submodules that stay in eval mode, each with its number of trainable tensors.

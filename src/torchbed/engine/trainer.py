@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -66,7 +66,9 @@ class Trainer(Settings):
         saved = checkpoints.read(resume_from, lazily=True) if resume_from else None
         seed = _choose_seed(seed, saved, runtime)
         spec = saved["spec"] if saved else None
+        data.split_record = saved["split"] if saved else _split_of_weights(task, weights_path)
         with signals.listening(), _setting_up(task, data, runtime, seed, spec) as strategy:
+            task.split_record = data.split_record
             cursor = make_cursor(strategy, data, saved)
             strategy.build_lazy_modules(cursor.first_batch)
             loaded: list[str] = []  # the names of the weights that come from a file
@@ -110,6 +112,7 @@ class Trainer(Settings):
     def predict(self, task: Task, data: Data, ckpt_path: Location = None) -> list[Prediction]:
         """For each batch of the test split, in order: what `predict_step` returns, and its size."""
         with self.restoring(task, data, ckpt_path) as evaluator:
+            evaluator.spreads_limits = False  # The predictions are those of the first samples.
             return evaluator.require_split("test").predict()
 
     @contextmanager
@@ -125,6 +128,7 @@ class Trainer(Settings):
         runtime = Runtime(self)
         saved = checkpoints.read_trained(ckpt_path, lazily=True) if ckpt_path else None
         seed, spec = (saved["seed"], saved["spec"]) if saved else (0, task.spec or None)
+        data.split_record = saved["split"] if saved else task.split_record
         with _setting_up(task, data, runtime, seed, spec) as strategy:
             context = _make_context(strategy, data, callbacks, folder, saved and saved["config"])
             extras.notify("after_loading", task, list(saved["state_dict"]) if saved else [])
@@ -152,7 +156,9 @@ def _setting_up(
         if not trained_on:
             data.task_needs = task.data_needs()
         with rng.isolated(rng.derive(seed, "data")):
+            (watch := rng.DrawWatch()).start()
             spec = data.setup(trained_on) or {}
+            data.follows_seed |= watch.has_moved()
         set_up_task(task, trained_on or spec, seed)
         default = DDP if runtime.world_size > 1 else Strategy
         strategy = extras.make_strategy(runtime.settings.strategy, task, runtime, seed)
@@ -160,6 +166,15 @@ def _setting_up(
         with strategy.cleanup:
             strategy.setup()
             yield strategy
+
+
+def _split_of_weights(task: Task, weights_path: Location) -> dict[str, Any]:
+    """For a new run. Its first weights may have been trained on some of its data."""
+    record = task.split_record
+    if weights_path:
+        with suppress(UsageError):  # Loading the weights reports that, or reads another format.
+            record = checkpoints.read(weights_path, lazily=True)["split"]
+    return {"of_weights": record.get("of_weights", record)} if record else {}
 
 
 def set_up_task(task: Task, spec: Spec, seed: int) -> None:

@@ -41,6 +41,7 @@ def load_trained(task: Task, checkpoint: Checkpoint, fetch: Fetch = fetch) -> No
     """Loads the weights for evaluation, with the progress at which they were saved."""
     load_weights(task, fetch(checkpoint["state_dict"]))
     task.trainer_progress.set(**progress_of(checkpoint))
+    task.split_record = checkpoint["split"]
 
 
 def progress_of(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -36,7 +36,7 @@ class Classifier(ConfiguredTask):
 
     def data_needs(self) -> dict[str, Any]:
         counts = {"class_counts": True} if self._class_weights == "balanced" else {}
-        return needs_of(self.net) | counts
+        return super().data_needs() | needs_of(self.net) | counts
 
     def setup(self) -> None:
         super().setup()

@@ -1,4 +1,5 @@
 import logging
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Annotated, Any, Literal
@@ -44,6 +45,10 @@ class ConfiguredTask(Task):
         self.scale_by_pattern = flatten(lr_scale or {})  # the command line nests at each dot
         for pattern, scale in self.scale_by_pattern.items():
             check_value(f"model.lr_scale.{pattern}", scale, Amount)
+
+    def data_needs(self) -> dict[str, Any]:
+        names = [name for name, metric in self.metrics.items() if _needs_every_class(metric)]
+        return {"every_class": f"model.metrics.{names[0]}"} if names else {}
 
     def setup(self) -> None:
         self.metrics = {
@@ -116,6 +121,17 @@ def needs_of(net: Any) -> dict[str, Any]:
     """What a network's class asks of the data, by a static `data_needs` with its own arguments."""
     ask = getattr(getattr(net, "func", None), "data_needs", None)
     return dict(ask(**net.keywords)) if ask else {}
+
+
+def _needs_every_class(metric: Any) -> bool:
+    """Whether it ranks one class against the rest, or gives each class a score of its own."""
+    kind = getattr(metric, "func", type(metric))
+    name, options = getattr(kind, "__name__", ""), getattr(metric, "keywords", {})
+    # torchmetrics' multiclass metrics average over the classes, unless they are told otherwise.
+    usual = "macro" if re.match("Multiclass(Acc|F|Jaccard|Precision|Recall|Spec)", name) else ""
+    average = options.get("average", getattr(metric, "average", usual))
+    is_ranking = re.search("AUROC|AveragePrecision", name) and average != "micro"
+    return bool(is_ranking) or average in ("macro", "none", None)
 
 
 def _listed(group: Mapping[str, Any]) -> dict[str, Any]:

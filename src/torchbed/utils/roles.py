@@ -14,7 +14,7 @@ class Role(StrEnum):
     TUNABLE = "tunable"  # may change while there are updates left, and the change is recorded
     SCORING = "scoring"  # tunable, also after the last update
     FIXED = "fixed"  # can't change; `Fixed` adds the reason
-    SPLIT = "split"  # fixed, and an evaluation with another value gets a warning
+    SPLIT = "split"  # fixed, also for an evaluation
     REPLICATE = "replicate"  # fixed, and reports pool the runs that differ only in it
     LIMIT = "limit"  # how long the run trains: a new value extends the same run
     HARDWARE = "hardware"  # where the run trains: it can go on elsewhere

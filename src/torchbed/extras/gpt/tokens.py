@@ -3,6 +3,7 @@
 import logging
 import re
 from bisect import bisect_right
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -16,6 +17,7 @@ from torchbed.engine import BatchedDataset, Data, Fixed, Role, Spec, UsageError
 from torchbed.extras.gpt.token_file import Span, open_tokens
 from torchbed.extras.gpt.tokenizer import load_tokenizer
 from torchbed.extras.text.data import read_prompts
+from torchbed.extras.text.tail import refuse_moved_tail
 from torchbed.utils.hints import Count, Fraction, Positive
 from torchbed.utils.roles import PLACES_SAMPLES, SHAPES_WEIGHTS
 
@@ -115,16 +117,18 @@ class Tokens(Data):
                     splits[_stage_of(path)].append(open_tokens(path, self.dtype))
         else:
             splits["train"].append(open_tokens(self.path, self.dtype))
-        total = sum(span.size for span in splits["train"])
-        for stage, fraction in self.fractions.items():
-            if not splits[stage]:
-                splits["train"], splits[stage] = _cut_end(splits["train"], round(total * fraction))
+        whole, total = splits["train"], sum(span.size for span in splits["train"])
+        cut = {x: round(total * share) for x, share in self.fractions.items() if not splits[x]}
+        for stage, count in cut.items():
+            splits["train"], splits[stage] = _cut_end(splits["train"], count)
         splits = {stage: [x for x in spans if x.size > 1] for stage, spans in splits.items()}
         if not splits["train"]:
             raise UsageError(
                 f"data.path={self.path} leaves no tokens to train on. Give a .bin or .npy file, "
                 "or a folder of them, or lower data.val_fraction and data.test_fraction."
             )
+        trained = total - sum(cut.values())
+        refuse_moved_tail(self, self.path, partial(_read, whole), trained, total)
         return splits
 
 
@@ -133,6 +137,12 @@ def _stage_of(path: Path) -> str:
     if "train" in words:
         return "train"
     return next((stage for stage, names in STAGE_WORDS.items() if words & names), "train")
+
+
+def _read(spans: list[Span], start: int, stop: int) -> np.ndarray:
+    """These tokens of the spans, as if those were one."""
+    before = _cut_end(spans, sum(span.size for span in spans) - stop)[0]
+    return np.concatenate([span.read() for span in _cut_end(before, stop - start)[1] if span.size])
 
 
 def _cut_end(spans: list[Span], count: int) -> tuple[list[Span], list[Span]]:

@@ -6,9 +6,12 @@ from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 from torch.utils.data import StackDataset, Subset
 
-from torchbed.data.splits import hold_out
+from torchbed.data import hashes
+from torchbed.data.split_record import Groups, Samples
+from torchbed.data.splits import Fold, Folds, Repeats, Splitter
 from torchbed.engine import Data, Fixed, Role, Spec, UsageError
 from torchbed.extras.tables.file import Dialect, TableFile, class_name, warn_of_twins
 from torchbed.extras.text.data import read_prompts
@@ -42,11 +45,25 @@ class TextTable(Data):
         quoted: Annotated[bool, Role.SCORING] = True,
         batch_size: Positive = 16,
         drop_last: bool = False,
+        group: Annotated[str | int | None, Role.SPLIT] = None,
+        time: Annotated[str | int | None, Role.SPLIT] = None,
+        folds: Folds = None,
+        fold: Fold = None,
+        independent_repeats: Repeats = None,
     ) -> None:
         super().__init__(batch_size=batch_size, drop_last=drop_last)
         self.path, self.paths = path, {"test": test_path, "val": val_path}
-        self.fractions = {"test": test_fraction, "val": val_fraction}
-        self.split_seed, self.dialect = split_seed, Dialect(encoding, skip_rows, quoted)
+        self.group, self.time, self.dialect = group, time, Dialect(encoding, skip_rows, quoted)
+        self.splitter = Splitter(
+            test_fraction=test_fraction,
+            val_fraction=val_fraction,
+            seed=split_seed,
+            folds=folds,
+            fold=fold,
+            independent_repeats=independent_repeats,
+        )
+        if val_path and fold is not None:
+            raise UsageError("data.fold takes the validation from data.path. Leave out val_path.")
         named = {"text": text_column, "pair": pair_column}
         named |= {"label": label_column, "response": response_column}
         self.columns = {field: name for field, name in named.items() if name}
@@ -66,20 +83,20 @@ class TextTable(Data):
         if "label" in fields:
             classes = _classes(fields["label"], self.columns["label"])
             spec |= {"classes": classes, "num_classes": len(classes)}
-        if trained_on and trained_on.get("checksum") != spec["checksum"]:
-            log.warning(
-                "%s has other rows than the run had, so rows that it trained on may be scored.",
-                printable(self.path),
-            )
-        spec = trained_on or spec
+        checksum, spec = spec["checksum"], trained_on or spec
 
-        self.train = _as_dataset(fields, spec, self.path)
-        for stage, path in self.paths.items():
-            if path:
-                split = _as_dataset(_read(TableFile(path, self.dialect), self.columns), spec, path)
-                setattr(self, stage, split)
-            elif self.fractions[stage]:
-                self._hold_out(stage, round(self.fractions[stage] * len(fields["row"])))
+        whole, given = _as_dataset(fields, spec, self.path), [*filter(self.paths.get, self.paths)]
+        split = self.splitter.split(self, self._samples(table, whole, spec), given)
+        if spec.get("checksum") != checksum:
+            split.refuse_unless_recorded(self.path)
+        self.train, self.val, self.test = (
+            Subset(whole, places) if (places := split[stage].tolist()) else None
+            for stage in ("train", "val", "test")
+        )
+        for stage in given:
+            other = TableFile(path := str(self.paths[stage]), self.dialect)
+            setattr(self, stage, own := _as_dataset(_read(other, self.columns), spec, path))
+            split.add_given(stage, self._samples(other, own, spec, is_given=True))
         self._describe(table, fields)
         return spec
 
@@ -97,17 +114,25 @@ class TextTable(Data):
                 f"{error} No key of data applies to input=: change the file."
             ) from None
 
-    def _hold_out(self, stage: str, count: int) -> None:
-        size, key = len(self.train), f"data.{stage}_fraction"
-        kept, held = hold_out(size, max(count, 1) / size, self.split_seed, key)
-        setattr(self, stage, Subset(self.train, held.tolist()))
-        self.train = Subset(self.train, kept.tolist())
+    def _samples(self, table: TableFile, rows: Any, spec: Spec, is_given: bool = False) -> Samples:
+        """Rows with the same text, or the same pair of texts, are copies."""
+        fields, group = rows.datasets, str(self.group)
+        texts = {name: hashes.of_texts(fields[name]) for name in fields.keys() & {"text", "pair"}}
+        samples = Samples(len(rows), hashes.of_fields(texts), classes=spec.get("classes", ()))
+        if "label" in fields:
+            samples.targets = np.array(fields["label"])
+        if self.group is not None and (not is_given or table.has(group)):
+            names = _filled(table, group, "data.group").values()
+            samples.groups = Groups.of(map(class_name, names))
+        if self.time is not None and not is_given:
+            samples.times = table.times(str(self.time), np.array(fields["row"]) - table.first_row)
+        return samples
 
     def _describe(self, table: TableFile, fields: Fields) -> None:
         splits = {"training": self.train, "validation": self.val, "test": self.test}
         sizes = ", ".join(f"{len(split):,} for {name}" for name, split in splits.items() if split)
         used = ", ".join(f"{field} from column {name}" for field, name in self.columns.items())
-        taken = {name.casefold() for name in self.columns.values()}
+        taken = {str(x).casefold() for x in (*self.columns.values(), self.group, self.time)}
         unused = [name for name in table.names if name and name.strip().casefold() not in taken]
         rest = f" Not used: {list_some(unused, 6)}." if unused else ""
         log.info("%s", printable(f"Rows: {sizes}. Taking {used}.{rest}"))
@@ -119,18 +144,22 @@ class TextTable(Data):
 def _read(table: TableFile, columns: dict[str, str]) -> Fields:
     fields: Fields = {}
     for field, name in columns.items():
-        cells = table.texts(name, f"data.{field}_column")
-        if not cells:
-            raise UsageError(f"{table.path} has no rows.")
-        if empty := [str(row) for row, text in cells.items() if not text.strip()]:
-            raise UsageError(
-                f"In {table.path}, {name} is empty in row {list_some(empty)}. Fill it in, or "
-                "remove such rows."
-            )
+        cells = _filled(table, name, f"data.{field}_column")
         fields["row"], fields[field] = [*cells], [*cells.values()]
     if "label" in fields:
         fields["label"] = [class_name(label) for label in fields["label"]]
     return fields
+
+
+def _filled(table: TableFile, name: str, key: str) -> dict[int, str]:
+    if not (cells := table.texts(name, key)):
+        raise UsageError(f"{table.path} has no rows.")
+    if empty := [str(row) for row, text in cells.items() if not text.strip()]:
+        raise UsageError(
+            f"In {table.path}, {name} is empty in row {list_some(empty)}. Fill it in, or remove "
+            "such rows."
+        )
+    return cells
 
 
 def _classes(labels: list[str], column: str) -> list[str]:

@@ -3,16 +3,18 @@
 import hashlib
 import logging
 import os
-import random
 import re
 from collections import Counter
-from typing import Annotated
+from dataclasses import replace
+from typing import Annotated, Any
 
-import torch
+import numpy as np
 
+from torchbed.data import hashes
 from torchbed.data import image_files as files
-from torchbed.data.folds import hold_out_fold
 from torchbed.data.images import ImageData
+from torchbed.data.split_record import Groups, Samples
+from torchbed.data.splits import Split
 from torchbed.engine import Role, Spec
 from torchbed.utils.errors import UsageError, suggest
 from torchbed.utils.hints import ForBaseClass, Fraction, Positive
@@ -39,13 +41,15 @@ class ImageFolder(ImageData):
         image_size: Positive = 64,
         test_fraction: Annotated[Fraction, Role.SPLIT] = 0.1,
         skip_unreadable: bool = False,
+        group: Annotated[str | None, Role.SPLIT] = None,
         **options: ForBaseClass,
     ) -> None:
         super().__init__(**options)
         if not root:
             raise UsageError("data=image_folder needs its folder: data.root=PATH")
         self.root, self.shape = root, (3, image_size, image_size)
-        self.test_fraction, self.skip_unreadable = test_fraction, skip_unreadable
+        self.skip_unreadable, self.group = skip_unreadable, group
+        self.splitter = replace(self.splitter, draw="per_class", test_fraction=test_fraction)
 
     def setup(self, trained_on: Spec | None) -> Spec:
         if not os.path.isdir(self.root):
@@ -58,21 +62,13 @@ class ImageFolder(ImageData):
                 f"data.root={printable(self.root)} has images of {len(splits['train'])} class(es). "
                 "It needs root/CLASS/image.jpg or root/train/CLASS/image.jpg, for two or more."
             )
-        if not folders:
-            splits["test"] = self._carve(splits["train"], self.test_fraction, "test")
-        if self.image_options.folds:
-            splits["train"], splits["val"] = self._folded(splits["train"], splits.get("val", {}))
-        elif not splits.get("val"):
-            splits["val"] = self._carve(splits["train"], self.val_fraction, "val")
         spec = self.describe(self.shape, classes, trained_on)
-        self.train, self.val, self.test = (
-            self._dataset(name, splits.get(name, {}), spec) for name in SPELLINGS
-        )
+        split = self._divide(splits, spec, holds_out_test=not folders)
         spec["files"] = self._fingerprint()
         if self.image_options.eval_transform:  # an export needs one size to start from
             spec["example_shape"] = list((self.test or self.val or self.train).image(0).shape)
         if trained_on and trained_on.get("files") != spec["files"]:
-            log.warning("The training split holds other files than the run trained on.")
+            split.refuse_unless_recorded(self.root)
         sizes = [f"{len(getattr(self, name) or ()):,} {name}" for name in SPELLINGS]
         names = printable(", ".join(classes[:6])) + (", ..." if classes[6:] else "")
         log.info("%d classes (%s); %s images.", len(classes), names, ", ".join(sizes))
@@ -138,53 +134,77 @@ class ImageFolder(ImageData):
             for split, by_class in splits.items()
         }
 
-    def _carve(self, train: ByClass, fraction: float, split: str) -> ByClass:
-        """Moves a share of each class out of `train`, and always leaves it one image."""
-        carved = {}
-        for name, paths in train.items():
-            count = min(max(1, round(len(paths) * fraction)), len(paths) - 1) if fraction else 0
-            seed = f"{self.split_seed} {split} {name}".encode(errors="backslashreplace")
-            generator = random.Random(seed)
-            # Only random() is promised to stay the same across Python versions.
-            order = sorted(range(len(paths)), key=lambda _: generator.random())
-            carved[name] = [paths[index] for index in sorted(order[:count])]
-            train[name] = [paths[index] for index in sorted(order[count:])]
-        return carved
+    def _divide(self, splits: dict[str, ByClass], spec: Spec, holds_out_test: bool) -> Split:
+        """Sets the three splits. With folds, a given validation joins the training first."""
+        joined = ["train", "val"] if self.splitter.folds else ["train"]
+        listed = {"train": _labelled([splits.get(name, {}) for name in joined], spec)}
+        listed |= {x: _labelled([splits[x]], spec) for x in splits if splits[x] and x not in joined}
+        # They are hashed together, since a file is read whole only beside one that is like it.
+        contents = hashes.of_files([path for paths, _ in listed.values() for path in paths])
+        ends = np.cumsum([len(paths) for paths, _ in listed.values()])
+        samples = {
+            stage: self._samples(*listed[stage], own, spec)
+            for stage, own in zip(listed, np.split(contents, ends[:-1]), strict=True)
+        }
+        given = {*listed} if holds_out_test else {*listed, "test"}
+        split = self.splitter.split(self, samples["train"], given)
+        for stage in SPELLINGS:
+            if stage in listed and stage != "train":
+                split.add_given(stage, samples[stage])
+                paths, labels = listed[stage]
+            else:
+                paths, labels = ([each[n] for n in split[stage]] for each in listed["train"])
+            preprocess = self.preprocessing(spec, training=stage == "train")
+            shape = (3, *spec["input_shape"][1:])
+            setattr(
+                self, stage, files.ImageFiles(paths, labels, shape, preprocess) if paths else None
+            )
+        return split
 
-    def _folded(self, train: ByClass, val: ByClass) -> tuple[ByClass, ByClass]:
-        """Divides the images of both anew, with one fold as the validation."""
-        names, options = sorted(train.keys() | val.keys()), self.image_options
-        pooled = [
-            (label, path)
-            for label, name in enumerate(names)
-            for path in (*train.get(name, ()), *val.get(name, ()))
-        ]
-        labels = torch.tensor([label for label, _ in pooled])
-        sides = hold_out_fold(len(pooled), options.folds, options.fold, self.split_seed, labels)
-        train, val = {}, {}
-        for split, indices in zip((train, val), sides, strict=True):
-            for label, path in map(pooled.__getitem__, indices.tolist()):
-                split.setdefault(names[label], []).append(path)
-        return train, val
+    def _samples(
+        self, paths: list[str], labels: list[int], contents: np.ndarray, spec: Spec
+    ) -> Samples:
+        names = list(map(self._name, paths))
+        groups = Groups.of(_group_of(name, self.group) for name in names) if self.group else None
+        known = contents, np.array(labels), spec["classes"], groups
+        return Samples(len(paths), *known, names=hashes.of_texts(names))
 
-    def _dataset(self, split: str, by_class: ByClass, spec: Spec) -> files.ImageFiles | None:
-        labels = {name: label for label, name in enumerate(spec["classes"])}
-        for name, paths in by_class.items():
-            if name not in labels and paths:
-                raise UsageError(
-                    f"Training never saw the class {printable(name)}, as in {printable(paths[0])}. "
-                    f"{printable(suggest(name, labels))}"
-                )
-        paths = [path for name in sorted(by_class) for path in by_class[name]]
-        targets = [labels[name] for name in sorted(by_class) for _ in by_class[name]]
-        preprocess = self.preprocessing(spec, training=split == "train")
-        shape = (3, *spec["input_shape"][1:])
-        return files.ImageFiles(paths, targets, shape, preprocess) if paths else None
+    def _name(self, path: str) -> str:
+        return path.removeprefix(self.root).lstrip(os.sep).replace(os.sep, "/")
 
     def _fingerprint(self) -> str:
-        names = [path.removeprefix(self.root) for path in self.train.paths]
-        text = "\n".join(name.lstrip(os.sep).replace(os.sep, "/") for name in names)
+        text = "\n".join(map(self._name, self.train.paths))
         return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:16]
+
+
+def _labelled(splits: list[ByClass], spec: Spec) -> tuple[list[Any], list[Any]]:
+    """The paths of these splits, class by class, and their labels."""
+    label_of = {name: label for label, name in enumerate(spec["classes"])}
+    paths, labels = [], []
+    for name in sorted(set().union(*splits)):
+        own = [path for split in splits for path in split.get(name, ())]
+        if name not in label_of:
+            raise UsageError(
+                f"Training never saw the class {printable(name)}, as in {printable(own[0])}. "
+                f"{printable(suggest(name, label_of))}"
+            )
+        paths += own
+        labels += [label_of[name]] * len(own)
+    return paths, labels
+
+
+def _group_of(name: str, pattern: str) -> str:
+    """`name` is the image's path below the root."""
+    try:
+        found = re.search("([^/]+)/[^/]+$" if pattern == "folder" else pattern, name)
+    except re.error as error:
+        raise UsageError(f"data.group={pattern} is no regular expression: {error}.") from None
+    if not found:
+        raise UsageError(
+            printable(f"data.group={pattern} finds nothing in {name}. Give a pattern that fits ")
+            + "each image's path, or data.group=folder for the folder that it lies in."
+        )
+    return "/".join(map(str, found.groups())) or found[0]
 
 
 def _holds_classes(folder: str, allow_strays: bool = False) -> bool:

@@ -65,7 +65,7 @@ def main() -> None:
 
 
 def _run(options: argparse.Namespace) -> None:
-    runs = select(find_runs(options.folders), options)
+    runs = select(found := find_runs(options.folders), options)
     output = options.output or (Path("report") if options.folders[1:] else options.folders[0])
     if options.paths:
         log.info(
@@ -75,10 +75,15 @@ def _run(options: argparse.Namespace) -> None:
         )
     elif options.list:
         log.info("%s", listing.as_text(runs), extra={"verbatim": True})
-    elif options.compare or options.baseline or options.metric:
-        compare(Comparison(Table(runs), options.baseline, options.metric), output, options.latex)
     else:
-        summarise(Table(runs), output, options.latex)
+        table = Table(runs, options.pool, options.keep_replaced)
+        if options.status:
+            others = select(found, argparse.Namespace(**vars(options) | {"status": None}))
+            table.left_out = sum(run.status != "finished" for run in set(others) - set(runs))
+        if options.compare or options.baseline or options.metric:
+            compare(Comparison(table, options.baseline, options.metric), output, options.latex)
+        else:
+            summarise(table, output, options.latex)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -87,6 +92,10 @@ def _parser() -> argparse.ArgumentParser:
     add("folders", nargs="*", type=Path, default=[Path("logs")], help="default: logs")
     add("-o", "--output", type=Path, help="where to write (default: a single folder, else report/)")
     add("--latex", action="store_true", help="print the table as LaTeX")
+    add("--pool", action="store_true", help="average runs on different code or data together")
+    add(
+        "--keep-replaced", action="store_true", help="keep a seed's older run on other code or data"
+    )
 
     add = (
         parser.add_argument_group("instead of that table")

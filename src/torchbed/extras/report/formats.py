@@ -1,18 +1,16 @@
 """The table as text. Users' values stay text in each format."""
 
 import re
-from collections import defaultdict
 from typing import Any
 
 from tabulate import tabulate
 
 from torchbed.extras.report.comparison import doubt_about_the_best
-from torchbed.extras.report.table import Row, Table
-from torchbed.utils.text import format_csv, list_some, printable, show
+from torchbed.extras.report.table import ENDINGS, Row, Table
+from torchbed.utils.text import format_csv, printable, show
 
 Cells = list[list[str]]  # the header, then the rows
 
-_COUNTS = ("failed", "unfinished", "pruned")
 # tabulate's own escaping lacks the brackets, the bar and the sign.
 _LATEX = str.maketrans(
     {
@@ -60,10 +58,10 @@ def latex(cells: Cells, text_columns: int) -> str:
 
 def as_csv(table: Table) -> str:
     scores = [f"{name}_{part}" for name in table.metrics for part in ("mean", "std")]
-    rows: list[list[Any]] = [[*table.columns, *scores, "n", *_COUNTS]]
+    rows: list[list[Any]] = [[*table.columns, *scores, "n", *ENDINGS]]
     for row in table.rows:
         numbers = [x for name in table.metrics for x in row.score(name) or (None, None)]
-        counts = [len(row.finished), *(getattr(row, name) for name in _COUNTS)]
+        counts = [len(row.finished), *(getattr(row, name) for name in ENDINGS)]
         rows.append([*map(show, table.values(row)), *numbers, *counts])
     return format_csv(rows)
 
@@ -74,7 +72,7 @@ def settings(table: Table, rows: list[Row] | None = None) -> Cells:
 
 
 def results(table: Table) -> Cells:
-    counts = [name for name in _COUNTS if any(getattr(row, name) for row in table.rows)]
+    counts = [name for name in ENDINGS if any(getattr(row, name) for row in table.rows)]
     body = [
         [
             *(_score(row, name) for name in table.shown_metrics),
@@ -98,12 +96,7 @@ def _score(row: Row, metric: str) -> str:
 
 
 def notes(table: Table) -> list[str]:
-    reasons = defaultdict(list)
-    for run in table.problems:
-        error = str(run.result.get("error") or "").partition("\n")[0]
-        if run.status != "pruned":  # the table shows that, and there is no more to say
-            reasons[f"{run.status}: {error}" if error else run.status].append(run.folder.name)
-    lines = [f"{list_some(names)} {reason}" for reason, names in reasons.items()]
+    lines = table.notes()
     if table.metric:
         pooled = " and ".join(f"{key.rpartition('.')[2]}s" for key in table.pooled_over)
         spread = f"mean ± sample standard deviation over n {pooled}"

@@ -5,13 +5,14 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from torchbed import migrate
+from torchbed.app.version import Version
 from torchbed.utils.errors import UsageError
 from torchbed.utils.nested import flatten, lookup, map_leaves
 from torchbed.utils.roles import Role
@@ -31,6 +32,8 @@ class RunSummary:
     status: str
     metrics: dict[str, float]
     result: dict[str, Any]
+    version: Version
+    versions: dict[str, int] = field(default_factory=dict)  # their numbers, among the runs found
 
     @property
     def folder(self) -> Path:
@@ -49,6 +52,11 @@ class RunSummary:
         paths = [self.folder / name for name in (".hydra/hydra.yaml", "config.yaml", "result.json")]
         return datetime.fromtimestamp(min(x.stat().st_mtime for x in paths if x.exists()), UTC)
 
+    @cached_property
+    def order(self) -> tuple[datetime, float]:
+        """Greater for a later run. `started` is exact only to the second."""
+        return self.started, (self.folder / "result.json").stat().st_mtime
+
     @property
     def overrides(self) -> list[str]:
         """Those of its first command."""
@@ -58,13 +66,6 @@ class RunSummary:
             ):
                 return [str(each).removeprefix("++") for each in typed]
         return []
-
-    @property
-    def source_hashes(self) -> set[str]:
-        """The hash of the code at each start. Empty where that was not recorded."""
-        with suppress(UsageError, KeyError, TypeError):
-            return {start["source_hash"] for start in self.run.starts}
-        return set()
 
     def typed(self, key: str) -> Any:
         """The value in the run's first command. None if it may have come from elsewhere since."""
@@ -146,4 +147,5 @@ def _read(folder: Path) -> RunSummary:
     except (KeyError, AttributeError, TypeError, ValueError):
         raise UsageError(f"{folder} has a result.json or keys.yaml that is not a run's.") from None
     settings = flatten(map_leaves(migrate.without_url_passwords, config))
-    return RunSummary(run, settings, roles, defaults, floats, status, metrics, result)
+    version = Version.of_run(run, config)
+    return RunSummary(run, settings, roles, defaults, floats, status, metrics, result, version)

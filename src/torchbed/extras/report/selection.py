@@ -10,6 +10,7 @@ from typing import Any
 
 from torchbed.extras.report.runs import RunSummary
 from torchbed.extras.report.settings import RunKeys
+from torchbed.extras.report.versions import number_versions
 from torchbed.utils.errors import UsageError, suggest_key
 from torchbed.utils.text import show
 
@@ -21,6 +22,7 @@ _UNITS = {"m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
 def select(runs: list[RunSummary], options: Namespace) -> list[RunSummary]:
     """Those that pass all filters, and have any of the statuses."""
+    number_versions(runs)  # Before the filters, which may name a version.
     chosen = [
         run
         for run in matching(runs, options.where)
@@ -42,7 +44,7 @@ def matching(runs: list[RunSummary], conditions: Sequence[str]) -> list[RunSumma
     if not conditions:
         return runs
     keys = RunKeys(runs)
-    pairs = [(run, _by_typed_key(keys.with_defaults(run.settings))) for run in runs]
+    pairs = [(run, _by_typed_key(keys.with_defaults(run.settings)) | run.versions) for run in runs]
     known = {key for _, settings in pairs for key in settings}
     for condition in conditions:
         if not (parts := re.fullmatch(r"\s*([^=!<>\s]+)\s*(!=|[<>]=?|=)\s*(.*)", condition, re.S)):

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from torchbed.data import hashes
 from torchbed.engine import UsageError
 from torchbed.extras.tables import features, kinds
 from torchbed.extras.tables.cells import Cells, Texts
@@ -18,6 +19,7 @@ from torchbed.utils.text import list_some, printable
 log = logging.getLogger(__name__)
 
 Name = str | int  # Hydra makes a number of a name like 2024
+Values = dict[str, np.ndarray | Texts]  # all rows of some columns, by their names
 
 
 @dataclass
@@ -33,34 +35,37 @@ class ColumnFitter:
             return [n for x in names for n in file.find(x) or [file.column(x, "data.ignore")]]
         return [file.column(name, f"data.{key}") for name in names]
 
-    def fit(self, cells: Cells, train: np.ndarray) -> tuple[list[Column], np.ndarray]:
-        """What is fitted to the training rows, and all rows as `Features` takes them."""
-        columns, raw = [], []
-        report: dict[str, Any] = {}
+    def choose(self, cells: Cells) -> Values:
+        """The columns that become features."""
+        self.report: dict[str, Any] = {}
         for place, taken in self._take(cells).items():
             name = cells.name(place)
-            if isinstance(taken, kinds.LeftOut):
-                report[name] = taken
-                continue
-            if len(cells.file.find(name)) > 1:
+            if not isinstance(taken, kinds.LeftOut) and len(cells.file.find(name)) > 1:
                 raise UsageError(
                     printable(f"{cells.file.path} has two columns {name}. Rename one.")
                 )
-            if isinstance(taken, Texts):
-                training = taken._replace(codes=taken.codes[train])
-                columns.append(features.fit_categories(name, training, self.max_categories))
-                raw.append(features.codes_in(columns[-1]["categories"], taken))
-            else:
-                columns.append(features.fit_numbers(name, taken[train]))
-                raw.append(taken)
-            report[name] = columns[-1], raw[-1]
-        log_columns(report)
-        if not columns:
+            self.report[name] = taken
+        chosen = {name: x for name, x in self.report.items() if not isinstance(x, kinds.LeftOut)}
+        if not chosen:
+            log_columns(self.report)
             raise UsageError(
                 f"{printable(cells.file.path)} has no column left to predict from. Name one in "
                 "data.numeric or data.categorical."
             )
-        return columns, np.stack(raw, axis=1, dtype=np.float64)
+        return chosen
+
+    def fit(self, chosen: Values, train: np.ndarray) -> list[Column]:
+        """Fits the chosen columns to the training rows."""
+        columns = []
+        for name, values in chosen.items():
+            if isinstance(values, Texts):
+                training = values._replace(codes=values.codes[train])
+                columns.append(features.fit_categories(name, training, self.max_categories))
+            else:
+                columns.append(features.fit_numbers(name, values[train]))
+            self.report[name] = columns[-1], _encoded(columns[-1], values)
+        log_columns(self.report)
+        return columns
 
     def _take(self, cells: Cells) -> dict[int, Any]:
         """Each column but the target: its numbers, its `Texts`, or why it is `LeftOut`."""
@@ -84,8 +89,8 @@ class ColumnFitter:
         return taken
 
 
-def read_columns(cells: Cells, columns: list[Column], warn: bool = False) -> np.ndarray:
-    """All rows as `Features` takes them, for columns that were fitted before."""
+def read_columns(cells: Cells, columns: list[Column], warn: bool = False) -> Values:
+    """For columns that were fitted before."""
     if lacking := [column["name"] for column in columns if not cells.file.has(column["name"])]:
         raise UsageError(
             printable(
@@ -94,16 +99,33 @@ def read_columns(cells: Cells, columns: list[Column], warn: bool = False) -> np.
                 "header, set data.skip_rows."
             )
         )
-    raw = []
+    values: Values = {}
     for column in columns:
-        place = cells.file.column(column["name"], "column")
+        name, place = column["name"], cells.file.column(column["name"], "column")
         if "categories" not in column:
-            raw.append(cells.numbers(place, ""))
+            values[name] = cells.numbers(place, "")
             continue
-        texts = cells.texts(place)
-        raw.append(features.codes_in(column["categories"], texts))
-        unknown = [name or "(empty)" for name in texts.names if name not in column["categories"]]
+        values[name] = texts = cells.texts(place)
+        unknown = [text or "(empty)" for text in texts.names if text not in column["categories"]]
         if warn and unknown:
-            found = printable(f"{column['name']} has {list_some(unknown)}")
+            found = printable(f"{name} has {list_some(unknown)}")
             log.warning("%s, which the training didn't learn: taken as none of its kinds.", found)
-    return np.stack(raw, axis=1, dtype=np.float64)
+    return values
+
+
+def encode(columns: list[Column], values: Values) -> np.ndarray:
+    """All rows as `Features` takes them."""
+    return np.stack([_encoded(x, values[x["name"]]) for x in columns], axis=1, dtype=np.float64)
+
+
+def hash_rows(values: Values) -> np.ndarray:
+    """Rows are copies if they agree in all of these columns."""
+    fields = {
+        name: hashes.of_texts(x.names)[x.codes] if isinstance(x, Texts) else hashes.of_numbers(x)
+        for name, x in values.items()
+    }
+    return hashes.of_fields(fields)
+
+
+def _encoded(column: Column, values: np.ndarray | Texts) -> np.ndarray:
+    return features.codes_in(column["categories"], values) if isinstance(values, Texts) else values

@@ -6,19 +6,26 @@ from collections.abc import Sequence
 from typing import Annotated, NamedTuple
 
 import numpy as np
-import torch
 from torch import nn
 
+from torchbed.data import hashes
 from torchbed.data.balance import balance
-from torchbed.data.folds import Fold, Folds, count_folds
+from torchbed.data.split_record import Groups, Samples
+from torchbed.data.splits import Fold, Folds, Repeats, Split, Splitter
 from torchbed.engine import Data, Fixed, Role, Spec, UsageError
 from torchbed.extras.tables import features, totals
-from torchbed.extras.tables.cells import Cells, Decimal, Texts
-from torchbed.extras.tables.columns import ColumnFitter, Name, read_columns
+from torchbed.extras.tables.cells import Cells, Decimal
+from torchbed.extras.tables.columns import (
+    ColumnFitter,
+    Name,
+    Values,
+    encode,
+    hash_rows,
+    read_columns,
+)
 from torchbed.extras.tables.features import Features
 from torchbed.extras.tables.file import Dialect, TableFile
 from torchbed.extras.tables.rows import Rows
-from torchbed.extras.tables.splitter import Splitter
 from torchbed.extras.tables.summary import log_rows
 from torchbed.extras.tables.target import find_classes, read_target
 from torchbed.utils.hints import Count, Fraction, Positive
@@ -62,14 +69,26 @@ class Table(Data):
         quoted: Annotated[bool, Role.SCORING] = True,
         batch_size: Positive = 64,
         drop_last: bool = False,
+        time: Annotated[Name | None, Role.SPLIT] = None,
+        independent_repeats: Repeats = None,
     ) -> None:
         super().__init__(batch_size=batch_size, drop_last=drop_last)
         self.path, self.test_path, self.target = path, test_path, str(target)
         self.regression, self.balanced = regression, bool(balanced)
         stated = {"ignore": ignore, "categorical": categorical, "numeric": numeric}
         self.group, self.fitter = group, ColumnFitter(self.target, group, stated, max_categories)
-        fractions = 0 if test_path else test_fraction, val_fraction
-        self.splitter = Splitter(*fractions, split_seed, count_folds(folds, fold), fold or 0)
+        self.time, self.splitter = (
+            time,
+            Splitter(
+                draw="stratified",
+                test_fraction=test_fraction,
+                val_fraction=val_fraction,
+                seed=split_seed,
+                folds=folds,
+                fold=fold,
+                independent_repeats=independent_repeats,
+            ),
+        )
         self.reading = Reading(missing, decimal, Dialect(encoding, skip_rows, quoted))
 
     def setup(self, trained_on: Spec | None) -> Spec:
@@ -79,30 +98,28 @@ class Table(Data):
         totals.refuse_by_name(cells)
         spec: Spec = dict(trained_on or {**self._describe_target(cells), "decimal": cells.mark})
         targets, labelled = self._read_target(cells, spec)
-        labels = torch.from_numpy(targets) if "classes" in spec else None
-        train, val, test = self.splitter.split(labelled, labels, self._groups(cells, labelled))
+        values = read_columns(cells, spec["columns"]) if trained_on else self.fitter.choose(cells)
+        samples = self._samples(cells, values, targets, labelled, spec)
+        split = self.splitter.split(self, samples, given=["test"] if self.test_path else [])
+        train, val, test = (labelled[split[stage]] for stage in ("train", "val", "test"))
 
-        if trained_on:
-            raw = read_columns(cells, spec["columns"])
-        else:
-            spec["columns"], raw = self.fitter.fit(cells, train)
+        if not trained_on:
+            spec["columns"] = self.fitter.fit(values, train)
             spec["input_shape"] = [Features(spec["columns"]).width]
             if "classes" not in spec:
                 spec["target_mean"], spec["target_std"] = features.mean_and_std(targets[train])
+        raw = encode(spec["columns"], values)
         totals.refuse_sums(cells, spec, raw, targets)
         checksum = hashlib.sha256(raw.tobytes() + targets.tobytes()).hexdigest()[:16]
         if spec.setdefault("checksum", checksum) != checksum:
-            log.warning(
-                "%s has other rows than the run had, so rows that it trained on may be scored.",
-                printable(self.path),
-            )
+            split.refuse_unless_recorded(self.path)
 
         self.train, self.val, self.test = (
             Rows(cells, places, raw, targets, spec) if len(places) else None
             for places in (train, val, test)
         )
         if self.test_path:
-            self.test = self._read_test(self.test_path, spec, cells)
+            self.test = self._read_test(self.test_path, spec, split)
         if "classes" in spec:
             spec |= balance(self, self.train.labels, spec["num_classes"], self.balanced)
         elif self.balanced:
@@ -129,7 +146,7 @@ class Table(Data):
         names = [column["name"] for column in spec["columns"]]
         reading = Reading(missing, decimal, Dialect(encoding, skip_rows, quoted))
         cells = _open_like_training(path, names, spec, reading)
-        raw = read_columns(cells, spec["columns"], warn=True)
+        raw = encode(spec["columns"], read_columns(cells, spec["columns"], warn=True))
         return Rows(cells, np.arange(len(raw)), raw, np.zeros(len(raw)), spec)
 
     def _describe_target(self, cells: Cells) -> Spec:
@@ -153,32 +170,41 @@ class Table(Data):
             log.warning("Left out row %s of %s, with no %s.", list_some(rows), where, name)
         return targets, np.flatnonzero(~is_missing)
 
-    def _read_test(self, path: str, spec: Spec, training: Cells) -> Rows:
+    def _read_test(self, path: str, spec: Spec, split: Split) -> Rows:
         cells = _open_like_training(path, [self.target], spec, self.reading)
-        if self.group is not None and cells.file.has(str(self.group)):
-            own, others = (set(self._group_names(each).names) for each in (cells, training))
-            if shared := sorted(own & others - {""}):
-                found = printable(f"{self.group} {list_some(shared)}")
-                log.warning("Both files have %s, so the test's scores may be too good.", found)
         totals.refuse_by_name(cells)
         targets, labelled = self._read_target(cells, spec)
-        raw = read_columns(cells, spec["columns"], warn=True)
+        values = read_columns(cells, spec["columns"], warn=True)
+        raw = encode(spec["columns"], values)
         totals.refuse_sums(cells, spec, raw, targets)
+        split.add_given("test", self._samples(cells, values, targets, labelled, spec, True))
         return Rows(cells, labelled, raw, targets, spec)
 
-    def _group_names(self, cells: Cells) -> Texts:
-        return cells.texts(cells.file.column(str(self.group), "data.group"))
-
-    def _groups(self, cells: Cells, labelled: np.ndarray) -> torch.Tensor | None:
-        if self.group is None:
-            return None
-        texts = self._group_names(cells)
-        is_empty = np.array([not name for name in texts.names])[texts.codes]
-        if rows := [str(row) for row in cells.rows[labelled][is_empty[labelled]]]:
-            raise UsageError(
-                printable(f"data.group={self.group} is empty in row {list_some(rows)}. Fill it in.")
-            )
-        return torch.from_numpy(texts.codes)
+    def _samples(
+        self,
+        cells: Cells,
+        values: Values,
+        targets: np.ndarray,
+        labelled: np.ndarray,
+        spec: Spec,
+        is_given: bool = False,
+    ) -> Samples:
+        """The rows that have a target. A given test file needs no group and no time."""
+        classes, times, groups = spec.get("classes", ()), None, None
+        if self.time is not None and (not is_given or cells.file.has(str(self.time))):
+            times = cells.file.times(str(self.time), cells.kept[labelled])
+        if self.group is not None and (not is_given or cells.file.has(str(self.group))):
+            texts = cells.texts(cells.file.column(str(self.group), "data.group"))
+            groups = Groups(texts.names, texts.codes[labelled])
+            is_empty = np.array([not name for name in texts.names])[groups.codes]
+            if not is_given and (rows := [str(row) for row in cells.rows[labelled][is_empty]]):
+                problem = f"data.group={self.group} is empty in row {list_some(rows)}."
+                raise UsageError(printable(f"{problem} Fill it in."))
+        contents = hash_rows(values)[labelled]
+        if times is not None:  # The same values at another time are another observation.
+            contents = hashes.of_fields({"values": contents, "time": hashes.of_numbers(times)})
+        targets = targets[labelled].astype(np.int64 if classes else np.float64)
+        return Samples(len(labelled), contents, targets, classes, groups, times)
 
 
 def _open_like_training(path: str, names: list[str], spec: Spec, reading: Reading) -> Cells:

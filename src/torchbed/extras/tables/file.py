@@ -12,6 +12,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from torchbed.engine import UsageError
 from torchbed.extras.text.data import read_text
 from torchbed.utils.errors import missing_packages, suggest
@@ -91,6 +93,31 @@ class TableFile:
                 list_some(merged),
             )
         return cells
+
+    def times(self, name: str, places: Any) -> np.ndarray:
+        """A column of numbers or of dates, as numbers in its order, for the rows at `places`."""
+        cell = f"trim(c{self.column(name, 'data.time')}::TEXT)"
+        # Other spellings don't say which is the day, and DuckDB would take 04/03/01 as the year 4.
+        date = rf"regexp_replace({cell}, '^(\d{{4}}-\d\d)$', '\1-01')"
+        seconds = f"epoch(try_cast({date} AS TIMESTAMPTZ))"
+        readings = rf"CASE WHEN regexp_matches({cell}, '^\d{{4}}[-/]') THEN {seconds} END"
+        self.database.execute("SET TimeZone = 'UTC'")
+        failures = []
+        for reading in (f"try_cast({cell} AS DOUBLE)", readings):
+            query = f"SELECT coalesce({reading}, 'nan') AS time FROM cells"
+            times = self.database.execute(query).fetchnumpy()["time"][places]
+            if np.isfinite(times).all():
+                return times
+            failures.append(np.asarray(places)[~np.isfinite(times)])
+        place = int(min(failures, key=len)[0])
+        text = self.database.execute(f"SELECT {cell} FROM cells WHERE rowid = {place}").fetchall()
+        raise UsageError(
+            printable(
+                f"data.time={name} is {text[0][0] or 'empty'} in row {place + self.first_row} of "
+                f"{self.path}. Give each row a number, or each a date like 2024-03-01 or "
+                "2024-03-01 14:30."
+            )
+        )
 
     def column(self, name: str, key: str) -> int:
         """The place of the column that the config's `key` names."""

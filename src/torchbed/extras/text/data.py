@@ -12,6 +12,7 @@ from torch.utils.data import StackDataset
 
 from torchbed.data.samples import UNLABELLED
 from torchbed.engine import BatchedDataset, Data, Role, Spec, UsageError
+from torchbed.extras.text.tail import refuse_moved_tail
 from torchbed.utils.hints import Count, Fraction, Positive
 from torchbed.utils.roles import PLACES_SAMPLES
 
@@ -73,9 +74,11 @@ class Text(Data):
                 f"data.path={self.path} has {len(text)} characters, which leaves too few for "
                 "training. Give more text, or lower data.val_fraction and data.test_fraction."
             )
+        trained = len(text) - val - test
+        refuse_moved_tail(self, self.path, lambda a, b: tokens[a:b].numpy(), trained, len(text))
         self.train, self.val, self.test = (
             Sequences(piece, self.sequence_length) if len(piece) > 1 else None
-            for piece in tokens.split([len(text) - val - test, val, test])
+            for piece in tokens.split([trained, val, test])
         )
         return {
             "vocabulary": vocabulary,

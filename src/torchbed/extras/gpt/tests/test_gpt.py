@@ -226,7 +226,7 @@ def test_the_experiment_learns_and_continues_prompts(shell):
     assert rows[2]["continuation"].endswith(task.generate("The class", seed=4))
 
 
-def test_a_cool_down_on_other_data_can_keep_its_final_weights(shell, file):
+def test_a_cool_down_on_other_data_finds_its_own_best(shell, file):
     (TOKENS[::-1] % 3).astype("<u2").repeat(2).tofile(shell.folder / "easy.bin")
     small = ("model.net.width=8", "model.net.num_layers=1", "model.max_new_tokens=0", "logger=csv")
     data = ("data=tokens", "data.path=easy.bin", "data.vocabulary_size=20", "data.dtype=uint16")
@@ -234,11 +234,10 @@ def test_a_cool_down_on_other_data_can_keep_its_final_weights(shell, file):
     options = (*small, *data, *short, "seed=0", "model.optimizer.lr=0.1", "hydra.run.dir=a")
     assert "ckpt_path=a mode=validate" in shell.train("experiment=gpt", *options).succeeds()
     branch = ("ckpt_path=a", f"data.path={file}", "trainer.max_steps=30", "hydra.run.dir=b")
-    advised = ("callbacks.model_checkpoint.save_top_k=0", "~callbacks.early_stopping")
-    assert "data.path has changed" in shell.train(*branch, *advised).succeeds()
+    assert "start anew" in shell.train(*branch).succeeds()
     result = result_of(run := shell.folder / "b")
     assert (result["best_step"], result["metrics"]["val/loss"]) == column_of(run, "val/loss")[-1]
-    assert not (run / "checkpoints/best.ckpt").exists()
+    assert checkpoint_of(run, "best")["global_step"] == 30
 
 
 @pytest.mark.slow

@@ -301,7 +301,8 @@ def test_a_head_for_other_classes_is_pointed_out(files, tmp_path, caplog):
     trainer(max_steps=1).fit(task, data, folder=tmp_path / "run")
     task.export_to(tmp_path)
     assert "was trained for" not in caplog.text
-    data = TextTable(write_rows(tmp_path / "a.csv", [{"text": "a", "label": x} for x in "xyxy"]))
+    rows = [{"text": "a" * n, "label": x} for n, x in enumerate("xyxy", 1)]
+    data = TextTable(write_rows(tmp_path / "a.csv", rows))
     further = HFClassifier(str(tmp_path / "model"))
     trainer(max_steps=1).fit(further, data, weights_path=tmp_path / "run")
     assert "trained for bad, good, and now stands for x, y" in caplog.text
@@ -378,9 +379,9 @@ def test_rows_are_split_once_and_classes_are_in_order(tmp_path, caplog):
     assert [*map(len, splits)] == [11, 4, 5]
     found = sorted((sample["row"], sample["label"]) for split in splits for sample in split)
     assert found == [*enumerate([2, 1, 1, 0] * 5, 2)]
-    assert "other rows" not in caplog.text
-    table(tmp_path, labels[:-1], spec)
-    assert "other rows" in caplog.text and "two classes" not in caplog.text
+    with pytest.raises(UsageError, match="has changed"):
+        table(tmp_path, labels[:-1], spec)
+    assert "two classes" not in caplog.text
     table(tmp_path, ["pos", "neg", "Neg."])
     assert "Neg. and neg count as two classes" in caplog.text
 

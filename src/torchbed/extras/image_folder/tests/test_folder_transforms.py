@@ -99,7 +99,7 @@ def test_a_mixed_label_is_each_classs_share_of_the_pixels(tmp_path, kind):
         (tmp_path / str(label)).mkdir()
         for index in range(20):
             Image.new("RGB", (8, 8), colour).save(tmp_path / f"{label}/{index}.png")
-    data, _ = folder(str(tmp_path), mean=[0], std=[1], **{kind: 1.0})
+    data, _ = folder(str(tmp_path), mean=[0], std=[1], independent_repeats=True, **{kind: 1.0})
     images, labels = whole(data.train_split(0))
     torch.testing.assert_close(images.mean((2, 3)), labels)
     assert (labels.max(1).values < 0.95).float().mean() > 0.3

@@ -26,7 +26,7 @@ def fill(root, count=10, classes=COLOURS):
     for name in classes:
         (root / name).mkdir(parents=True)
         for index in range(count):
-            colour = tuple(value + index for value in COLOURS.get(name, (0, 0, 0)))
+            colour = tuple(value + index for value in COLOURS.get(name, (0, 0, len(name))))
             Image.new("RGB", (20 + index, 30), colour).save(root / name / f"{index}.png")
     return root
 

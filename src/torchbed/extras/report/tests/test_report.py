@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
@@ -49,8 +50,8 @@ def test_seeds_are_pooled_and_ranked_by_validation(shell):
     write_run(runs / "damaged", 0.4, 0, 1.0)
     (runs / "damaged/result.json").write_text("{")
     output = shell.python("-c", REPORT, "runs", "runs/deeper", "-o", "out").succeeds()
-    assert "damaged/result.json is damaged" in output and "counted once" in output
-    first, second, third = rows_of(shell.folder / "out/summary.csv")
+    assert "damaged/result.json is damaged" in output and "same seed: a0." in output
+    second, first, third = rows_of(shell.folder / "out/summary.csv")  # One of its seeds failed.
     assert list(first)[:3] == ["model.lr", "val/acc_mean", "val/acc_std"]
     assert float(first["val/acc_mean"]) == pytest.approx(np.mean([0.7, 0.8, 0.95]))
     assert float(first["val/acc_std"]) == pytest.approx(np.std([0.7, 0.8, 0.95], ddof=1))
@@ -60,12 +61,38 @@ def test_seeds_are_pooled_and_ranked_by_validation(shell):
     assert Image.open(shell.folder / "out/curves.png").size == (1600, 900)
 
 
-@pytest.mark.parametrize("hashes", ["aa", "ab"])
-def test_seeds_from_different_code_are_pointed_out(shell, hashes):
-    for seed, digest in enumerate(hashes):
-        write_run(run := shell.folder / f"runs/{seed}", 0.1, seed, 0.7)
-        (run / "provenance.json").write_text(json.dumps({"source_hash": digest}))
-    assert ("different code" in shell.python("-c", REPORT, "runs").succeeds()) == (hashes == "ab")
+@pytest.mark.parametrize(("status", "column"), [("failed", "failed"), ("running", "unfinished")])
+def test_no_output_declares_a_winner_from_the_seeds_that_survived(shell, status, column):
+    runs = shell.folder / "runs"
+    for seed in range(5):
+        write_run(runs / f"a{seed}", 0.1, seed, 0.8 + seed / 100)
+        write_run(
+            runs / f"b{seed}", 0.2, seed, 0.9 + seed / 99, status=[status, "finished"][seed > 2]
+        )
+        write_run(runs / f"c{seed}", 0.3, seed, 0.0, status=status)
+    assert "No row is declared the best" in shell.report("runs").succeeds()
+    for baseline in ((), ("--baseline", "model.lr=0.2")):
+        outputs = [
+            shell.report("runs", "--compare", *baseline, *x).succeeds() for x in ((), ["--latex"])
+        ]
+        for output in (*outputs, (runs / "comparison.md").read_text()):
+            assert column in output and not re.search(r"\d (\\|{)?\*|\d to ", output)
+        rows = rows_of(runs / "comparison.csv")
+        assert [(x["model.lr"], x[column]) for x in rows] == [
+            ("0.1", "0"),
+            ("0.2", "3"),
+            ("0.3", "5"),
+        ]
+        assert not any(row["val/acc_low"] for row in rows)
+    assert "leaves out 8" in shell.report("runs", "--compare", "--status", "finished").succeeds()
+
+
+def test_a_seed_that_failed_counts_no_more_once_it_has_finished(tmp_path):
+    for number, (status, val) in enumerate([("failed", 0), ("finished", 0.7), ("interrupted", 0)]):
+        write_run(run := tmp_path / str(number), 0.1, 0, val, status=status)
+        (run / "provenance.json").write_text(json.dumps({"started": f"2026-01-0{number + 1}"}))
+    (row,) = Table(find_runs([tmp_path])).rows
+    assert (row.score("val/acc"), row.failed, row.unfinished) == ((0.7, None), 0, 1)
 
 
 def test_text_stays_text(shell):
@@ -142,7 +169,6 @@ def test_a_comparison_is_with_the_best_and_pairs_by_seed(shell):
     for lr, values in scores.items():
         for seed, val in enumerate(values):
             write_run(shell.folder / f"runs/{val}", lr, seed, val, test=1 - val)
-    write_run(shell.folder / "runs/pruned", 0.1, 3, 0.1, status="pruned")
     output = shell.report("--compare", "runs").succeeds()
     best, second, lone = rows_of(shell.folder / "runs/comparison.csv")
     low, high = stats.ttest_rel(scores[0.1], scores[0.2]).confidence_interval()

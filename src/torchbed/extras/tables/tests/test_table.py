@@ -192,7 +192,7 @@ def test_a_test_file_with_the_trainings_groups_gets_a_warning(tmp_path, caplog):
     frame = houses().assign(street=np.arange(60) // 4)
     frame[42:].to_csv(test := tmp_path / "test.csv", index=False)
     assert len(load(saved(tmp_path, frame[:42]), group="street", test_path=str(test))[0].test) == 18
-    assert "Both files have street 10," in caplog.text
+    assert "the test split and the training both have 10." in caplog.text
 
 
 def test_codes_that_differ_only_in_zeros_are_merged_aloud(tmp_path, caplog):
@@ -297,3 +297,50 @@ def test_new_rows_and_the_export_get_the_tests_predictions(shell):
         assert model(torch.tensor([raw] * 2))[0].item() == expected
     saved(shell.folder, frame.drop(columns="rooms"))
     shell.eval("ckpt_path=run", "mode=predict", f"input={path}").is_refused("column rooms")
+
+
+@pytest.mark.parametrize(
+    ("ending", "spell"),
+    [
+        ("csv", lambda days: days.strftime("%Y-%m-%d")),
+        ("csv", lambda days: days.strftime("%Y/%m/%d %H:%M")),
+        ("csv", lambda days: days.strftime("%Y-%m")),
+        ("csv", lambda days: days.strftime("%Y%m%d")),
+        ("jsonl", lambda days: days.strftime("%Y-%m-%dT%H:%M:%S+02:00")),
+        ("parquet", lambda days: days),
+    ],
+)
+def test_the_latest_rows_are_held_out_for_the_validation_too(tmp_path, ending, spell):
+    order = np.random.default_rng(0).permutation(60)
+    frame = houses().assign(
+        sold=spell(pandas.date_range("2020-01-01", periods=60, freq="MS"))[order]
+    )
+    if ending == "parquet":
+        duckdb.from_df(frame[["price", "area", "sold"]]).write_parquet(str(tmp_path / "a.parquet"))
+    else:
+        frame.to_csv(tmp_path / "a.csv", index=False)
+        frame.to_json(tmp_path / "a.jsonl", orient="records", lines=True)
+    data = Table(str(tmp_path / f"a.{ending}"), "price", regression=True, time="sold")
+    data.setup(None)
+    found = [sorted(order[split.places]) for split in (data.train, data.val, data.test)]
+    assert found == [[*range(43)], [*range(43, 51)], [*range(51, 60)]]
+
+
+@pytest.mark.parametrize(
+    ("cell", "words"), [("04/03/01", "04/03/01 in row 9"), ("", "empty in row 9")]
+)
+def test_a_time_that_is_missing_or_ambiguous_is_refused(tmp_path, cell, words):
+    frame = houses().assign(sold=["2020-01-01"] * 7 + [cell] + ["2021-01-01"] * 52)
+    with pytest.raises(UsageError, match=words):
+        Table(str(saved(tmp_path, frame)), "price", regression=True, time="sold").setup(None)
+
+
+def test_rows_that_a_test_file_shares_are_counted_and_it_leaves_the_validation_as_it_was(
+    tmp_path, caplog
+):
+    (data := Table(path := str(saved(tmp_path, houses())), "price", regression=True)).setup(None)
+    again = Table(path, "price", path, regression=True)
+    again.split_record = data.split_record
+    again.setup(None)
+    assert again.val.places.tolist() == data.val.places.tolist() and len(again.test) == 60
+    assert f"{len(data.train)} of 60 samples of the test split are in the training" in caplog.text

@@ -1,5 +1,7 @@
 """A text file as sequences of characters."""
 
+import random
+
 import pytest
 
 from torchbed.extras.text.data import Text
@@ -27,3 +29,19 @@ def test_other_encodings_are_named_with_their_key(tmp_path, encoding):
 def test_a_missing_file_and_a_model_for_images_are_refused(shell):
     shell.train("data=text", "data.path=nowhere.txt").is_refused("data.path=", "nowhere.txt")
     shell.train("data=text").is_refused("model")
+
+
+@pytest.mark.parametrize("change", ["append", "other", "prepend", "cut", "insert"])
+def test_a_changed_text_never_has_trained_text_in_its_held_out_end(tmp_path, change):
+    old, new = ("".join(random.Random(seed).choices("abcd", k=4000)) for seed in (0, 1))
+    (path := tmp_path / "a.txt").write_text(old)
+    spec, later = (first := Text(str(path))).setup(None), Text(str(path))
+    later.split_record = first.split_record
+    texts = {"append": old + new, "other": new, "prepend": new + old, "cut": old[:3000]}
+    path.write_text(texts.get(change, old[:1000] + new + old[1000:]))
+    if change in ("append", "other"):
+        later.setup(spec)
+        assert "".join("abcd"[n] for n in later.val.inputs[0]) in new
+    else:
+        with pytest.raises(UsageError, match="trained on"):
+            later.setup(spec)

@@ -9,6 +9,11 @@ response_column: null # for a language model: what follows the prompt, and alone
 val_fraction: 0.1 # 0: no validation
 test_fraction: 0.0 # 0: no test
 split_seed: 0 # chooses the held-out rows, whatever the run's seed
+folds: null # how many folds there are; null: 5
+fold: null # validates on this fold, counted from 0, in place of val_fraction
+group: null # a column whose rows stay in one split, such as the author
+time: null # a column of dates or numbers; the latest rows are held out
+independent_repeats: null # true: equal samples are independent draws, and no copies to keep in one split
 encoding: null # null: UTF-8, or what a byte-order mark says
 skip_rows: 0 # lines above the header of a CSV file
 quoted: true # false takes quotes in a CSV file as plain text, as GLUE's files need

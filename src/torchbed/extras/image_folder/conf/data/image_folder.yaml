@@ -15,6 +15,8 @@ val_fraction: 0.1 # of the training split, held out for validation
 split_seed: 0 # chooses the held-out samples, whatever the run's seed
 folds: null # how many folds there are; null: 5
 fold: null # validates on this fold, counted from 0, in place of val_fraction
+group: null # folder, or a regular expression that finds the group in an image's path; a group stays in one split
+independent_repeats: null # true: equal samples are independent draws, and no copies to keep in one split
 balanced: null # true draws each class equally often, with replacement
 flip: false # random horizontal flips
 crop_padding: 0 # random crops from an image padded by so many pixels

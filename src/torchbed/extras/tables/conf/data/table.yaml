@@ -8,6 +8,8 @@ categorical: [] # columns of categories, whatever they look like
 numeric: [] # columns of numbers, whatever they look like
 max_categories: 100 # of one column; rarer ones share a row of zeros
 group: null # a column whose rows stay in one split, such as the patient
+time: null # a column of dates or numbers; the latest rows are held out
+independent_repeats: null # true: equal samples are independent draws, and no copies to keep in one split
 test_fraction: 0.15 # 0: no test
 val_fraction: 0.15 # of the other rows; 0: no validation
 split_seed: 0 # chooses the held-out rows, whatever the run's seed

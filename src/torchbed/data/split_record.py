@@ -1,0 +1,194 @@
+"""What a checkpoint keeps of a split, so that trained samples are known when the data changes.
+
+`docs/formats.md` lists the record's keys.
+"""
+
+import logging
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+
+from torchbed.data import hashes
+from torchbed.engine import Data, UsageError
+from torchbed.engine.data import SPLIT_REVISION
+
+log = logging.getLogger(__name__)
+
+STAGES = ("train", "val", "test")
+TRAIN, VAL, TEST, UNUSED = range(4)  # A sample that is tied to several parts joins the lowest.
+
+
+class Groups(NamedTuple):
+    names: Sequence[str]  # each once
+    codes: np.ndarray  # each sample's place in `names`
+
+    @classmethod
+    def of(cls, each: Iterable[str]) -> Self:
+        places: dict[str, int] = {}
+        codes = [places.setdefault(name, len(places)) for name in each]
+        return cls(list(places), np.array(codes, dtype=np.int64))
+
+    def names_of(self, samples: Any) -> list[str]:
+        return [self.names[code] for code in np.unique(self.codes[samples])]
+
+
+@dataclass
+class Samples:
+    """What is known of each sample before the split."""
+
+    size: int
+    contents: np.ndarray | None = None  # hashes, which are equal for copies; None: not read
+    targets: np.ndarray | None = None  # Integers are classes.
+    classes: Sequence[str] = ()
+    groups: Groups | None = None
+    times: np.ndarray | None = None
+    names: np.ndarray | None = None  # hashes, by which an edited sample is still known
+
+    @property
+    def labels(self) -> np.ndarray | None:
+        is_classes = self.targets is not None and self.targets.dtype.kind == "i"
+        return self.targets if is_classes else None
+
+    @cached_property
+    def distinct(self) -> int:
+        if self.contents is None:
+            return self.size
+        return 1 + int(np.count_nonzero(np.diff(np.sort(self.contents))))
+
+    @property
+    def has_copies(self) -> bool:
+        return self.distinct < self.size
+
+    def numbered(self) -> Self:
+        """Tells copies apart by their order."""
+        if self.contents is None or not self.has_copies:
+            return self
+        order = np.argsort(self.contents, kind="stable")
+        contents, ordered = self.contents.copy(), self.contents[order]
+        contents[order] += (np.arange(self.size) - ordered.searchsorted(ordered)).astype(np.uint64)
+        return replace(self, contents=contents)
+
+    def known_by(self) -> list[np.ndarray]:
+        """All by which a sample is known, in 32 bits. A false match only moves it to training."""
+        groups = self.groups and hashes.of_texts(self.groups.names)[self.groups.codes]
+        found = [each for each in (self.contents, self.names, groups) if each is not None]
+        return [each.astype(np.uint32).view(np.int32) for each in found]
+
+
+class SplitRecord:
+    """Reads `data.split_record` as the checkpoint had it, and replaces it with today's."""
+
+    def __init__(self, data: Data, settings: list[float]) -> None:
+        self.data, self.settings, own = data, settings, data.split_record
+        self.is_own = "of_weights" not in own  # If not, a new run starts from another's weights.
+        self.earlier = own if self.is_own else own["of_weights"]
+        self.revision = own.get("revision", SPLIT_REVISION)
+        self.knows_samples = "keys" in self.earlier
+        self.has_changed = False
+
+    def known_parts(self, samples: Samples, stages: list[str]) -> np.ndarray | None:
+        """Each sample's earlier part, or `UNUSED`. None if a new draw gives the earlier split."""
+        earlier = self.earlier
+        if samples.contents is None:
+            self.note_size(samples.size)
+        elif self.knows_samples and earlier["settings"] == self.settings:
+            self.has_changed = earlier["drawn_from"] != self._source(samples, stages)
+        return self._look_up(samples) if self.has_changed else None
+
+    def keep(self, known: np.ndarray, drawn: np.ndarray) -> np.ndarray:
+        """The known parts, and for each new sample its own.
+
+        A new sample may be an edited one that was trained on, so it isn't held out. Only if most
+        held-out samples are gone is this other data, whose new samples take their drawn parts.
+        """
+        is_new = known == UNUSED
+        is_other = 2 * np.count_nonzero((known == VAL) | (known == TEST)) < self.earlier["held"]
+        if is_new.any() and (self.is_own or not is_new.all()):
+            log.warning(
+                "The data has changed since the checkpoint. %s samples keep their splits, and %s "
+                "new ones %s.",
+                *(f"{np.count_nonzero(each):,}" for each in (~is_new, is_new)),
+                "are split anew, as other data. If they are the earlier ones in another form, "
+                "some that were trained on may be scored"
+                if is_other
+                else "join the training",
+            )
+        return np.where(is_new, drawn if is_other else TRAIN, known)
+
+    def note(
+        self, samples: Samples, parts: np.ndarray, stages: list[str], differs_from_first: bool
+    ) -> None:
+        record = self.note_size(samples.size)
+        record["first_revision"] = self.revision if differs_from_first else 1
+        for stage in ("train", *stages):
+            self._note_stage(stage, samples, np.flatnonzero(parts == STAGES.index(stage)))
+        if samples.contents is None:
+            return
+        if self.knows_samples and self.earlier["settings"] != self.settings:
+            self._refuse_other_settings(samples, parts)
+        keys = samples.known_by()
+        record["keys"] = {}
+        for part, stage in enumerate(STAGES):
+            found = np.concatenate([each[parts == part] for each in keys])
+            if self.has_changed:  # Samples that are gone may come back.
+                found = np.union1d(found, self.earlier["keys"][stage].numpy())
+            record["keys"][stage] = torch.from_numpy(found)
+        record["held"] = int(np.count_nonzero((parts == VAL) | (parts == TEST)))
+        record["drawn_from"] = None if self.has_changed else self._source(samples, stages)
+        record["contents"]["all"] = _checksum(samples.contents, samples.targets)
+
+    def note_size(self, size: int) -> dict[str, Any]:
+        """Starts the record. Samples that aren't read are known by their places alone."""
+        if self.is_own and not self.knows_samples and self.earlier.get("size", size) != size:
+            raise UsageError(
+                f"data.train had {self.earlier['size']:,} samples and has {size:,}, so some that "
+                "were trained on would be held out. Restore it, or give a data.val."
+            )
+        basics = {"revision": self.revision, "settings": self.settings, "size": size}
+        self.data.split_record = basics | {"places": {}, "contents": {}}
+        return self.data.split_record
+
+    def note_given(self, stage: str, samples: Samples) -> None:
+        self._note_stage(stage, samples, np.arange(samples.size))
+
+    def _note_stage(self, stage: str, samples: Samples, places: np.ndarray) -> None:
+        record = self.data.split_record
+        targets = None if samples.targets is None else samples.targets[places]
+        record["places"][stage] = _checksum(places, targets)
+        if samples.contents is not None:
+            fields = {"content": samples.contents[places]}
+            fields |= {} if targets is None else {"target": hashes.of_numbers(targets)}
+            record["contents"][stage] = f"{hashes.of_fields(fields).sum():016x}"  # in any order
+
+    def _look_up(self, samples: Samples) -> np.ndarray:
+        known = np.full(samples.size, UNUSED)
+        for part in (TEST, VAL, TRAIN):
+            for keys in samples.known_by():
+                known[np.isin(keys, self.earlier["keys"][STAGES[part]].numpy())] = part
+        return known
+
+    def _refuse_other_settings(self, samples: Samples, parts: np.ndarray) -> None:
+        trained = np.isin(samples.known_by()[0], self.earlier["keys"]["train"].numpy())
+        if count := np.count_nonzero(trained & ((parts == VAL) | (parts == TEST))):
+            problem = f"The weights were trained on {count:,} of the samples that are held out now"
+            if self.is_own:
+                raise UsageError(f"{problem}. Keep the split's settings as the run had them.")
+            log.warning("%s, with other settings for the split. Scores may be too good.", problem)
+
+    def _source(self, samples: Samples, stages: list[str]) -> str:
+        """A checksum of all that the draw rests on, beside the settings."""
+        codes = samples.groups and samples.groups.codes
+        arrays = samples.contents, samples.targets, codes, samples.times
+        return f"{_checksum(*arrays)} {self.revision} {' '.join(stages)}"
+
+
+def _checksum(*arrays: np.ndarray | None) -> str:
+    checksum = 0
+    for array in arrays:
+        checksum = checksum if array is None else zlib.crc32(array.tobytes(), checksum)
+    return f"{checksum:08x}"
