@@ -19,7 +19,7 @@ from torch import Tensor
 from torchbed.engine.order import scramble
 
 WORDS_AT_ONCE = 2**15  # So many fit into the processor's cache.
-PROBE = 4096  # bytes, at a file's start, middle and end
+PROBE = 1024  # bytes, at a file's start, middle and end
 
 
 def of_bytes(contents: Iterable[bytes]) -> np.ndarray:
