@@ -265,3 +265,12 @@ def test_a_released_run_keeps_its_scores_and_pools_only_with_runs_on_its_split(s
     if case in ("plain", "limit"):
         assert evaluated("ckpt_path=resumed/checkpoints/last.ckpt") <= scores.items()
     assert json.loads((shell.folder / "logs/old/result.json").read_text())["metrics"] == scores
+
+
+def test_a_test_file_must_have_each_class_that_an_added_metric_needs(shell):
+    kinds.Table(shell.folder).build([(n, n % 3, 0) for n in range(60)])
+    (shell.folder / "b.csv").write_text("x,y\n100,c0\n101,c1\n")
+    data = ("data=table", "data.path=a.csv", "data.target=y", "data.numeric=[x]", "data.ignore=[g]")
+    shell.train(*FAST, *data, "hydra.run.dir=run").succeeds()
+    typed = ("ckpt_path=run", "data.test_path=b.csv")
+    shell.eval(*typed, "model/metrics=auroc").is_refused("class c2", "model.metrics.auroc")

@@ -378,3 +378,26 @@ def test_the_docs_data_class_keeps_copies_together(tmp_path, monkeypatch):
     assert data.setup(None) == {"input_shape": [4], "num_classes": 3}
     found = [{n % 100 for n in split.indices} for split in (data.train, data.val, data.test)]
     assert [len(each) for each in found] == [72, 8, 20] and len(set().union(*found)) == 100
+
+
+def test_a_set_with_a_generator_of_its_own_keeps_its_split_by_places(tmp_path, caplog):
+    class Flipping(kinds.Patients):
+        def __getitem__(self, index):
+            return torch.tensor([index, random.SystemRandom().random() < 0.5]).float(), 0
+
+    kind, dataset, run = kinds.Own(tmp_path), Flipping([(0, 0, 0)] * 100), tmp_path / "run"
+    first = fit(kind, Custom(dataset), run, 1)
+    assert fit(kind, Custom(dataset), run, 2, ckpt_path=run)["val"] == first["val"]
+    assert "copies can't be found" in caplog.text and "has changed" not in caplog.text
+
+
+def test_images_keep_their_splits_when_they_are_renumbered_or_all_saved_anew(tmp_path):
+    kind, run = kinds.Images(tmp_path), tmp_path / "run"
+    samples = [(n, n % 2, 0) for n in range(100)]
+    first = fit(kind, kind.build(samples), run, 1)
+    renumbered = fit(kind, kind.build(samples[::-1]), tmp_path / "a", 2, ckpt_path=run)
+    assert sorted(renumbered["test"]) == sorted(first["test"])
+    edited = [(n + 100, label, 0) for n, label, _ in samples] + [(250, 0, 0), (251, 1, 0)]
+    assert fit(kind, kind.build(edited), None, 2, ckpt_path=run)["test"] == [
+        n + 100 for n in first["test"]
+    ]

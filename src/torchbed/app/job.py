@@ -14,6 +14,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from torchbed.app import checks, logs, record
+from torchbed.app.changes import changed_settings
 from torchbed.app.drift import warn_of_old_results
 from torchbed.app.evaluation import EvaluationPlan
 from torchbed.app.graph import build
@@ -121,6 +122,7 @@ def built(plan: Plan) -> Iterator[Any]:
     from torchbed.engine import rng, seed_everything
     from torchbed.engine.distributed import Ranks
     from torchbed.engine.lightning_habits import explaining_lightning_errors
+    from torchbed.tasks.configured import needs_of_metrics
 
     logs.hide(masks := masks_of(plan.config))
     sys.argv[:] = [redact(argument, masks) for argument in sys.argv]  # Trackers record these.
@@ -140,6 +142,10 @@ def built(plan: Plan) -> Iterator[Any]:
             root = build(graph)
         is_users = has_datasets or not graph["data"]["_target_"].startswith("torchbed.")
         root.data.follows_seed |= is_users and watch.has_moved()
+        is_scoring = plan.config.get("mode") in (None, "test", "validate")
+        if is_scoring and plan.earlier and changed_settings(plan.earlier, plan.config):
+            # Only a new run asks the task for its needs, but a metric or a split may be new too.
+            root.data.task_needs = needs_of_metrics(root.model.metrics)
         yield root
 
 

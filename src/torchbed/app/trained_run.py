@@ -52,6 +52,7 @@ class TrainedRun:
         )
         now = self.version.again(self.config)
         self.changed_code = self.version.changed_code(now, also_updates=True)
+        self.is_only_updated = not self.version.changed_code(now)
         self.subject = f"{printable(list_some(self.changed_code, 6))} changed since the training"
 
     def warn_of_changed_code(self) -> None:
@@ -65,6 +66,8 @@ class TrainedRun:
         stages = [x for x in ("val", "test") if of_stage(x, self.scores) and evaluator.has_stage(x)]
         scores = scalars_of(evaluator.run(stages[0])) if stages else {}
         if not scores.keys() & self.scores.keys():
+            if self.is_only_updated:
+                return self.warn_of_changed_code()
             problem = "the run has no score of these weights to check them by."
         elif drift := describe_drift(self.scores, scores):
             problem = f"{drift} What differs: {self._differences(evaluator)}."

@@ -157,7 +157,7 @@ class Custom(Data):
                 raise UsageError(
                     f"data.time={self._time} must hold a number or a date for each sample."
                 )
-            samples.times = np.array(times)
+            samples.times = np.unique(times, return_inverse=True)[1]
         return samples
 
     def _compare_given_splits(self) -> None:

@@ -24,10 +24,16 @@ FIRST_SAMPLES, FIRST_BYTES = 20_000, 64_000_000  # what `hash_first_samples` rea
 TO_SKIP = "Give a data.val, or set data.independent_repeats=true if it has no copies."
 
 
-def hash_samples(dataset: Any, num_workers: int) -> np.ndarray:
-    """Of every sample."""
+def hash_samples(dataset: Any, num_workers: int) -> np.ndarray | None:
+    """Of every sample. None if they come out differently each time."""
     if (found := _hash_tensors(dataset)) is not None:
         return found
+    if not np.array_equal(next(_read(dataset, 0))[0], next(_read(dataset, 0))[0]):
+        log.warning(
+            "data.train changes its samples at each reading, as with a random generator of its "
+            "own, so copies can't be found. Draw from the global generators, or give a data.val."
+        )
+        return None
     parts, done, due = [], 0, time.monotonic() + SAY_EVERY
     for hashed, _ in _read(dataset, num_workers):
         parts.append(hashed)
@@ -74,7 +80,8 @@ def _hash_tensors(dataset: Any) -> np.ndarray | None:
     if type(dataset) is Subset:
         whole = _hash_tensors(dataset.dataset)
         return None if whole is None else whole[np.asarray(dataset.indices)]
-    if type(dataset).__getitem__ is not TensorDataset.__getitem__:
+    kind = type(dataset)
+    if (kind.__getitem__, kind.__len__) != (TensorDataset.__getitem__, TensorDataset.__len__):
         return None
     if not all(type(each) is Tensor and each.layout == strided for each in dataset.tensors):
         return None

@@ -21,6 +21,9 @@ log = logging.getLogger(__name__)
 
 STAGES = ("train", "val", "test")
 TRAIN, VAL, TEST, UNUSED = range(4)  # A sample that is tied to several parts joins the lowest.
+AS_OTHER_DATA = (
+    "are split anew. If they are the earlier ones in another form, trained samples may be scored"
+)
 
 
 class Groups(NamedTuple):
@@ -73,11 +76,13 @@ class Samples:
         contents[order] += (np.arange(self.size) - ordered.searchsorted(ordered)).astype(np.uint64)
         return replace(self, contents=contents)
 
-    def known_by(self) -> list[np.ndarray]:
+    def known_by(self) -> dict[str, np.ndarray]:
         """All by which a sample is known, in 32 bits. A false match only moves it to training."""
         groups = self.groups and hashes.of_texts(self.groups.names)[self.groups.codes]
-        found = [each for each in (self.contents, self.names, groups) if each is not None]
-        return [each.astype(np.uint32).view(np.int32) for each in found]
+        found = {"name": self.names, "content": self.contents, "group": groups}
+        return {
+            kind: x.astype(np.uint32).view(np.int32) for kind, x in found.items() if x is not None
+        }
 
 
 class SplitRecord:
@@ -107,16 +112,14 @@ class SplitRecord:
         held-out samples are gone is this other data, whose new samples take their drawn parts.
         """
         is_new = known == UNUSED
-        is_other = 2 * np.count_nonzero((known == VAL) | (known == TEST)) < self.earlier["held"]
-        if is_new.any() and (self.is_own or not is_new.all()):
+        held, then = np.count_nonzero((known == VAL) | (known == TEST)), self.earlier["held"]
+        is_other = 2 * held < then
+        if (is_new.any() or held != then) and (self.is_own or not is_new.all()):
             log.warning(
-                "The data has changed since the checkpoint. %s samples keep their splits, and %s "
-                "new ones %s.",
-                *(f"{np.count_nonzero(each):,}" for each in (~is_new, is_new)),
-                "are split anew, as other data. If they are the earlier ones in another form, "
-                "some that were trained on may be scored"
-                if is_other
-                else "join the training",
+                "The data has changed since the checkpoint. By their earlier splits, %d samples "
+                "are held out, where it had %d. The %d new ones %s.",
+                *(held, then, np.count_nonzero(is_new)),
+                AS_OTHER_DATA if is_other else "join the training",
             )
         return np.where(is_new, drawn if is_other else TRAIN, known)
 
@@ -131,7 +134,7 @@ class SplitRecord:
             return
         if self.knows_samples and self.earlier["settings"] != self.settings:
             self._refuse_other_settings(samples, parts)
-        keys = samples.known_by()
+        keys = samples.known_by().values()
         record["keys"] = {}
         for part, stage in enumerate(STAGES):
             found = np.concatenate([each[parts == part] for each in keys])
@@ -167,13 +170,17 @@ class SplitRecord:
 
     def _look_up(self, samples: Samples) -> np.ndarray:
         known = np.full(samples.size, UNUSED)
-        for part in (TEST, VAL, TRAIN):
-            for keys in samples.known_by():
-                known[np.isin(keys, self.earlier["keys"][STAGES[part]].numpy())] = part
+        for kind, keys in samples.known_by().items():
+            found = np.full(samples.size, UNUSED)
+            for part in (TEST, VAL, TRAIN):
+                found[np.isin(keys, self.earlier["keys"][STAGES[part]].numpy())] = part
+            # Files may have been renumbered, so a known content overrules the name.
+            overrules = (found != UNUSED) & (kind == "content")
+            known = np.where(overrules, found, np.minimum(known, found))
         return known
 
     def _refuse_other_settings(self, samples: Samples, parts: np.ndarray) -> None:
-        trained = np.isin(samples.known_by()[0], self.earlier["keys"]["train"].numpy())
+        trained = np.isin(samples.known_by()["content"], self.earlier["keys"]["train"].numpy())
         if count := np.count_nonzero(trained & ((parts == VAL) | (parts == TEST))):
             problem = f"The weights were trained on {count:,} of the samples that are held out now"
             if self.is_own:

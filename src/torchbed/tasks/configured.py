@@ -47,8 +47,7 @@ class ConfiguredTask(Task):
             check_value(f"model.lr_scale.{pattern}", scale, Amount)
 
     def data_needs(self) -> dict[str, Any]:
-        names = [name for name, metric in self.metrics.items() if _needs_every_class(metric)]
-        return {"every_class": f"model.metrics.{names[0]}"} if names else {}
+        return needs_of_metrics(self.metrics)
 
     def setup(self) -> None:
         self.metrics = {
@@ -121,6 +120,11 @@ def needs_of(net: Any) -> dict[str, Any]:
     """What a network's class asks of the data, by a static `data_needs` with its own arguments."""
     ask = getattr(getattr(net, "func", None), "data_needs", None)
     return dict(ask(**net.keywords)) if ask else {}
+
+
+def needs_of_metrics(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    names = [name for name, metric in metrics.items() if _needs_every_class(metric)]
+    return {"every_class": f"model.metrics.{names[0]}"} if names else {}
 
 
 def _needs_every_class(metric: Any) -> bool:
