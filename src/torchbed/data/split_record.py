@@ -134,6 +134,11 @@ class SplitRecord:
             return
         if self.knows_samples and self.earlier["settings"] != self.settings:
             self._refuse_other_settings(samples, parts)
+        elif differs_from_first and not self.is_own and self.earlier == {"revision": 1}:
+            log.warning(
+                "The first weights are from a release that split copies and groups otherwise. If "
+                "they were trained on this data, they know some of the held-out samples."
+            )
         keys = samples.known_by().values()
         record["keys"] = {}
         for part, stage in enumerate(STAGES):
