@@ -9,6 +9,7 @@ import pytest
 from harness import copy_project, need_extra, report_rows, result_of, rows_of, summary_of
 from released import check_out
 
+from torchbed.app.version import Version
 from torchbed.utils.code_hashes import hash_code
 
 NET = """
@@ -176,8 +177,29 @@ def test_a_run_that_was_resumed_after_an_edit_stands_apart(shell):
     write_net(shell.folder)
     for seed, name in enumerate("ab"):
         longer = (*MINE, "trainer.max_epochs=2", f"seed={seed}", f"hydra.run.dir=logs/{name}")
-        assert ("scaling.py changed" in shell.train(*longer).succeeds()) == (name == "a")
+        output = shell.train(*longer).succeeds()
+        assert ("scaling.py changed" in output) == ("start anew" in output) == (name == "a")
     assert len(report_rows(shell.folder / "logs")) == 2
+    write_net(shell.folder, "return inputs * 1")
+    assert "anew" not in shell.train("ckpt_path=logs/b", TRUST, "trainer.max_epochs=3").succeeds()
+
+
+def test_runs_from_other_first_weights_at_one_path_stand_apart(shell, trained):
+    shutil.copytree(trained, shell.folder / "first")
+    for seed in range(3):
+        name = "best" if seed < 2 else "epoch_000-step_000020"
+        (best := shell.folder / "first/checkpoints/best.ckpt").unlink()
+        shutil.copy(trained / f"checkpoints/{name}.ckpt", best)
+        shell.train(*FAST, "weights_path=first", f"seed={seed}").succeeds()
+    assert sorted(len(row.finished) for row in report_rows(shell.folder / "logs")) == [1, 2]
+
+
+def test_an_edit_in_a_folder_shows_although_the_sizes_stay(tmp_path):
+    config = {"data": {"val": {"root": str(tmp_path)}}}
+    (tmp_path / "label.txt").write_text("0")
+    before = Version.now(config)
+    (tmp_path / "label.txt").write_text("1")
+    assert before.changed_data(Version.now(config)) == ["data.val.root"]
 
 
 @pytest.mark.parametrize("snapshot", ["true", "false"])

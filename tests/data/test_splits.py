@@ -20,9 +20,9 @@ from torchmetrics.classification import MulticlassAccuracy, MulticlassAUROC, Mul
 from docs import blocks_of
 from torchbed.callbacks.early_stopping import EarlyStopping
 from torchbed.callbacks.model_checkpoint import ModelCheckpoint
-from torchbed.data import hashes
+from torchbed.data import hashes, scanning
 from torchbed.data.custom import Custom
-from torchbed.data.split_record import Groups, Samples
+from torchbed.data.described import Groups, Samples
 from torchbed.data.splits import Splitter
 from torchbed.engine import Data, Task, UsageError
 from torchbed.tasks.classifier import Classifier
@@ -114,7 +114,7 @@ def test_added_samples_join_the_training_and_a_resumed_run_keeps_that(tmp_path, 
         later = fit(kind, kind.build(samples, **options), run, epochs, ckpt_path=run)
         assert (later["val"], later["test"]) == (first["val"], first["test"])
         assert sorted(later["train"]) == sorted([*first["train"], 100, 101, 102])
-    assert caplog.text.count("3 new ones join the training") == 1
+    assert caplog.text.count("3 new samples join the training") == 1
     assert "start anew" not in caplog.text
 
 
@@ -135,12 +135,17 @@ def test_other_settings_for_the_split_are_refused_or_with_weights_path_counted(t
         parts.trainer().validate(Witness(kind.read), kind.build(samples, fold=1), run)
     fit(kind, kind.build(samples, fold=1), None, 1, weights_path=run)
     assert "trained on 10 of the samples" in caplog.text
+    fit(kind, kind.build(samples, fold=1), later := tmp_path / "later", 1, weights_path=run)
+    caplog.clear()
+    parts.trainer().validate(Witness(kind.read), kind.build(samples, fold=1), later)
+    assert "trained on 10 of the samples" in caplog.text
 
 
-def test_a_set_that_is_not_read_must_keep_its_length(tmp_path):
-    kind, samples = kinds.Own(tmp_path), draw_samples(random.Random(0), range(50))
+def test_a_set_that_is_not_read_must_keep_its_length(tmp_path, monkeypatch):
+    monkeypatch.setattr(scanning, "FIRST_SAMPLES", 1)
+    kind, samples = kinds.Own(tmp_path), draw_samples(random.Random(0), range(100))
     fit(kind, kind.build(samples[1:], independent_repeats=True), run := tmp_path / "run", 1)
-    with pytest.raises(UsageError, match="had 49 samples and has 50"):
+    with pytest.raises(UsageError, match="had 99 samples and has 100"):
         fit(kind, kind.build(samples, independent_repeats=True), run, 2, ckpt_path=run)
 
 
@@ -312,7 +317,7 @@ def test_other_validation_data_starts_the_best_the_patience_and_a_plateau_anew(t
         return trainer.fit(task, data, callbacks=callbacks, folder=tmp_path, seed=0, **start)
 
     first = fit(parts.points(300), 20)
-    inputs, labels = parts.points(300, seed=1).tensors
+    inputs, labels = parts.points(300, seed=1).tensors  # They pass for edits of the first.
     later = fit(TensorDataset(inputs, (labels + 1) % 3), first.epoch + 6, ckpt_path=tmp_path)
     assert later.metrics["val/loss"] > first.metrics["val/loss"]
     assert later.best_step == later.global_step == first.global_step + 5 * 4
@@ -401,3 +406,42 @@ def test_images_keep_their_splits_when_they_are_renumbered_or_all_saved_anew(tmp
     assert fit(kind, kind.build(edited), None, 2, ckpt_path=run)["test"] == [
         n + 100 for n in first["test"]
     ]
+
+
+@pytest.mark.parametrize("kind", [kinds.Table, kinds.Texts, kinds.Own])
+@pytest.mark.parametrize("edited", [70, 100])
+def test_data_whose_samples_were_mostly_edited_is_refused_unless_they_keep_their_places(
+    tmp_path, kind, edited
+):
+    kind, run, options = kind(tmp_path), tmp_path / "run", {"val_fraction": 0.3}
+    samples = draw_samples(random.Random(0), range(100))
+    first = fit(kind, kind.build(samples, **options), run, 1)
+    samples = [(n + 100 * (n < edited), label, group) for n, label, group in samples]
+    later = fit(kind, kind.build(samples, **options), None, 2, ckpt_path=run)
+    assert [n % 100 for n in later["val"]] == first["val"]
+    is_told_from_other_data = edited < 100 or not isinstance(kind, kinds.Own)
+    for start in ["ckpt_path", "weights_path"][: 1 + is_told_from_other_data]:
+        with pytest.raises(UsageError, match="may be edited ones"):
+            fit(kind, kind.build(samples[2:], **options), None, 2, **{start: run})
+
+
+def test_independent_repeats_keep_their_splits_in_another_order(tmp_path):
+    kind, run = kinds.Own(tmp_path), tmp_path / "run"
+    samples = draw_samples(random.Random(0), range(100))
+    first = fit(kind, kind.build(samples, independent_repeats=True), run, 1)
+    later = fit(kind, kind.build(samples[::-1], independent_repeats=True), run, 2, ckpt_path=run)
+    assert later["val"] == first["val"][::-1]
+
+
+def test_trained_rows_that_were_moved_into_a_test_file_are_refused(tmp_path, caplog):
+    kind, run = kinds.Table(tmp_path), tmp_path / "run"
+    samples = draw_samples(random.Random(0), range(100))
+    moved = len(
+        {n for n, _, _ in samples[:20]} & {*fit(kind, kind.build(samples), run, 1)["train"]}
+    )
+    kind.build(samples[:20])
+    test_path = str((tmp_path / "a.csv").rename(tmp_path / "b.csv"))
+    with pytest.raises(UsageError, match=f"trained on {moved} samples of the test split"):
+        parts.trainer().test(Witness(kind.read), kind.build(samples[20:], test_path=test_path), run)
+    fit(kind, kind.build(samples[20:], test_path=test_path), None, 1, weights_path=run)
+    assert f"trained on {moved} samples of the test split" in caplog.text

@@ -54,6 +54,8 @@ class Recorder(Callback):
     def on_setup(self, context: Context) -> None:
         self._follow_sweep()
         then, self.version = self.version, version_of(context, self.plan.config, self.settings)
+        if weights := not self.plan.checkpoint and self.plan.config.get("weights_path"):
+            self.version.note_weights(weights)
         if (earlier := self.plan.earlier) and context.progress.step:
             source = context.parent and run_folder_of(context.parent)
             then = then or Version.of_run(Run(source or self.plan.folder, missing_ok=True), earlier)
@@ -91,6 +93,7 @@ class Recorder(Callback):
         config = self.plan.config
         changed = changes.changed_settings(earlier, config)
         context.has_new_validation |= changes.changes_validation(changed, Roles(config), then, now)
+        context.has_new_code = bool(then.changed_code(now))
         context.changes += drift.describe_changes(earlier, config, then, now)
         if found := then.changed_code(now) + then.changed_data(now):
             log.warning(

@@ -1,5 +1,6 @@
 """The code and the data that a run ran on, as its `result.json` and its checkpoints record them."""
 
+import os
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
@@ -11,10 +12,11 @@ from torchbed.utils import file_checksums
 from torchbed.utils.code_hashes import hash_code, hash_core, module_of
 from torchbed.utils.errors import UsageError
 from torchbed.utils.nested import Config, lookup, nodes
-from torchbed.utils.runs import Run
+from torchbed.utils.runs import Run, find_checkpoint
 from torchbed.utils.snapshot import EXTERNAL
 
 THEN = ">"  # A run that was resumed after a change has "OLD>NEW" as that checksum.
+CONTENTS = "/*"  # After a folder's key, it stands for what the files there hold.
 
 Checksums = dict[str, str]
 
@@ -60,7 +62,15 @@ class Version:
     def now(cls, config: Config, modules: Iterable[str] = ()) -> Self:
         """What is known without building the data. `modules` count beside the config's targets."""
         files = _of_data(file_checksums.of_paths(config, ["data"]))
+        for key in [key for key in files if os.path.isdir(str(lookup(config, key)))]:
+            files[key + CONTENTS] = file_checksums.of_contents(lookup(config, key))
         return cls(hash_code([*targets_of(config), *modules]), hash_core(), files)
+
+    def note_weights(self, path: str) -> None:
+        """The first weights count as data. A run's folder may hold others tomorrow."""
+        with suppress(UsageError):  # It may be another program's folder.
+            path = str(find_checkpoint(Path(path), "best"))
+        self.files |= file_checksums.of_paths({"weights_path": path}, ["weights_path"])
 
     def again(self, config: Config) -> Self:
         """The present state of this version's files."""
@@ -74,11 +84,13 @@ class Version:
 
     def changed_data(self, now: Self) -> list[str]:
         stages = [each for each in _changed(self.samples, now.samples) if each != "all"]
-        return [*_changed(self.files, now.files), *(f"the {stage} split" for stage in stages)]
+        files = dict.fromkeys(key.removesuffix(CONTENTS) for key in _changed(self.files, now.files))
+        return [*files, *(f"the {stage} split" for stage in stages)]
 
     def after(self, earlier: Self) -> None:
         """Notes what was otherwise at the run's earlier starts, which sets it apart in reports."""
         is_updated = self.core != earlier.core
+        self.files |= {key: x for key, x in earlier.files.items() if key == "weights_path"}
         for name in ("code", "files", "samples"):
             own, before = getattr(self, name), getattr(earlier, name)
             for key in own.keys() & before.keys():

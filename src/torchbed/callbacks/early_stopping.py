@@ -26,11 +26,9 @@ class EarlyStopping(Callback):
         self.best: float | None = None
         self.waited = 0
 
-    def on_setup(self, context: Context) -> None:
+    def on_fit_start(self, context: Context) -> None:
         if context.has_new_validation and self.monitor.on_validation:
             self.best, self.waited = None, 0
-
-    def on_fit_start(self, context: Context) -> None:
         context.request_stop(self.waited >= self.patience)  # the patience may be a new one
 
     def on_validation_end(self, context: Context) -> None:

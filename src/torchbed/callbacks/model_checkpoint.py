@@ -39,11 +39,9 @@ class ModelCheckpoint(Callback):
         self.evicted: list[str] = []
         self._due = math.inf
 
-    def on_setup(self, context: Context) -> None:
+    def on_fit_start(self, context: Context) -> None:
         if context.has_new_validation and self.monitor.on_validation:
             self.kept = []  # Their files stay, and are no longer ranked.
-
-    def on_fit_start(self, context: Context) -> None:
         self._due = time.monotonic() + self.every_seconds
         wants_all = self.every_n_steps and self.save_top_k == -1
         if wants_all and not self.keep_every_n_steps:

@@ -8,9 +8,9 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from torchbed.data.balance import balance
+from torchbed.data.described import Groups, Samples
 from torchbed.data.samples import UNLABELLED, class_of_each, inputs_and_labels
 from torchbed.data.scanning import hash_first_samples, hash_samples, values_of
-from torchbed.data.split_record import Groups, Samples
 from torchbed.data.splits import Fold, Folds, Repeats, Splitter, refuse_missing_class, say_shared
 from torchbed.engine import Data, Fixed, Role, Spec, UsageError, order, rng
 from torchbed.engine.combined import is_dict_of_sets
@@ -132,7 +132,7 @@ class Custom(Data):
         if is_computed:
             sides = self.splitter.split_large(self, size)
         else:
-            split = self.splitter.split(self, self._scan(needs_hashes=not is_large))
+            split = self.splitter.split(self, self._scan(is_large))
             sides = [split[stage].tolist() for stage in ("train", "val")]
         if is_large and not self.splitter.independent_repeats:
             log.warning(
@@ -143,9 +143,13 @@ class Custom(Data):
             self.sample_weights = order.checked_weights(weights, size)[sides[0]]
         return {"computed_split": True} if is_computed else {}
 
-    def _scan(self, needs_hashes: bool) -> Samples:
+    def _scan(self, is_large: bool) -> Samples:
         samples = Samples(len(self.whole), classes=_class_names(self.whole))
-        if needs_hashes and not self.splitter.independent_repeats:
+        # Without copies to find, the hashes serve only if the data changes, and must be quick.
+        is_unneeded = self.splitter.independent_repeats
+        if not is_large and not (
+            is_unneeded and len(hash_first_samples(self.whole)) < samples.size
+        ):
             samples.contents = hash_samples(self.whole, self.num_workers)
         if (self.splitter.folds or self._group) and self._each_label is not None:
             samples.targets = self._each_label.numpy()

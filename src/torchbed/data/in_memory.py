@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from torchbed.data import hashes
+from torchbed.data.described import Samples
 from torchbed.data.images import ImageData, Preprocessing
-from torchbed.data.split_record import Samples
 from torchbed.engine import BatchedDataset, Spec
 
 Labelled = tuple[Tensor, Tensor]  # 8-bit images (count, channels, height, width), and labels

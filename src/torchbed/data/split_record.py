@@ -1,19 +1,15 @@
-"""What a checkpoint keeps of a split, so that trained samples are known when the data changes.
-
-`docs/formats.md` lists the record's keys.
-"""
+"""What a checkpoint keeps of a split, so that trained samples are known when the data changes."""
 
 import logging
+import math
 import zlib
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import numpy as np
 import torch
 
 from torchbed.data import hashes
+from torchbed.data.described import Samples
 from torchbed.engine import Data, UsageError
 from torchbed.engine.data import SPLIT_REVISION
 
@@ -21,162 +17,53 @@ log = logging.getLogger(__name__)
 
 STAGES = ("train", "val", "test")
 TRAIN, VAL, TEST, UNUSED = range(4)  # A sample that is tied to several parts joins the lowest.
-AS_OTHER_DATA = (
-    "are split anew. If they are the earlier ones in another form, trained samples may be scored"
-)
-
-
-class Groups(NamedTuple):
-    names: Sequence[str]  # each once
-    codes: np.ndarray  # each sample's place in `names`
-
-    @classmethod
-    def of(cls, each: Iterable[str]) -> Self:
-        places: dict[str, int] = {}
-        codes = [places.setdefault(name, len(places)) for name in each]
-        return cls(list(places), np.array(codes, dtype=np.int64))
-
-    def names_of(self, samples: Any) -> list[str]:
-        return [self.names[code] for code in np.unique(self.codes[samples])]
-
-
-@dataclass
-class Samples:
-    """What is known of each sample before the split."""
-
-    size: int
-    contents: np.ndarray | None = None  # hashes, which are equal for copies; None: not read
-    targets: np.ndarray | None = None  # Integers are classes.
-    classes: Sequence[str] = ()
-    groups: Groups | None = None
-    times: np.ndarray | None = None
-    names: np.ndarray | None = None  # hashes, by which an edited sample is still known
-
-    @property
-    def labels(self) -> np.ndarray | None:
-        is_classes = self.targets is not None and self.targets.dtype.kind == "i"
-        return self.targets if is_classes else None
-
-    @cached_property
-    def distinct(self) -> int:
-        if self.contents is None:
-            return self.size
-        return 1 + int(np.count_nonzero(np.diff(np.sort(self.contents))))
-
-    @property
-    def has_copies(self) -> bool:
-        return self.distinct < self.size
-
-    def numbered(self) -> Self:
-        """Tells copies apart by their order."""
-        if self.contents is None or not self.has_copies:
-            return self
-        order = np.argsort(self.contents, kind="stable")
-        contents, ordered = self.contents.copy(), self.contents[order]
-        contents[order] += (np.arange(self.size) - ordered.searchsorted(ordered)).astype(np.uint64)
-        return replace(self, contents=contents)
-
-    def known_by(self) -> dict[str, np.ndarray]:
-        """All by which a sample is known, in 32 bits. A false match only moves it to training."""
-        groups = self.groups and hashes.of_texts(self.groups.names)[self.groups.codes]
-        found = {"name": self.names, "content": self.contents, "group": groups}
-        return {
-            kind: x.astype(np.uint32).view(np.int32) for kind, x in found.items() if x is not None
-        }
+SHARED_BY_CHANCE = 0.05  # Other data may have so many of the known samples, such as short texts.
 
 
 class SplitRecord:
-    """Reads `data.split_record` as the checkpoint had it, and replaces it with today's."""
+    """Reads `data.split_record` as the checkpoint had it, and replaces it with today's.
 
-    def __init__(self, data: Data, settings: list[float]) -> None:
-        self.data, self.settings, own = data, settings, data.split_record
-        self.is_own = "of_weights" not in own  # If not, a new run starts from another's weights.
-        self.earlier = own if self.is_own else own["of_weights"]
-        self.revision = own.get("revision", SPLIT_REVISION)
-        self.knows_samples = "keys" in self.earlier
-        self.has_changed = False
+    `settings` are the splitter's, and `stages` those that it holds out.
+    """
 
-    def known_parts(self, samples: Samples, stages: list[str]) -> np.ndarray | None:
-        """Each sample's earlier part, or `UNUSED`. None if a new draw gives the earlier split."""
-        earlier = self.earlier
-        if samples.contents is None:
-            self.note_size(samples.size)
-        elif self.knows_samples and earlier["settings"] == self.settings:
-            self.has_changed = earlier["drawn_from"] != self._source(samples, stages)
-        return self._look_up(samples) if self.has_changed else None
-
-    def keep(self, known: np.ndarray, drawn: np.ndarray) -> np.ndarray:
-        """The known parts, and for each new sample its own.
-
-        A new sample may be an edited one that was trained on, so it isn't held out. Only if most
-        held-out samples are gone is this other data, whose new samples take their drawn parts.
-        """
-        is_new = known == UNUSED
-        held, then = np.count_nonzero((known == VAL) | (known == TEST)), self.earlier["held"]
-        is_other = 2 * held < then
-        if (is_new.any() or held != then) and (self.is_own or not is_new.all()):
-            log.warning(
-                "The data has changed since the checkpoint. By their earlier splits, %d samples "
-                "are held out, where it had %d. The %d new ones %s.",
-                *(held, then, np.count_nonzero(is_new)),
-                AS_OTHER_DATA if is_other else "join the training",
-            )
-        return np.where(is_new, drawn if is_other else TRAIN, known)
-
-    def note(
-        self, samples: Samples, parts: np.ndarray, stages: list[str], differs_from_first: bool
+    def __init__(
+        self, data: Data, samples: Samples, settings: list[float], stages: list[str]
     ) -> None:
-        record = self.note_size(samples.size)
-        record["first_revision"] = self.revision if differs_from_first else 1
-        for stage in ("train", *stages):
-            self._note_stage(stage, samples, np.flatnonzero(parts == STAGES.index(stage)))
-        if samples.contents is None:
-            return
-        if self.knows_samples and self.earlier["settings"] != self.settings:
-            self._refuse_other_settings(samples, parts)
-        elif differs_from_first and not self.is_own and self.earlier == {"revision": 1}:
-            log.warning(
-                "The first weights are from a release that split copies and groups otherwise. If "
-                "they were trained on this data, they know some of the held-out samples."
-            )
-        keys = samples.known_by().values()
-        record["keys"] = {}
-        for part, stage in enumerate(STAGES):
-            found = np.concatenate([each[parts == part] for each in keys])
-            if self.has_changed:  # Samples that are gone may come back.
-                found = np.union1d(found, self.earlier["keys"][stage].numpy())
-            record["keys"][stage] = torch.from_numpy(found)
-        record["held"] = int(np.count_nonzero((parts == VAL) | (parts == TEST)))
-        record["drawn_from"] = None if self.has_changed else self._source(samples, stages)
-        record["contents"]["all"] = _checksum(samples.contents, samples.targets)
+        self.data, self.samples, self.stages, own = data, samples, stages, data.split_record
+        self.is_own = "of_weights" not in own  # If not, a new run starts from another's weights.
+        self.earlier = earlier = own if self.is_own else own["of_weights"]
+        self.revision = own.get("revision", SPLIT_REVISION)
+        self.knows_samples = "keys" in earlier and samples.contents is not None
+        source = zlib.crc32(samples.source.encode(errors="replace"))
+        # Data that names no source is the same for a run that goes on.
+        self.has_same_source = earlier.get("source") == source and bool(source or self.is_own)
 
-    def note_size(self, size: int) -> dict[str, Any]:
-        """Starts the record. Samples that aren't read are known by their places alone."""
-        if self.is_own and not self.knows_samples and self.earlier.get("size", size) != size:
+        settings = [*settings, samples.groups is not None, samples.times is not None]
+        arrays = samples.contents, samples.targets, samples.groups and samples.groups.codes
+        drawn_from = f"{_checksum(*arrays, samples.times)} {self.revision}"
+        self.entries: dict[str, Any] = {"revision": self.revision, "size": samples.size}
+        self.entries |= {"settings": settings, "stages": stages, "source": source}
+        self.entries |= {"drawn_from": drawn_from, "places": {}, "contents": {}}
+        is_asked_alike = earlier.get("settings") == settings
+        self.is_asked_alike = is_asked_alike and (self.is_own or earlier["stages"] == stages)
+        is_same = all(earlier.get(key) == self.entries[key] for key in ("drawn_from", "stages"))
+        # Unless the data has changed, a new draw gives the earlier split.
+        self.has_changed = self.knows_samples and self.is_asked_alike and not is_same
+        if (
+            self.is_own
+            and not self.knows_samples
+            and earlier.get("size", samples.size) != samples.size
+        ):
             raise UsageError(
-                f"data.train had {self.earlier['size']:,} samples and has {size:,}, so some that "
-                "were trained on would be held out. Restore it, or give a data.val."
+                f"data.train had {earlier['size']:,} samples and has {samples.size:,}, so some "
+                "that were trained on would be held out. Restore it, or give a data.val."
             )
-        basics = {"revision": self.revision, "settings": self.settings, "size": size}
-        self.data.split_record = basics | {"places": {}, "contents": {}}
-        return self.data.split_record
 
-    def note_given(self, stage: str, samples: Samples) -> None:
-        self._note_stage(stage, samples, np.arange(samples.size))
-
-    def _note_stage(self, stage: str, samples: Samples, places: np.ndarray) -> None:
-        record = self.data.split_record
-        targets = None if samples.targets is None else samples.targets[places]
-        record["places"][stage] = _checksum(places, targets)
-        if samples.contents is not None:
-            fields = {"content": samples.contents[places]}
-            fields |= {} if targets is None else {"target": hashes.of_numbers(targets)}
-            record["contents"][stage] = f"{hashes.of_fields(fields).sum():016x}"  # in any order
-
-    def _look_up(self, samples: Samples) -> np.ndarray:
-        known = np.full(samples.size, UNUSED)
-        for kind, keys in samples.known_by().items():
-            found = np.full(samples.size, UNUSED)
+    def known_parts(self) -> np.ndarray:
+        """Each sample's part in the checkpoint, or `UNUSED` for a new one."""
+        known = np.full(self.samples.size, UNUSED)
+        for kind, keys in self.samples.known_by().items():
+            found = np.full(self.samples.size, UNUSED)
             for part in (TEST, VAL, TRAIN):
                 found[np.isin(keys, self.earlier["keys"][STAGES[part]].numpy())] = part
             # Files may have been renumbered, so a known content overrules the name.
@@ -184,19 +71,110 @@ class SplitRecord:
             known = np.where(overrules, found, np.minimum(known, found))
         return known
 
-    def _refuse_other_settings(self, samples: Samples, parts: np.ndarray) -> None:
-        trained = np.isin(samples.known_by()["content"], self.earlier["keys"]["train"].numpy())
-        if count := np.count_nonzero(trained & ((parts == VAL) | (parts == TEST))):
-            problem = f"The weights were trained on {count:,} of the samples that are held out now"
-            if self.is_own:
-                raise UsageError(f"{problem}. Keep the split's settings as the run had them.")
-            log.warning("%s, with other settings for the split. Scores may be too good.", problem)
+    def keep(self, known: np.ndarray, drawn: np.ndarray) -> np.ndarray:
+        """Returns the known parts, with one for each new sample. `drawn` is a new run's split."""
+        is_new, held, then = known == UNUSED, _count_held(known), self.earlier["held"]
+        if 2 * held >= min(then, _count_held(drawn)):
+            # A new sample may be an edited one that was trained on, so it isn't held out.
+            parts, outcome = np.where(is_new, TRAIN, known), "join the training"
+        else:
+            parts, outcome = np.where(is_new, drawn, known), "are split anew, as other data"
+            if all(self._places(x, parts) == self.earlier["places"].get(x) for x in self.stages):
+                outcome = "have the places of the earlier ones, and count as edits of those"
+            elif self.has_same_source or 1 - is_new.mean() > SHARED_BY_CHANCE:
+                raise UsageError(
+                    f"Only {held:,} of the {then:,} samples that the checkpoint held out are left, "
+                    "and the new samples may be edited ones that it was trained on. Restore the "
+                    "data, or train anew. If it is wholly other data, give it another path, or "
+                    "give its validation and test as data of their own."
+                )
+        if (is_new.any() or held != then) and (self.is_own or not is_new.all()):
+            log.warning(
+                "The data has changed since the checkpoint. %d known samples stay held out, where "
+                "it had %d. The %d new samples %s.",
+                *(held, then, np.count_nonzero(is_new), outcome),
+            )
+        return parts
 
-    def _source(self, samples: Samples, stages: list[str]) -> str:
-        """A checksum of all that the draw rests on, beside the settings."""
-        codes = samples.groups and samples.groups.codes
-        arrays = samples.contents, samples.targets, codes, samples.times
-        return f"{_checksum(*arrays)} {self.revision} {' '.join(stages)}"
+    def note(self, parts: np.ndarray | None, differs_from_first: bool = False) -> None:
+        """Writes the record. A set that is too large to list has no `parts`."""
+        samples, entries = self.samples, self.entries
+        self.data.split_record = entries
+        entries["first_revision"] = self.revision if differs_from_first else 1
+        if parts is None:
+            return
+        for stage in ("train", *self.stages):
+            self._note_stage(stage, samples, np.flatnonzero(parts == STAGES.index(stage)))
+        if samples.contents is None:
+            return
+        entries["keys"], keys = {}, samples.known_by().values()
+        for part, stage in enumerate(STAGES):
+            found = np.concatenate([each[parts == part] for each in keys])
+            if self.has_changed:  # Samples that are gone may come back.
+                found = np.union1d(found, self.earlier["keys"][stage].numpy())
+            entries["keys"][stage] = torch.from_numpy(found)
+        entries["held"] = _count_held(parts)
+        entries["contents"]["all"] = _checksum(samples.contents, samples.targets)
+        if self.has_changed:
+            entries["drawn_from"] = None
+        self._check_first_weights(parts, differs_from_first)
+
+    def note_given(self, stage: str, given: Samples, is_in_training: np.ndarray) -> None:
+        """`is_in_training` marks the samples that today's training has too."""
+        self._note_stage(stage, given, np.arange(given.size))
+        if self.knows_samples and (count := self._count_trained(given, ~is_in_training)):
+            self._object(
+                f"The weights were trained on {count:,} samples of the {stage} split.",
+                "Take those out of it, or train anew.",
+            )
+
+    def _check_first_weights(self, parts: np.ndarray, differs_from_first: bool) -> None:
+        """Says what they know of the held-out samples, at each start of the run."""
+        is_same_run = self.is_own or (self.is_asked_alike and not self.has_changed)
+        leak = self.earlier.get("leak") if is_same_run else None
+        if self.knows_samples and not self.is_asked_alike:
+            if count := self._count_trained(self.samples, (parts == VAL) | (parts == TEST)):
+                leak = f"The weights were trained on {count:,} of the samples that are held out."
+                self._object(leak, "Keep the split's settings as the run had them.")
+            elif self.has_same_source and self.stages and (self.known_parts() == UNUSED).all():
+                log.warning(leak := "The first weights were trained on another split of this data.")
+        elif leak:
+            log.warning("In an earlier run: %s", leak)
+        elif differs_from_first and not self.is_own and self.earlier == {"revision": 1}:
+            log.warning(
+                "The first weights are from a release that split copies and groups otherwise. If "
+                "they were trained on this data, they know some of the held-out samples."
+            )
+        self.entries["leak"] = leak
+
+    def _object(self, problem: str, fix: str) -> None:
+        """Pretraining on the held-out inputs may be meant, so other weights only get a warning."""
+        if self.is_own:
+            raise UsageError(f"{problem} {fix}")
+        log.warning("%s Its scores may be too good.", problem)
+
+    def _count_trained(self, samples: Samples, among: np.ndarray) -> int:
+        """0 if chance explains the matches of the short hashes. It errs under once in 1,000."""
+        trained = self.earlier["keys"]["train"].numpy()
+        count = int(np.count_nonzero(np.isin(samples.known_by()["content"][among], trained)))
+        expected = np.count_nonzero(among) * len(trained) / 2**32
+        return count if count > expected + 40 * math.sqrt(expected) else 0
+
+    def _note_stage(self, stage: str, samples: Samples, places: np.ndarray) -> None:
+        targets = None if samples.targets is None else samples.targets[places]
+        self.entries["places"][stage] = _checksum(places, targets)
+        if samples.contents is not None:
+            fields = {"content": samples.contents[places]}
+            fields |= {} if targets is None else {"target": hashes.of_numbers(targets)}
+            self.entries["contents"][stage] = f"{hashes.of_fields(fields).sum():016x}"  # unordered
+
+    def _places(self, stage: str, parts: np.ndarray) -> str:
+        places, targets = np.flatnonzero(parts == STAGES.index(stage)), self.samples.targets
+        return _checksum(places, None if targets is None else targets[places])
+
+
+def _count_held(parts: np.ndarray) -> int:
+    return int(np.count_nonzero((parts == VAL) | (parts == TEST)))
 
 
 def _checksum(*arrays: np.ndarray | None) -> str:

@@ -13,7 +13,8 @@ from typing import Annotated, Any, Literal
 import numpy as np
 
 from torchbed.data import draws
-from torchbed.data.split_record import STAGES, TRAIN, UNUSED, Samples, SplitRecord
+from torchbed.data.described import Samples
+from torchbed.data.split_record import STAGES, TRAIN, UNUSED, SplitRecord
 from torchbed.engine import Data, Role, UsageError
 from torchbed.utils.hints import Count, Range
 from torchbed.utils.text import list_some, printable
@@ -58,14 +59,14 @@ class Splitter:
 
     def split(self, data: Data, samples: Samples, given: Collection[str] = ()) -> "Split":
         """Divides the samples. `given` names the stages that have data of their own."""
-        record = self._record(data)
         wanted = {"test": self.test_fraction, "val": self.val_fraction or self.folds}
         stages = [stage for stage in wanted if wanted[stage] and stage not in given]
         if self.independent_repeats:
             samples = samples.numbered()
+        record = self._record(data, samples, stages)
         # A run from before copies were kept together keeps its split.
         ties = _tie(samples, with_copies=record.revision > 1 and bool(stages))
-        known = record.known_parts(samples, stages)
+        known = record.known_parts() if record.has_changed else None
 
         if samples.times is not None:
             parts = self._latest(samples.times, stages)
@@ -80,7 +81,7 @@ class Splitter:
                 parts = record.keep(_lowest(known, ties), parts)
 
         is_tied = samples.has_copies or (samples.groups is not None and samples.labels is not None)
-        record.note(samples, parts, stages, differs_from_first=is_tied and bool(stages))
+        record.note(parts, differs_from_first=is_tied and bool(stages))
         split = Split(data, record, samples, parts, stages, bool(self.independent_repeats))
         for stage in stages:
             split.check_held_out(stage)
@@ -88,12 +89,12 @@ class Splitter:
 
     def split_large(self, data: Data, size: int) -> list[draws.ComputedIndices]:
         """The training and validation indices of a set that is too large to list."""
-        self._record(data).note_size(size)
+        self._record(data, Samples(size), ["val"]).note(None)
         count = self._count("val", size, size)
         return [draws.ComputedIndices(size, count, self.seed, side) for side in (False, True)]
 
-    def _record(self, data: Data) -> SplitRecord:
-        return SplitRecord(data, settings=[float(x or 0) for x in astuple(self)[1:]])
+    def _record(self, data: Data, samples: Samples, stages: list[str]) -> SplitRecord:
+        return SplitRecord(data, samples, [float(x or 0) for x in astuple(self)[1:]], stages)
 
     def _latest(self, times: np.ndarray, stages: list[str]) -> np.ndarray:
         if self.folds:
@@ -216,10 +217,11 @@ class Split:
 
     def add_given(self, stage: str, given: Samples) -> None:
         """Notes a split that came as data of its own, and says what it shares with the training."""
-        self.record.note_given(stage, given)
         train, samples = self["train"], self.samples
+        is_shared = np.ones(given.size, dtype=bool)  # Independent draws may well be equal.
         if not self.independent_repeats:
-            say_shared(stage, given.contents, _at(samples.contents, train))
+            is_shared = say_shared(stage, given.contents, _at(samples.contents, train))
+        self.record.note_given(stage, given, is_shared)
         if given.groups is not None and samples.groups is not None:
             trained = set(samples.groups.names_of(train))
             if shared := sorted(trained.intersection(given.groups.names_of(slice(None)))):
@@ -238,14 +240,15 @@ class Split:
             )
 
 
-def say_shared(stage: str, own: Any, trained: Any, is_complete: bool = True) -> None:
-    """Takes the hashes of a given split's samples, and those of the training's."""
-    if count := np.count_nonzero(np.isin(own, trained)):
+def say_shared(stage: str, own: Any, trained: Any, is_complete: bool = True) -> np.ndarray:
+    """Takes the hashes of a given split and of the training. Returns which the two share."""
+    if count := np.count_nonzero(is_shared := np.isin(own, trained)):
         found = f"{count:,} of {len(own):,}" if is_complete else f"At least {count:,}"
         log.warning(
             "%s samples of the %s split are in the training too, so its scores may be too good.",
             *(found, stage),
         )
+    return is_shared
 
 
 def refuse_missing_class(data: Data, stage: str, labels: np.ndarray, whole: Samples) -> None:
@@ -254,8 +257,8 @@ def refuse_missing_class(data: Data, stage: str, labels: np.ndarray, whole: Samp
         names := _missing_classes(labels, whole)
     ):
         raise UsageError(
-            f"The {stage} split has no sample of the class {names}, which {metric} needs. Hold out "
-            "more, take fewer folds or another data.split_seed, or leave out that class or metric."
+            f"The {stage} split has no sample of the class {names}, which {metric} needs. Give "
+            "that split more samples, or leave out that class or that metric."
         )
 
 

@@ -53,9 +53,10 @@ class Context:
     batches: Callable[[Any], Iterator[Any]] = _outside_evaluation
     best_path: Path | None = None  # A callback sets the checkpoint that the final test uses.
 
-    # Whether the run resumes with other validation data, so that earlier scores don't compare.
-    # It is known in `on_setup`, where a callback forgets its best.
+    # Whether the run resumes with another validation, so that earlier scores don't compare.
+    # It is known in `on_fit_start`, where a callback forgets its best.
     has_new_validation: bool = False
+    has_new_code: bool = False  # for the model or the data, since the checkpoint
     changes: list[str] = field(default_factory=list)  # what differs from the checkpoint's start
 
     row: dict[str, Any] = field(default_factory=dict)  # logged, and not yet sent to the loggers

@@ -119,19 +119,27 @@ class Fit:
             self.context.has_new_validation = bool(then and now and then != now)
         self.context.steps_per_epoch = self.cursor.steps_per_epoch
         self.hooks.call("on_setup")
-        if self.context.has_new_validation:
-            self.forget_validation()
         if saved:  # This comes last, since the data's state or a callback may bring back its split.
             self.checkpointer.restore_ranks(saved)
             self.context.steps_per_epoch = self.cursor.steps_per_epoch
         if test:
             self.evaluator.feeds("test")  # It refuses an empty split.
+        if self.context.has_new_validation or (self.context.has_new_code and self.scores_moved()):
+            self.forget_validation()
         self.check_validation()
         for schedule in self.schedules:
             schedule.check_and_describe()
 
+    def scores_moved(self) -> bool:
+        """Repeats the checkpoint's validation, if it was saved right after one."""
+        if self.progress.validated_step != self.progress.step:
+            return False
+        values = self.evaluator.run("val", self.hooks.evaluation_weights())
+        return bool(describe_drift(self.context.metrics, scalars_of(values)))
+
     def forget_validation(self) -> None:
-        log.warning("The validation data has changed: the best score and the patience start anew.")
+        log.warning("The validation has changed, so the best score and the patience start anew.")
+        self.context.has_new_validation = True
         self.context.metrics = of_stage("train", self.context.metrics)
         self.progress.validated_step = -1
         self.has_unsaved_changes = True

@@ -3,6 +3,7 @@
 import os
 import zlib
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import islice
 
 from torchbed.utils.nested import Config, flatten, is_below, lookup
@@ -19,6 +20,15 @@ def of_paths(config: Config, parents: Iterable[str]) -> dict[str, str]:
         if is_path and is_below(key, parents) and os.path.exists(value):
             found[key] = _of_folder(value) if os.path.isdir(value) else _of_file(value)
     return found
+
+
+def of_contents(folder: str) -> str:
+    """Of the starts of its first files, which show an edit that keeps a file's size."""
+    names, checksum = [name for name, _ in islice(_files(folder), MOST_FILES)], 0
+    for name in names:
+        with suppress(OSError), open(folder + name, "rb") as file:
+            checksum = zlib.crc32(file.read(MOST_BYTES // len(names)), checksum)
+    return f"{checksum:08x}"
 
 
 def _of_file(path: str) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 from torch.utils.data import StackDataset, Subset
 
 from torchbed.data import hashes
-from torchbed.data.split_record import Groups, Samples
+from torchbed.data.described import Groups, Samples
 from torchbed.data.splits import Fold, Folds, Repeats, Splitter
 from torchbed.engine import Data, Fixed, Role, Spec, UsageError
 from torchbed.extras.tables.file import Dialect, TableFile, class_name, warn_of_twins
@@ -119,6 +119,7 @@ class TextTable(Data):
         fields, group = rows.datasets, str(self.group)
         texts = {name: hashes.of_texts(fields[name]) for name in fields.keys() & {"text", "pair"}}
         samples = Samples(len(rows), hashes.of_fields(texts), classes=spec.get("classes", ()))
+        samples.source = self.path
         if "label" in fields:
             samples.targets = np.array(fields["label"])
         if self.group is not None and (not is_given or table.has(group)):

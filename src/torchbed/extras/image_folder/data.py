@@ -12,8 +12,8 @@ import numpy as np
 
 from torchbed.data import hashes
 from torchbed.data import image_files as files
+from torchbed.data.described import Groups, Samples
 from torchbed.data.images import ImageData
-from torchbed.data.split_record import Groups, Samples
 from torchbed.data.splits import Split
 from torchbed.engine import Role, Spec
 from torchbed.utils.errors import UsageError, suggest
@@ -167,7 +167,7 @@ class ImageFolder(ImageData):
         names = list(map(self._name, paths))
         groups = Groups.of(_group_of(name, self.group) for name in names) if self.group else None
         known = contents, np.array(labels), spec["classes"], groups
-        return Samples(len(paths), *known, names=hashes.of_texts(names))
+        return Samples(len(paths), *known, names=hashes.of_texts(names), source=self.root)
 
     def _name(self, path: str) -> str:
         return path.removeprefix(self.root).lstrip(os.sep).replace(os.sep, "/")

@@ -43,7 +43,7 @@ def compare(comparison: Comparison, output: Path, latex: bool = False) -> None:
     write_text(output / "comparison.csv", comparison.as_csv())
     write_text(output / "comparison.md", formats.markdown(cells, comparison.notes()))
     if latex:
-        print(formats.latex(cells, len(settings[0])))
+        print(formats.latex(cells, len(settings[0]), comparison.notes()))
     else:
         log.info("Wrote comparison.csv and comparison.md to %s", output)
 

@@ -41,7 +41,7 @@ def as_markdown(table: Table) -> str:
 
 
 def as_latex(table: Table) -> str:
-    return latex(side_by_side(settings(table), results(table)), len(table.keys))
+    return latex(side_by_side(settings(table), results(table)), len(table.keys), notes(table))
 
 
 def markdown(cells: Cells, notes: list[str]) -> str:
@@ -50,10 +50,12 @@ def markdown(cells: Cells, notes: list[str]) -> str:
     return "\n".join([table, "", *(f"- {_markdown(note)}" for note in notes), ""])
 
 
-def latex(cells: Cells, text_columns: int) -> str:
+def latex(cells: Cells, text_columns: int, notes: list[str]) -> str:
+    """The notes follow as comments."""
     escaped = [[printable(cell).translate(_LATEX) for cell in row] for row in cells]
     aligned = ["left" if n < text_columns else "right" for n in range(len(cells[0]))]
-    return tabulate(escaped, "firstrow", "latex_raw", colalign=aligned, disable_numparse=True)
+    table = tabulate(escaped, "firstrow", "latex_raw", colalign=aligned, disable_numparse=True)
+    return "\n".join([table, *(f"% {printable(note)}" for note in notes)])
 
 
 def as_csv(table: Table) -> str:

@@ -62,7 +62,9 @@ class Table:
         if not runs[0].versions:
             number_versions(runs)
         self.run_keys = keys = RunKeys(runs)
-        self.replaced = _replaced(runs, keys, across_versions=pools_versions or not keeps_replaced)
+        self.replaced = _replaced(
+            runs, keys, pools_versions or not keeps_replaced, not pools_versions
+        )
         runs = [run for run in runs if run not in self.replaced]
         self.versions = {name: list(describe_versions(runs, name, keys)) for name in KINDS}
         self.pools_versions = pools_versions
@@ -161,16 +163,29 @@ def _configuration(run: RunSummary, keys: RunKeys) -> str:
     return keys.configuration(config) if config else str(run.folder)
 
 
-def _replaced(runs: list[RunSummary], keys: RunKeys, across_versions: bool) -> list[RunSummary]:
+def _replaced(
+    runs: list[RunSummary], keys: RunKeys, across_versions: bool, keeps_failures: bool
+) -> list[RunSummary]:
     """The runs whose seed was run again: to its end, or on other code or data."""
-    by_seed, replaced = defaultdict[Any, list[RunSummary]](list), []
+    by_seed, replaced = defaultdict[Any, list[RunSummary]](list), {}
     for run in sorted(runs, key=lambda run: run.order, reverse=True):
         seed = keys.replicate(keys.with_defaults(run.settings))
         later = by_seed[_configuration(run, keys), seed, across_versions or repr(run.versions)]
-        if any(each.status == "finished" or each.versions != run.versions for each in later):
-            replaced.append(run)
+        is_redone = any(x.status == "finished" and x.versions == run.versions for x in later)
+        if is_redone or any(each.versions != run.versions for each in later):
+            replaced[run] = is_redone
         later.append(run)
-    return replaced
+
+    def row_of(run: RunSummary) -> tuple[str, str]:
+        return _configuration(run, keys), repr(run.versions)
+
+    # A failure stays with its version's other seeds, which would otherwise look like all there are.
+    rows = {row_of(run) for run in runs if run not in replaced} if keeps_failures else set()
+    return [
+        run
+        for run, is_redone in replaced.items()
+        if is_redone or run.status == "finished" or row_of(run) not in rows
+    ]
 
 
 def _trial_number(run: RunSummary) -> float:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import combinations
 
-from torchbed.app.version import is_of_template
+from torchbed.app.version import CONTENTS, THEN, is_of_template
 from torchbed.extras.report.runs import RunSummary
 from torchbed.extras.report.settings import RunKeys
 from torchbed.utils.roles import Role
@@ -40,8 +40,12 @@ def describe_versions(runs: list[RunSummary], column: str, keys: RunKeys) -> Ite
     found = {}
     for old, new in combinations(sorted(versions), 2):
         if names := _differing(versions[old], versions[new]):
-            found[new] = f"{column} {new} differs from {old} in {list_some(names, 6)}."
+            causes = [name for name in names if name.startswith("what ")] or names
+            found[new] = f"{column} {new} differs from {old} in {list_some(causes, 6)}."
     yield from found.values()
+    for number, facts in versions.items():
+        if found and any(THEN in str(checksum) for checksum in facts.values()):
+            yield f"{column} {number} was resumed across a change."
 
 
 def have_same_split(first: RunSummary, second: RunSummary, stage: str, keys: RunKeys) -> bool:
@@ -72,7 +76,7 @@ def have_same_split(first: RunSummary, second: RunSummary, stage: str, keys: Run
 
 
 def _may_hold(key: str, stage: str) -> bool:
-    return not key.startswith("data.test" if stage == "val" else "data.val")
+    return not key.startswith(("weights_path", "data.test" if stage == "val" else "data.val"))
 
 
 def _facts(run: RunSummary, column: str, keys: RunKeys) -> Facts:
@@ -81,8 +85,10 @@ def _facts(run: RunSummary, column: str, keys: RunKeys) -> Facts:
         # After an update of the template, its own files don't compare.
         return {(x, version.core * is_of_template(x)): y for x, y in version.code.items()}
     unused = Role.NEUTRAL, Role.OUTPUT_PATH
-    files = {key: x for key, x in version.files.items() if not keys.has(key, *unused)}
-    facts: Facts = {(key, show(settings.get(key))): x for key, x in files.items()}
+    facts: Facts = {}
+    for name, checksum in version.files.items():
+        if not keys.has(key := name.removesuffix(CONTENTS), *unused):
+            facts[f"what {key} holds", (name, show(settings.get(key)))] = checksum
     # The task counts too, since it may ask for classes or for numbers.
     of_data = [key for key in settings if key.startswith("data.") or key == "model._target_"]
     data = keys.configuration({key: settings[key] for key in of_data if key not in SAME_SAMPLES})

@@ -10,7 +10,7 @@ from torch import nn
 
 from torchbed.data import hashes
 from torchbed.data.balance import balance
-from torchbed.data.split_record import Groups, Samples
+from torchbed.data.described import Groups, Samples
 from torchbed.data.splits import Fold, Folds, Repeats, Split, Splitter
 from torchbed.engine import Data, Fixed, Role, Spec, UsageError
 from torchbed.extras.tables import features, totals
@@ -204,7 +204,7 @@ class Table(Data):
         if times is not None:  # The same values at another time are another observation.
             contents = hashes.of_fields({"values": contents, "time": hashes.of_numbers(times)})
         targets = targets[labelled].astype(np.int64 if classes else np.float64)
-        return Samples(len(labelled), contents, targets, classes, groups, times)
+        return Samples(len(labelled), contents, targets, classes, groups, times, source=self.path)
 
 
 def _open_like_training(path: str, names: list[str], spec: Spec, reading: Reading) -> Cells:

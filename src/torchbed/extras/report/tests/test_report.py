@@ -76,7 +76,7 @@ def test_no_output_declares_a_winner_from_the_seeds_that_survived(shell, status,
             shell.report("runs", "--compare", *baseline, *x).succeeds() for x in ((), ["--latex"])
         ]
         for output in (*outputs, (runs / "comparison.md").read_text()):
-            assert column in output and not re.search(r"\d (\\|{)?\*|\d to ", output)
+            assert column in output and not re.search(r"\d (\\|{)?\*|\d to [-+]", output)
         rows = rows_of(runs / "comparison.csv")
         assert [(x["model.lr"], x[column]) for x in rows] == [
             ("0.1", "0"),
@@ -85,6 +85,19 @@ def test_no_output_declares_a_winner_from_the_seeds_that_survived(shell, status,
         ]
         assert not any(row["val/acc_low"] for row in rows)
     assert "leaves out 8" in shell.report("runs", "--compare", "--status", "finished").succeeds()
+
+
+def test_a_failure_stays_with_its_version_when_only_that_seed_is_run_again(tmp_path):
+    runs = [(0, "failed", "old"), (1, "finished", "old"), (0, "finished", "new")]
+    for day, (seed, status, code) in enumerate(runs, 1):
+        write_run(run := tmp_path / str(day), 0.1, seed, 1 / day, status=status)
+        (run / "provenance.json").write_text(json.dumps({"started": f"2026-01-0{day}"}))
+        result = json.loads((run / "result.json").read_text())
+        (run / "result.json").write_text(json.dumps(result | {"version": {"code": {"a.py": code}}}))
+    assert [(len(x.finished), x.failed) for x in Table(find_runs([tmp_path])).rows] == [
+        (1, 0),
+        (1, 1),
+    ]
 
 
 def test_a_seed_that_failed_counts_no_more_once_it_has_finished(tmp_path):
