@@ -1,5 +1,6 @@
 """Sets up the tests in `tests/` and those of each extra."""
 
+import gc
 import os
 import re
 import sys
@@ -20,6 +21,9 @@ import pytest
 import torch
 from harness import Shell, need_extra
 from hypothesis import HealthCheck, settings
+
+# A forked worker crashes if it collects the DuckDB connections that earlier tests have left.
+os.register_at_fork(after_in_child=gc.freeze)
 
 settings.register_profile(
     "seeded",

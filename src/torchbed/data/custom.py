@@ -117,8 +117,7 @@ class Custom(Data):
         with rng.isolated(0):  # Reading a sample may draw random numbers.
             of_split = self._hold_out(trained_on) if self._is_held_out else {}
             spec = self._check(trained_on or self._describe_all() | self.stated | of_split)
-            if not trained_on:
-                self._compare_given_splits()
+            self._compare_given_splits()
         return spec
 
     def _hold_out(self, trained_on: Spec | None) -> Spec:
@@ -146,10 +145,9 @@ class Custom(Data):
     def _scan(self, is_large: bool) -> Samples:
         samples = Samples(len(self.whole), classes=_class_names(self.whole))
         # Without copies to find, the hashes serve only if the data changes, and must be quick.
-        is_unneeded = self.splitter.independent_repeats
-        if not is_large and not (
-            is_unneeded and len(hash_first_samples(self.whole)) < samples.size
-        ):
+        if self.splitter.independent_repeats and not is_large:
+            is_large = len(hash_first_samples(self.whole)) < samples.size
+        if not is_large:
             samples.contents = hash_samples(self.whole, self.num_workers)
         if (self.splitter.folds or self._group) and self._each_label is not None:
             samples.targets = self._each_label.numpy()
@@ -179,9 +177,8 @@ class Custom(Data):
                 is_complete = (len(trained), len(own)) == (len(train), len(split))
                 say_shared(stage, own, trained, is_complete)
         if "every_class" in self.task_needs and self._each_label is not None:
-            known = self._each_label[
-                self._each_label != self.stated.get("ignore_index", UNLABELLED)
-            ]
+            ignored = self.stated.get("ignore_index", UNLABELLED)
+            known = self._each_label[self._each_label != ignored]
             whole = Samples(len(known), targets=known.numpy(), classes=_class_names(self.whole))
             for stage, split in splits:
                 if (labels := class_of_each(split, self._label_of)) is not None:

@@ -253,9 +253,8 @@ def say_shared(stage: str, own: Any, trained: Any, is_complete: bool = True) -> 
 
 def refuse_missing_class(data: Data, stage: str, labels: np.ndarray, whole: Samples) -> None:
     """A metric that averages over the classes counts a missing one as 0, or leaves it out."""
-    if (metric := data.task_needs.get("every_class")) and (
-        names := _missing_classes(labels, whole)
-    ):
+    metric = data.task_needs.get("every_class")
+    if metric and (names := _missing_classes(labels, whole)):
         raise UsageError(
             f"The {stage} split has no sample of the class {names}, which {metric} needs. Give "
             "that split more samples, or leave out that class or that metric."
