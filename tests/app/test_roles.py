@@ -256,7 +256,7 @@ def test_reports_pool_declared_replicates_and_ignore_neutral_keys(shell):
     shell.train(*grid, "data.fold=0,1").succeeds()
     output = shell.train(*grid, "data.fold=1,2", "data.cache=true").succeeds()
     (row,) = summary_of(shell.folder / "sweep")
-    assert row["n"] == "3" and output.count("counted once") == 1
+    assert row["n"] == "3" and output.count("Replaced by a later run") == 1
 
 
 @pytest.mark.slow

@@ -312,7 +312,8 @@ def test_the_printed_command_trusts_a_function_and_finds_the_trackers_store(shel
     command = shell.train(*options, DEMO_TOKEN=TOKEN, TRIP="train:2:0:listen")
     os.kill(command.await_file(shell.folder / "tripped").pid, signal.SIGTERM)
     printed = shlex.split(command.exits(143).splitlines()[-1])[2:]
-    assert "Warning" not in shell.train(*printed, DEMO_TOKEN=TOKEN).succeeds()
+    output = shell.train(*printed, DEMO_TOKEN=TOKEN).succeeds()
+    assert output.count("Warning") == output.count("are in the training too") == 1
     client = mlflow.MlflowClient(f"sqlite:///{shell.folder}/big/mlflow.db")
     (run,) = client.search_runs([client.get_experiment_by_name("train").experiment_id])
     assert run.info.status == "FINISHED"

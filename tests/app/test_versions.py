@@ -296,3 +296,15 @@ def test_a_test_file_must_have_each_class_that_an_added_metric_needs(shell):
     shell.train(*FAST, *data, "hydra.run.dir=run").succeeds()
     typed = ("ckpt_path=run", "data.test_path=b.csv")
     shell.eval(*typed, "model/metrics=auroc").is_refused("class c2", "model.metrics.auroc")
+
+
+def test_a_branch_from_mid_epoch_forgets_the_best_of_other_validation_data(shell):
+    write_rows(shell.folder / "rows.txt", 200)
+    write_rows(shell.folder / "other.txt", seed=1)
+    data = ("data=custom", "data.train._target_=mine.plain", "data.val._target_=mine.plain")
+    shell.train("logger=csv", *data, "trainer.max_steps=6", "hydra.run.dir=a").succeeds()
+    typed = ("ckpt_path=a", TRUST, "+data.val.path=other.txt", "trainer.max_steps=8")
+    assert "start anew" in shell.train(*typed, "hydra.run.dir=b").succeeds()
+    assert [path.name for path in shell.folder.glob("b/checkpoints/epoch*")] == [
+        "epoch_001-step_000008.ckpt"
+    ]

@@ -79,9 +79,8 @@ def refuse_too_late(changed: Differences, roles: Roles, limit: str, step: int) -
 def changes_validation(changed: Differences, roles: Roles, then: Version, now: Version) -> bool:
     """Whether a resumed run validates on other samples, or sees them otherwise."""
     keys = [x for x in changed if re.match(r"data\.(?!test)", x) and roles.has(x, Role.SCORING)]
-    keys = [
-        key for key in keys if key not in then.files or key not in now.files
-    ]  # It may have moved.
+    # A path counts by what it holds, since it may merely have moved.
+    keys = [key for key in keys if key not in then.files or key not in now.files]
     of_data = then.changed_data(now)
     if "val" not in now.places:  # No `Splitter` has seen its samples, so any file may hold them.
         keys += [x for x in of_data if re.match(r"data\.(?!test|train)", x)]

@@ -124,23 +124,22 @@ class Fit:
             self.context.steps_per_epoch = self.cursor.steps_per_epoch
         if test:
             self.evaluator.feeds("test")  # It refuses an empty split.
-        if self.context.has_new_validation or (self.context.has_new_code and self.scores_moved()):
-            self.forget_validation()
+        if self.context.has_new_validation or self.context.has_new_code:
+            self.check_earlier_scores()
         self.check_validation()
         for schedule in self.schedules:
             schedule.check_and_describe()
 
-    def scores_moved(self) -> bool:
-        """Repeats the checkpoint's validation, if it was saved right after one."""
-        if self.progress.validated_step != self.progress.step:
-            return False
-        values = self.evaluator.run("val", self.hooks.evaluation_weights())
-        return bool(describe_drift(self.context.metrics, scalars_of(values)))
-
-    def forget_validation(self) -> None:
+    def check_earlier_scores(self) -> None:
+        """Forgets them if they no longer compare. Repeating the last validation tells for sure."""
+        context = self.context
+        if self.progress.validated_step == self.progress.step:
+            values = self.evaluator.run("val", self.hooks.evaluation_weights())
+            context.has_new_validation = bool(describe_drift(context.metrics, scalars_of(values)))
+        if not context.has_new_validation:
+            return
         log.warning("The validation has changed, so the best score and the patience start anew.")
-        self.context.has_new_validation = True
-        self.context.metrics = of_stage("train", self.context.metrics)
+        context.metrics = of_stage("train", context.metrics)
         self.progress.validated_step = -1
         self.has_unsaved_changes = True
         for schedule in self.schedules:
