@@ -418,7 +418,7 @@ def test_data_whose_samples_were_mostly_edited_is_refused_unless_they_keep_their
     first = fit(kind, kind.build(samples, **options), run, 1)
     samples = [(n + 100 * (n < edited), label, group) for n, label, group in samples]
     later = fit(kind, kind.build(samples, **options), None, 2, ckpt_path=run)
-    assert [n % 100 for n in later["val"]] == first["val"]
+    assert [n % 100 for n in later["val"]] == first["val"] * 2  # It repeats the last validation.
     is_told_from_other_data = edited < 100 or not isinstance(kind, kinds.Own)
     for start in ["ckpt_path", "weights_path"][: 1 + is_told_from_other_data]:
         with pytest.raises(UsageError, match="may be edited ones"):
