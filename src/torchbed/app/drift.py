@@ -34,7 +34,7 @@ def warn_of_old_results(folders: Iterable[Path]) -> None:
                 # Jobs with one version share the answer, which saves reading their configs.
                 if (key := repr(result.get("version") or run)) not in seen:
                     then = Version.of_run(run, config := run.config)
-                    now = then.again(config)
+                    now = Version.now(config, then.modules)
                     seen[key] = then.changed_code(now) + then.changed_data(now)
                 changed |= dict.fromkeys(seen[key])
                 count += bool(seen[key])

@@ -1,4 +1,4 @@
-"""Holds an evaluation against the run that trained its weights."""
+"""Compares an evaluation with the run that trained its weights."""
 
 import logging
 import shlex
@@ -50,9 +50,8 @@ class TrainedRun:
         self.version = (
             Version.read(recorded) if recorded else Version.of_run(self.run, self.earlier)
         )
-        now = self.version.again(self.config)
-        self.changed_code = self.version.changed_code(now, also_updates=True)
-        self.is_only_updated = not self.version.changed_code(now)
+        self.present = self.version.present_code(self.config)
+        self.changed_code = self.version.changed_code(self.present, also_updates=True)
         self.subject = f"{printable(list_some(self.changed_code, 6))} changed since the training"
 
     def warn_of_changed_code(self) -> None:
@@ -66,7 +65,7 @@ class TrainedRun:
         stages = [x for x in ("val", "test") if of_stage(x, self.scores) and evaluator.has_stage(x)]
         scores = scalars_of(evaluator.run(stages[0])) if stages else {}
         if not scores.keys() & self.scores.keys():
-            if self.is_only_updated:
+            if not self.version.changed_code(self.present):  # Only the template was updated.
                 return self.warn_of_changed_code()
             problem = "the run has no score of these weights to check them by."
         elif drift := describe_drift(self.scores, scores):
@@ -87,7 +86,7 @@ class TrainedRun:
     def _differences(self, evaluator: Evaluator) -> str:
         context = evaluator.hooks.context
         now = version_of(context, self.config, evaluator.runtime.settings)
-        now.code = self.version.again(self.config).code
+        now.code = self.present.code
         found = describe_changes(self.earlier, self.config, self.version, now)
         found += self._changes_of_machine(describe_machine(context))
         unknown = "nothing that the run has recorded. Look for randomness, or files that it reads"
@@ -102,9 +101,8 @@ class TrainedRun:
         """With the snapshot of the start that saved these weights."""
         starts = [x for x in self.starts if str(x.get("first_step")).isdecimal()]
         for start in [x for x in starts if int(x["first_step"]) < self.step][-1:]:
-            if (
-                script := self.run.folder / Path(str(start.get("source"))).name / "eval.py"
-            ).exists():
+            script = self.run.folder / Path(str(start.get("source"))).name / "eval.py"
+            if script.exists():
                 typed = for_shell("ckpt_path", short_path(self.checkpoint))
                 return f"python {shlex.quote(short_path(script))} {typed} and your other overrides"
         return "restore those files, since the run has no snapshot"

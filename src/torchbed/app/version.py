@@ -72,9 +72,13 @@ class Version:
             path = str(find_checkpoint(Path(path), "best"))
         self.files |= file_checksums.of_paths({"weights_path": path}, ["weights_path"])
 
-    def again(self, config: Config) -> Self:
-        """The present state of this version's files."""
-        return self.now(config, map(module_of, self.code))
+    def present_code(self, config: Config) -> Self:
+        """Hashes this version's source files as they are now. It reads no data."""
+        return type(self)(hash_code([*targets_of(config), *self.modules]), hash_core())
+
+    @property
+    def modules(self) -> list[str]:
+        return [module_of(file) for file in self.code]
 
     def changed_code(self, now: Self, also_updates: bool = False) -> list[str]:
         """An update of the template may change any of its files, which then doesn't count."""

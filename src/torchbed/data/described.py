@@ -62,7 +62,7 @@ class Samples:
         return replace(self, contents=contents)
 
     def known_by(self) -> dict[str, np.ndarray]:
-        """All by which a sample is known, in 32 bits. A false match only moves it to training."""
+        """The hashes by which a checkpoint knows each sample, cut to 32 bits."""
         groups = self.groups and hashes.of_texts(self.groups.names)[self.groups.codes]
         found = {"name": self.names, "content": self.contents, "group": groups}
         return {

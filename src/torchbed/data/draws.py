@@ -12,7 +12,7 @@ from torchbed.engine import rng
 from torchbed.engine.order import scramble
 
 BLOCK = 256  # neighbours, of which a computed split holds out its share
-MOST_TRADED = 6000  # groups. Beyond the weightiest, chance evens them out.
+MOST_TRADED = 6000  # Only so many of the weightiest groups are traded. Chance evens out the rest.
 TRADED_AT_ONCE = 300
 PASSES = 3
 

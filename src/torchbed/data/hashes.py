@@ -43,7 +43,7 @@ def of_fields(fields: dict[str, np.ndarray]) -> np.ndarray:
 
 
 def of_rows(tensor: Tensor) -> np.ndarray:
-    """Of each entry along the first dimension."""
+    """Hashes each entry along the first dimension."""
     hashes, width = [], tensor[:1].nbytes
     keys = scramble(np.arange(-(-width // 8), dtype=np.uint64), 0)
     for rows in tensor.split(1 + WORDS_AT_ONCE * 8 // max(width, 1)):

@@ -25,7 +25,7 @@ TO_SKIP = "Give a data.val, or set data.independent_repeats=true if it has no co
 
 
 def hash_samples(dataset: Any, num_workers: int) -> np.ndarray | None:
-    """Of every sample. None if they come out differently each time."""
+    """Hashes every sample. Returns None if they come out differently each time."""
     if (found := _hash_tensors(dataset)) is not None:
         return found
     if not np.array_equal(next(_read(dataset, 0))[0], next(_read(dataset, 0))[0]):
@@ -47,7 +47,7 @@ def hash_samples(dataset: Any, num_workers: int) -> np.ndarray | None:
 
 
 def hash_first_samples(dataset: Any) -> np.ndarray:
-    """Of as many samples as are quick to read."""
+    """Hashes as many samples as are quick to read."""
     if (found := _hash_tensors(dataset)) is not None:
         return found
     parts, count, total = [np.zeros(0, np.uint64)], 0, 0

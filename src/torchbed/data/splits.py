@@ -219,8 +219,8 @@ class Split:
         """Notes a split that came as data of its own, and says what it shares with the training."""
         train, samples = self["train"], self.samples
         is_shared = np.ones(given.size, dtype=bool)  # Independent draws may well be equal.
-        if not self.independent_repeats:
-            is_shared = say_shared(stage, given.contents, _at(samples.contents, train))
+        if not self.independent_repeats and samples.contents is not None:
+            is_shared = say_shared(stage, given.contents, samples.contents[train])
         self.record.note_given(stage, given, is_shared)
         if given.groups is not None and samples.groups is not None:
             trained = set(samples.groups.names_of(train))
@@ -290,7 +290,3 @@ def _lowest(values: np.ndarray, ties: np.ndarray | None) -> np.ndarray:
 
 def _renumbered(values: Any) -> np.ndarray:
     return np.unique(values, return_inverse=True)[1]
-
-
-def _at(values: np.ndarray | None, places: np.ndarray) -> np.ndarray | None:
-    return None if values is None else values[places]

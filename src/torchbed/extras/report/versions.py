@@ -92,13 +92,12 @@ def _facts(run: RunSummary, column: str, keys: RunKeys) -> Facts:
     # The task counts too, since it may ask for classes or for numbers.
     of_data = [key for key in settings if key.startswith("data.") or key == "model._target_"]
     data = keys.configuration({key: settings[key] for key in of_data if key not in SAME_SAMPLES})
+    fold = keys.replicate({key: settings[key] for key in of_data})
     for stage, checksum in {} if version.follows_seed else version.samples.items():
         if stage == "all":
             facts["the samples", data] = checksum
         else:
-            facts[
-                f"the {stage} split", (data, keys.replicate({x: settings[x] for x in of_data}))
-            ] = checksum
+            facts[f"the {stage} split", (data, fold)] = checksum
     if run.status == "finished":
         limits = [repr(settings.get(f"trainer.limit_{x}_batches")) for x in ("val", "test")]
         facts["the rules that chose the scored samples", (data, *limits)] = version.split_revision

@@ -77,17 +77,15 @@ class Table(Data):
         self.regression, self.balanced = regression, bool(balanced)
         stated = {"ignore": ignore, "categorical": categorical, "numeric": numeric}
         self.group, self.fitter = group, ColumnFitter(self.target, group, stated, max_categories)
-        self.time, self.splitter = (
-            time,
-            Splitter(
-                draw="stratified",
-                test_fraction=test_fraction,
-                val_fraction=val_fraction,
-                seed=split_seed,
-                folds=folds,
-                fold=fold,
-                independent_repeats=independent_repeats,
-            ),
+        self.time = time
+        self.splitter = Splitter(
+            draw="stratified",
+            test_fraction=test_fraction,
+            val_fraction=val_fraction,
+            seed=split_seed,
+            folds=folds,
+            fold=fold,
+            independent_repeats=independent_repeats,
         )
         self.reading = Reading(missing, decimal, Dialect(encoding, skip_rows, quoted))
 

@@ -273,3 +273,20 @@ def test_the_experiments_network_stays_within_its_budget():
     assert sum(parameter.numel() for parameter in net.parameters()) == 797_056
     tokens = torch.arange(5)[None]
     assert_identical(net(tokens), net.head(net.norm(net.embedding(tokens))))
+
+
+def test_a_file_of_tokens_may_grow_only_at_its_end(tmp_path):
+    old, new = np.random.default_rng(0).integers(0, 20, (2, 3000)).astype("<u2")
+    old.tofile(path := tmp_path / "a.bin")
+    options = {"vocabulary_size": 20, "dtype": "uint16", "val_fraction": 0.1}
+    spec = (first := Tokens(str(path), **options)).setup(None)
+
+    def set_up_again(*pieces):
+        np.concatenate(pieces).tofile(path)
+        (data := Tokens(str(path), **options)).split_record = first.split_record
+        data.setup(spec)
+        return data.val.spans[0].read().tolist()
+
+    assert set_up_again(old, new) == new[-600:].tolist()
+    with pytest.raises(UsageError, match="trained on"):
+        set_up_again(new, old)

@@ -445,3 +445,11 @@ def test_a_pretrained_model_learns_what_words_mean(shell):
     assert [float(row["confidence"]) for row in ours] == pytest.approx(
         [each["score"] for each in theirs], abs=1e-5
     )
+
+
+def test_the_latest_texts_are_held_out_without_those_that_came_before(tmp_path):
+    rows = [{"text": f"text {day % 19}", "day": f"2024-01-{day + 1:02}"} for day in range(20)]
+    path = write_rows(tmp_path / "a.csv", rows[::-1])
+    (data := TextTable(path, time="day", val_fraction=0.1, test_fraction=0.15)).setup(None)
+    found = [[sample["text"] for sample in split] for split in (data.val, data.test)]
+    assert found == [["text 16", "text 15"], ["text 18", "text 17"]]

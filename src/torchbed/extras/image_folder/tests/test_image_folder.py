@@ -212,3 +212,15 @@ def test_from_a_folder_to_predictions_without_the_training_data(shell):
 def test_a_missing_root_is_refused(shell):
     shell.train("data=image_folder").is_refused("data.root")
     shell.train("data=image_folder", "data.root=nowhere").is_refused("does not exist")
+
+
+def test_a_pattern_finds_each_images_group(tmp_path):
+    for path in list(fill(tmp_path, 20).glob("*/*.png")):
+        path.rename(path.with_name(f"patient{int(path.stem) // 2}_{path.name}"))
+    (data := ImageFolder(str(tmp_path), group=r"(patient\d+)_")).setup(None)
+    splits = data.train, data.val, data.test
+    patients = [{Path(path).name.partition("_")[0] for path in each.paths} for each in splits]
+    assert [len(each) for each in patients] == [8, 1, 1] and len(set().union(*patients)) == 10
+    for pattern, words in (("visit", "finds nothing in"), ("(", "no regular expression")):
+        with pytest.raises(UsageError, match=words):
+            ImageFolder(str(tmp_path), group=pattern).setup(None)
