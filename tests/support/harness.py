@@ -282,7 +282,7 @@ def summary_of(sweep):
 def report_rows(*folders):
     """The rows into which a report pools the runs in these folders."""
     need_extra("report")
-    from torchbed.extras.report.runs import find_runs
+    from torchbed.extras.report.finding import find_runs
     from torchbed.extras.report.table import Table
 
     return Table(find_runs(folders)).rows

@@ -13,13 +13,14 @@ from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig
 
 from torchbed.app import hydra_compat, logs, overrides, yaml_source
-from torchbed.app.compose import compose, short_errors
+from torchbed.app.compose import absolute, compose, short_errors
 from torchbed.app.job import run_job
 from torchbed.app.launch import cluster
 from torchbed.app.outcome import JobFailed, Outcome, outcome_of
 from torchbed.app.sweep_job import run_in_sweep
 from torchbed.utils import signals, snapshot
 from torchbed.utils.errors import UsageError
+from torchbed.utils.runs import holds_runs
 from torchbed.utils.sources import CHECKOUT, CONF
 
 
@@ -38,6 +39,8 @@ def main(config_name: str) -> NoReturn:
     signals.listen()
     args = hydra_compat.get_args_parser().parse_intermixed_args()
     try:
+        if config_name == "eval":
+            args.overrides += _for_each_run(args.overrides)
         outcome = _run(args, args.config_name or config_name)
     except JobFailed as failure:
         outcome = failure.outcome
@@ -70,6 +73,17 @@ def _run(args: Namespace, name: str) -> Outcome:
                 )
             # Hydra starts the sweeper, by default that of `grid.py`.
             return hydra.multirun(name, run_in_sweep, [*typed, "hydra.mode=MULTIRUN"])
+
+
+def _for_each_run(typed: list[str]) -> list[str]:
+    """Returns the overrides that make a sweep of an evaluation, if `ckpt_path` holds many runs."""
+    parsed = {overrides.key_of(each): overrides.parse(each) for each in typed}
+    paths = overrides.values_of(parsed["ckpt_path"]) if "ckpt_path" in parsed else []
+    if not any(holds_runs(Path(absolute(path))) for path in paths):
+        return []
+    has_folder = "hydra.run.dir" in parsed and "hydra.sweep.dir" not in parsed
+    folder = ["hydra.sweep.dir=${hydra.run.dir}"] if has_folder else []
+    return ["hydra/sweeper=each_run", "hydra.mode=MULTIRUN", *folder]
 
 
 def config_folders(args: Namespace) -> list[Path]:

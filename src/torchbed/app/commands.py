@@ -23,7 +23,10 @@ def program(name: str) -> str:
 
 def retyping(key: str, value: Any) -> str:
     """Returns the override that gives a masked value its secrets again, quoted for a shell."""
+    return shlex.quote(as_override(key, value))
 
+
+def as_override(key: str, value: Any) -> str:
     def typed(value: Any) -> str:
         if isinstance(value, list):
             return f"[{','.join(map(typed, value))}]"
@@ -31,4 +34,4 @@ def retyping(key: str, value: Any) -> str:
             return f"{{{','.join(f'{name}:{typed(x)}' for name, x in value.items())}}}"
         return quote(value) if isinstance(value, str) and not is_masked(value) else show(value)
 
-    return shlex.quote(f"{key}={as_interpolations(typed(value))}")
+    return f"{key}={as_interpolations(typed(value))}"

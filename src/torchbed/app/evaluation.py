@@ -1,6 +1,6 @@
 """`eval.py`: its plan, and the root of its object graph."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
 from omegaconf import DictConfig
@@ -140,5 +140,10 @@ class Evaluation(Experiment):
             if not self.accept_changed_code:
                 self.trained.check_changed_code(evaluator)
             metrics = scalars_of(evaluator.run(stage))
+            version = self.trained.version_now(evaluator)
             self.trained.warn_of_drift(metrics, evaluator)
-        return {"metrics": metrics}
+        return {
+            "metrics": metrics,
+            "version": asdict(version),
+            "run_start_id": self.trained.start_id,
+        }

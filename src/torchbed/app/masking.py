@@ -157,16 +157,16 @@ def _is_secret(variable: str, text: str, values: dict[str, str]) -> bool:
     joined = " ".join(values.values())
     has_login = re.search(URL_LOGIN, text) or re.search(r"://[\w-]{20,}@", text)
     fields = re.findall(r"([\w-]+)=([^\s;&]+)", text)  # It may be a whole connection string.
-    if has_login or f":{text}@" in joined or any(_sounds_secret(*field) for field in fields):
+    if has_login or f":{text}@" in joined or any(sounds_secret(*field) for field in fields):
         return True
     labels = re.findall(rf"([\w-]+)['\"]? *[=:] *['\"]?{re.escape(text)}", joined)
-    by_keys = {_sounds_secret(key, text) for key in values}
+    by_keys = {sounds_secret(key, text) for key in values}
     is_marked = "secret" in variable.lower()
-    by_variable = _sounds_secret(variable, text) and (is_marked or by_keys != {False})
-    return bool(True in by_keys or by_variable or any(_sounds_secret(x, text) for x in labels))
+    by_variable = sounds_secret(variable, text) and (is_marked or by_keys != {False})
+    return bool(True in by_keys or by_variable or any(sounds_secret(x, text) for x in labels))
 
 
-def _sounds_secret(name: str, text: str) -> bool | None:
+def sounds_secret(name: str, text: str) -> bool | None:
     """None for a name that says nothing either way."""
     if _NAMES_A_FILE.search(words := _words(name)):
         return None

@@ -5,6 +5,7 @@ import re
 import shlex
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -59,6 +60,10 @@ def parse(override: str) -> Override:
     raise UsageError(f"{override} can't be read. {advice}")
 
 
+def values_of(parsed: Override) -> list[Any]:
+    return list(parsed.sweep_iterator()) if parsed.is_choice_sweep() else [parsed.value()]
+
+
 def prepare(typed: Sequence[str], loader: ConfigLoader) -> list[str]:
     """Returns the overrides as Hydra must get them. `++` goes where no YAML file can judge a key.
 
@@ -98,7 +103,7 @@ def _choose(parsed: Override, options: list[str]) -> str:
     override = str(parsed.input_line)
     if parsed.is_delete():
         return override
-    for value in parsed.sweep_iterator() if parsed.is_choice_sweep() else [parsed.value()]:
+    for value in values_of(parsed):
         if value is None and "none" in options:
             override = re.sub(r"(?<=[=,])null(?=,|\Z)", "none", override)
         elif isinstance(value, int | float):

@@ -30,7 +30,8 @@ def write_config(plan: Plan) -> None:
     typed = lookup(plan.hydra, "overrides.task")
     files = {"config": plan.unresolved, "hydra": {"hydra": plan.hydra}, "overrides": typed}
     for name, content in files.items():
-        if not (path := plan.folder / f".hydra/{name}.yaml").exists():
+        # A run keeps those of its first start, but an evaluation replaces the one before it.
+        if not (path := plan.folder / f".hydra/{name}.yaml").exists() or plan.config.get("mode"):
             write_text(path, redact(as_yaml(content), masking.masks_of(plan.config)))
 
 

@@ -19,7 +19,7 @@ from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn, run_job
 from hydra.plugins.sweeper import Sweeper
 from hydra.types import HydraContext
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 
 from torchbed import extras, migrate
 from torchbed.app import hydra_compat
@@ -30,6 +30,7 @@ from torchbed.app.job import make_plan
 from torchbed.app.logs import CONTROL
 from torchbed.app.outcome import JobFailed, Outcome
 from torchbed.app.overrides import key_of, options_of
+from torchbed.app.plan import Plan
 from torchbed.app.sweep_job import ask_to_stop, asked_to_stop, run_in_sweep
 from torchbed.app.working_copy import moved, working_copy
 from torchbed.utils import signals, sources
@@ -54,6 +55,11 @@ class Sweep(Sweeper):
         self.hydra_context, self.task, self.config = hydra_context, task_function, config
         self.loader, sweep = hydra_context.config_loader, config.hydra.sweep
         self.folder = Path(str(sweep.dir)).resolve()
+        with open_dict(launcher := config.hydra.launcher):  # Its class doesn't take these.
+            self.waits = launcher.pop("wait", True)
+            self.retries_failed = launcher.pop("retry_failed", False)
+        if not self.waits:
+            extras.refuse_deleted("hydra.launcher.wait")
         self._launched = 0
         self._waiting: dict[str, Job] = {}  # These have no line on the screen yet.
         self._printing = threading.Lock()
@@ -64,8 +70,11 @@ class Sweep(Sweeper):
         typed = [*(f"{key}={value}" for key, value in params.items()), *arguments]
         return OverridesParser.create(self.loader).parse_overrides(typed)
 
-    def check(self, jobs: Sequence[Job]) -> None:
-        """Raises if every job has a mistake. Otherwise each is recorded when its job runs."""
+    def check(self, jobs: Sequence[Job]) -> Plan:
+        """Returns the plan of the first job without a mistake, and raises if there is none.
+
+        The others' mistakes are recorded when their jobs run.
+        """
         compose = cache(lambda job: self.loader.load_sweep_config(self.config, list(job)))
         is_group = cache(lambda key: bool(options_of(key, self.loader)))
         # Whether a job composes at all depends only on the options that it chooses.
@@ -80,7 +89,7 @@ class Sweep(Sweeper):
                 plan = make_plan(config, config.hydra, self.folder)
                 if "submitit" in config.hydra.launcher._target_:
                     check_targets(plan.graph_to_build())  # The jobs may wait long in a queue.
-                return
+                return plan
             except UsageError as error:
                 mistakes.append(error)
         raise mistakes[0]
@@ -88,9 +97,10 @@ class Sweep(Sweeper):
     @contextmanager
     def running(self) -> Iterator[None]:
         """Locks the sweep's folder, copies the code for its jobs, and watches those."""
-        self.folder.mkdir(parents=True, exist_ok=True)
-        if (lock := try_lock(self.folder / ".lock")) is None:
-            raise UsageError(f"{self.folder} is in use by a live sweep.")
+        if not self.waits:
+            raise UsageError(
+                "Only a grid can go on without waiting. Leave out hydra.launcher.wait."
+            )
         is_over = threading.Event()
 
         def watch() -> None:
@@ -99,22 +109,9 @@ class Sweep(Sweeper):
                 if signals.received and not asked_to_stop(self.folder):
                     ask_to_stop(self.folder, signals.received)
 
-        data = OmegaConf.select(self.config, "paths.data_dir", throw_on_resolution_failure=False)
-        # A script with its own @hydra.main has another task, which runs in this process.
-        copying = working_copy([self.folder, data]) if self.task is run_in_sweep else nullcontext()
-        with lock, copying as code:
-            for name in (CONTROL, ".submitit", "experiment"):
-                own_folder(self.folder / name)
+        with self.locked(), self.copying_code():
             shutil.rmtree(self.folder / CONTROL, ignore_errors=True)
-            write_text(self.folder / "multirun.yaml", OmegaConf.to_yaml(self.config))
-            if code:
-                path = copy.deepcopy(self.loader.get_search_path())
-                for each in path.get_path():
-                    if "://" not in (folder := each.path.removeprefix("file://")):
-                        each.path = f"file://{moved(folder, sources.ROOT, code)}"
-                self.hydra_context.config_loader = hydra_compat.ConfigLoaderImpl(path)
             log.info("Each job has its train.log in a folder in %s", short_path(self.folder))
-            warn_of_old_results(path.parent for path in self.folder.glob("*/result.json"))
             (watcher := threading.Thread(target=watch, daemon=True)).start()
             try:
                 yield
@@ -123,19 +120,44 @@ class Sweep(Sweeper):
                 watcher.join()
                 shutil.rmtree(self.folder / CONTROL, ignore_errors=True)
 
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Makes the sweep's folder, and keeps other commands out of it."""
+        held = Run(self.folder, missing_ok=True)
+        if held.checkpoints or (self.config.get("mode") and any(self.folder.glob("*/checkpoints"))):
+            raise UsageError(f"{self.folder} holds a run. Choose another hydra.sweep.dir.")
+        self.folder.mkdir(parents=True, exist_ok=True)
+        if (lock := try_lock(self.folder / ".lock")) is None:
+            raise UsageError(f"{self.folder} is in use by a live sweep.")
+        with lock:
+            for name in (CONTROL, ".submitit", "experiment"):
+                own_folder(self.folder / name)
+            write_text(self.folder / "multirun.yaml", OmegaConf.to_yaml(self.config))
+            if not self.config.get("mode"):
+                warn_of_old_results(path.parent for path in self.folder.glob("*/result.json"))
+            yield
+
+    @contextmanager
+    def copying_code(self, keep: bool = False) -> Iterator[Path | None]:
+        """The jobs that start in this block run a copy of the code. `keep` lets it outlive that."""
+        data = OmegaConf.select(self.config, "paths.data_dir", throw_on_resolution_failure=False)
+        # A script with its own @hydra.main has another task, which runs in this process.
+        is_own_task = self.task is run_in_sweep
+        with working_copy([self.folder, data], keep) if is_own_task else nullcontext() as code:
+            if code:
+                path = copy.deepcopy(self.loader.get_search_path())
+                for each in path.get_path():
+                    if "://" not in (folder := each.path.removeprefix("file://")):
+                        each.path = f"file://{moved(folder, sources.ROOT, code)}"
+                self.hydra_context.config_loader = hydra_compat.ConfigLoaderImpl(path)
+            yield code
+
     def launch(self, jobs: Mapping[str, Job], unnamed: Job = ()) -> list[Run]:
         """Runs the jobs, each in the folder of its name. All get the `unnamed` overrides too."""
-        typed = [[*job, *unnamed, f"hydra.sweep.subdir='{name}'"] for name, job in jobs.items()]
-        for name in jobs:
-            own_folder(self.folder / name)
+        typed = [self.placed([*job, *unnamed], name) for name, job in jobs.items()]
         self._waiting = dict(jobs)
-        launch: Any = self._launch_here
-        if not self.config.hydra.launcher._target_.endswith(".BasicLauncher"):
-            launch = (
-                Plugins.instance()
-                .instantiate_launcher(self.hydra_context, self.task, self.config)
-                .launch
-            )
+        is_basic = self.config.hydra.launcher._target_.endswith(".BasicLauncher")
+        launch: Any = self._launch_here if is_basic else self.make_launcher().launch
         for returned in launch(typed, self._launched):
             self._log_ended_jobs()
             with suppress(JobFailed):
@@ -143,6 +165,14 @@ class Sweep(Sweeper):
         self._launched += len(jobs)
         signals.note(asked_to_stop(self.folder))
         return [self.run_in(name) for name in jobs]
+
+    def placed(self, job: Job, name: str) -> list[str]:
+        """Returns the overrides that run the job in the folder of this name."""
+        own_folder(self.folder / name)
+        return [*job, f"hydra.sweep.subdir='{name}'"]
+
+    def make_launcher(self) -> Any:
+        return Plugins.instance().instantiate_launcher(self.hydra_context, self.task, self.config)
 
     def run_in(self, name: str) -> Run:
         return Run(self.folder / name, missing_ok=True)  # A stopped sweep leaves jobs out.
@@ -157,7 +187,7 @@ class Sweep(Sweeper):
         finished = sum(result.get("status") == "finished" for result in results)
         place = short_path(self.folder)
         log.info("\n%d of %d jobs have finished in %s", finished, len(jobs), place)
-        if any(results) and not self.config.get("mode"):
+        if any(results) and self.config.get("mode") in (None, "test", "validate"):
             extras.after_sweep(self.folder)
         if signals.received:
             log.info("Interrupted. To continue, repeat the command with hydra.sweep.dir=%s", place)
@@ -193,19 +223,18 @@ class Sweep(Sweeper):
             for path in list(self.folder.glob(f"{CONTROL}/*.ended")):
                 if (job := self._waiting.pop(path.stem, None)) is not None:
                     ending = path.read_text(encoding="utf-8")
-                    log.info(
-                        "%s  %s", self._label(job) or "the job", ending, extra={"of_sweep": True}
-                    )
+                    log.info("%s  %s", self.label(job), ending, extra={"of_sweep": True})
                 path.unlink(missing_ok=True)
 
-    def _label(self, job: Job) -> str:
+    def label(self, job: Job) -> str:
         """Returns the job's swept values, under the last parts of their keys if those differ."""
         names = [key.rpartition(".")[2] for key in self.swept]
         names = names if len(set(names)) == len(names) else list(self.swept)
         values = {key_of(each): each.partition("=")[2] for each in job}
         label = " ".join(f"{x}={values.get(key)}" for x, key in zip(names, self.swept, strict=True))
         # Four digits are enough of a number that a search drew.
-        return re.sub(r"(?<==)\d+\.\d{9,}(e-\d+)?", lambda x: f"{float(x[0]):.4g}", label)
+        label = re.sub(r"(?<==)\d+\.\d{9,}(e-\d+)?", lambda x: f"{float(x[0]):.4g}", label)
+        return label or "the job"
 
 
 def folder_name(job: Job) -> str:

@@ -41,9 +41,12 @@ class TrainedRun:
         if progress.get("validated_step") == self.step:
             self.scores = of_stage("val", progress["metrics"])
         self.starts: list[dict[str, Any]] = []
+        self.start_id: str | None = None  # It changes whenever the run goes on.
+        self._version_now: Version | None = None
         with suppress(UsageError):
             if (result := self.run.result).get("best_step") == self.step:
                 self.scores |= result.get("metrics", {})
+            self.start_id = result.get("start_id")
             self.starts = self.run.starts
 
         recorded = lookup(saved, "state.callback/record.version")
@@ -83,10 +86,16 @@ class TrainedRun:
         if drift := describe_drift(self.scores, scores):
             log.warning("The run's %s What differs: %s.", drift, self._differences(evaluator))
 
+    def version_now(self, evaluator: Evaluator) -> Version:
+        """Returns that of the code and the data which the evaluation runs on."""
+        if not self._version_now:
+            context, settings = evaluator.hooks.context, evaluator.runtime.settings
+            self._version_now = version_of(context, self.config, settings)
+            self._version_now.code = self.present.code
+        return self._version_now
+
     def _differences(self, evaluator: Evaluator) -> str:
-        context = evaluator.hooks.context
-        now = version_of(context, self.config, evaluator.runtime.settings)
-        now.code = self.present.code
+        context, now = evaluator.hooks.context, self.version_now(evaluator)
         found = describe_changes(self.earlier, self.config, self.version, now)
         found += self._changes_of_machine(describe_machine(context))
         unknown = "nothing that the run has recorded. Look for randomness, or files that it reads"

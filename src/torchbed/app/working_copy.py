@@ -23,20 +23,22 @@ FOLDER = ".sweep_cache"
 
 
 @contextmanager
-def working_copy(skipped: Iterable[Path]) -> Iterator[Path | None]:
-    """Yields the copy, or None if torchbed is installed or read-only, and so isn't being edited."""
+def working_copy(skipped: Iterable[Path], keep: bool = False) -> Iterator[Path | None]:
+    """Yields the copy, or None if torchbed is installed or read-only, and so isn't being edited.
+
+    With `keep`, the copy outlives a block that succeeds, and the caller has to `remove` it.
+    """
     if not (sources.CHECKOUT and os.access(sources.CHECKOUT, os.W_OK)):
         yield None
         return
     root, listing = sources.CHECKOUT, sources.list_project(skipped)
     (root / FOLDER).mkdir(exist_ok=True)
-    copy = Path(tempfile.mkdtemp(dir=root / FOLDER))
-    linked = [name.rstrip("/") for name in listing.left_out if not name.startswith(".")]
-    folders = [copy, *(copy / name for name in sorted(sources.folders_of(listing.code)))]
+    copy, is_kept = Path(tempfile.mkdtemp(dir=root / FOLDER)), False
     try:
         (copy / sources.STORED_LISTING).write_text(json.dumps(listing))
-        for folder in folders:
-            folder.mkdir(exist_ok=True)
+        for name in sorted(sources.folders_of(listing.code)):
+            (copy / name).mkdir()
+        linked = _beside_code(listing)
         for name in listing.code:
             if os.path.getsize(root / name) > snapshot.MAX_BYTES:
                 linked.append(name)
@@ -47,14 +49,24 @@ def working_copy(skipped: Iterable[Path]) -> Iterator[Path | None]:
                 (copy / name).symlink_to(root / name)
         _import_from(copy, root)
         yield copy
+        is_kept = keep
     finally:
         sys.path[:] = [moved(entry, copy, root) for entry in sys.path]
-        for name in (sources.STORED_LISTING, *listing.code, *linked):
-            (copy / name).unlink(missing_ok=True)
-        for folder in reversed(folders):
-            shutil.rmtree(folder / "__pycache__", ignore_errors=True)
-            remove_if_empty(folder)
-        remove_if_empty(root / FOLDER)
+        if not is_kept:
+            remove(copy.name)
+
+
+def remove(name: str) -> None:
+    """Removes the copy of this name, but for the files that its jobs wrote into it."""
+    copy = sources.PROJECT / FOLDER / Path(name).name
+    with suppress(OSError, ValueError):  # It may be gone, or a full disk may have cut it short.
+        listing = sources.Listing(*json.loads((copy / sources.STORED_LISTING).read_bytes()))
+        for file in (sources.STORED_LISTING, *listing.code, *_beside_code(listing)):
+            (copy / file).unlink(missing_ok=True)
+        for folder in sorted({"", *sources.folders_of(listing.code)}, reverse=True):
+            shutil.rmtree(copy / folder / "__pycache__", ignore_errors=True)
+            remove_if_empty(copy / folder)
+        remove_if_empty(copy.parent)
         if copy.exists():
             log.warning("The jobs wrote files beside their code. Those are in %s", copy)
 
@@ -71,6 +83,10 @@ def moved(path: str, old: Path, new: Path) -> str:
         if (place := new / Path(path).resolve().relative_to(old)).is_dir():
             return str(place.resolve())
     return path
+
+
+def _beside_code(listing: sources.Listing) -> list[str]:
+    return [name.rstrip("/") for name in listing.left_out if not name.startswith(".")]
 
 
 def _import_from(copy: Path, root: Path) -> None:

@@ -138,6 +138,10 @@ class SplitRecord:
                 self._object(leak, "Keep the split's settings as the run had them.")
             elif self.has_same_source and self.stages and (self.known_parts() == UNUSED).all():
                 log.warning(leak := "The first weights were trained on another split of this data.")
+        elif (
+            not self.is_asked_alike and self.earlier.get("drawn_from") == self.entries["drawn_from"]
+        ):
+            log.warning(leak := "The first weights were trained on another split of this data.")
         elif leak:
             log.warning("In an earlier run: %s", leak)
         elif differs_from_first and not self.is_own and self.earlier == {"revision": 1}:

@@ -118,8 +118,8 @@ def read_trained(run: str | Path, lazily: bool = False) -> Checkpoint:
 
 def fetch(tree: Any) -> Any:
     """Reads the tensors that `read` has left on disk."""
-    for each in index_formats():
-        tree = each.fetch(tree)
+    for function in _of_formats("fetch"):
+        tree = function(tree)
     return unpack_numpy(tree)
 
 
@@ -127,6 +127,11 @@ def fetch(tree: Any) -> Any:
 def index_formats() -> list[ModuleType]:
     """The extras' formats. Such a checkpoint is a JSON index to files that hold its tensors."""
     return extras.modules("checkpoint_format")
+
+
+def _of_formats(name: str) -> list[Any]:
+    """Returns each format's function of this name. A format that no fit writes needs none."""
+    return [getattr(each, name) for each in index_formats() if hasattr(each, name)]
 
 
 def _load(path: Path, lazily: bool) -> Checkpoint:
@@ -200,8 +205,8 @@ def _is_intact(path: Path) -> bool:
 def add_name(checkpoint: Path, folder: Path, name: str) -> None:
     """Makes the checkpoint the one called `name` in a run's folder, in one atomic step."""
     target = checkpoint_path(folder, name)
-    for each in index_formats():
-        each.bring_along(checkpoint, target)
+    for function in _of_formats("bring_along"):
+        function(checkpoint, target)
     retire(target)
     link(checkpoint, target)
 
@@ -214,14 +219,14 @@ def remove(folder: Path, name: str) -> None:
 
 def retire(path: Path) -> None:
     """Call it before a checkpoint is replaced or removed: an index leaves other files behind."""
-    for each in index_formats():
-        each.retire(path)
+    for function in _of_formats("retire"):
+        function(path)
 
 
 def remove_retired(folder: Path) -> None:
     """Removes those files, unless another name still needs them. No write may be under way."""
-    for each in index_formats():
-        each.remove_retired(folder / "checkpoints")
+    for function in _of_formats("remove_retired"):
+        function(folder / "checkpoints")
 
 
 def find_parent(ckpt_path: str | Path | None, folder: Path | None) -> Path | None:

@@ -64,6 +64,8 @@ class Trainer(Settings):
         resume_from = checkpoints.find_parent(ckpt_path, folder)
         # This gives the seed and the spec. The strategy reads the tensors, once it exists.
         saved = checkpoints.read(resume_from, lazily=True) if resume_from else None
+        if saved and "ranks" not in saved:
+            raise UsageError(f"{ckpt_path} has no training state. Start from it with weights_path.")
         seed = _choose_seed(seed, saved, runtime)
         spec = saved["spec"] if saved else None
         data.split_record = saved["split"] if saved else _split_of_weights(task, weights_path)

@@ -5,6 +5,8 @@ The core names no extra. It finds what a folder has by its place:
 - `conf/` holds options, which are typed like those of the core.
 - `cli.py` has the `main` of the command `torchbed-FOLDER`.
 - `after_sweep.py` has a `run`, which gets the folder of each sweep that ends.
+- `submit.py` has a `run`, which gets a grid and its jobs. It returns the outcome if it has handed
+  them over, and None if the grid is to run them and wait.
 - `strategy.py` has a `make_strategy`, for the `trainer.strategy` that `STRATEGY` in the folder's
   `__init__.py` names. `ONE_PROCESS` there says that it needs no process for each device.
 - `checkpoint_format.py` reads checkpoints that are an index to other files, and looks after those.
@@ -54,6 +56,10 @@ def modules(name: str) -> list[ModuleType]:
 def after_sweep(folder: Path) -> None:
     for module in modules("after_sweep"):
         module.run(folder)
+
+
+def submit(sweep: Any, jobs: Any) -> Any:
+    return next(filter(None, (module.run(sweep, jobs) for module in modules("submit"))), None)
 
 
 def notify(name: str, *args: Any) -> None:

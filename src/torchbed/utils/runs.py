@@ -124,6 +124,13 @@ def _parse_row(header: list[str], row: list[str]) -> dict[str, float]:
     return values | {name: int(count) for name, count in counts.items() if count.is_integer()}
 
 
+def holds_runs(folder: Path) -> bool:
+    """Whether it is no run, but has runs or sweeps in it."""
+    if any(os.path.exists(folder / name) for name in _RUN_FILES):
+        return False
+    return any(folder.glob("*/result.json")) or any(folder.glob("*/multirun.yaml"))
+
+
 def checkpoint_path(folder: Path, name: str) -> Path:
     return folder / "checkpoints" / f"{name}.ckpt"
 
@@ -137,7 +144,9 @@ def find_checkpoint(run: Path, prefer: str) -> Path:
     saved = Run(run.parent if run.name == "checkpoints" else run, missing_ok=True).checkpoints
     if path := saved.get(prefer) or saved.get("last"):
         return path
-    advice = f"Try {max(saved.values())}." if saved else "Is it a run's folder?"
+    advice = "Is it a run's folder?"
+    if saved:
+        advice = f"Try {max(saved.values())}, or start a new run from it with weights_path."
     raise UsageError(f"{run} has no last.ckpt. {advice}")
 
 

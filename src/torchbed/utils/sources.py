@@ -64,9 +64,7 @@ def list_project(skipped: Iterable[str | Path | None] = ()) -> Listing:
     """Lists the checkout, or else the installed package. `skipped` are folders of data or runs."""
     if (ROOT / STORED_LISTING).exists():
         return Listing(*json.loads((ROOT / STORED_LISTING).read_bytes()))
-    listed = (
-        _git("ls-files", "-z", "--cached", "--others", "--exclude-standard") if CHECKOUT else ""
-    )
+    listed = git("ls-files", "-z", "--cached", "--others", "--exclude-standard") if CHECKOUT else ""
     names = listed.split("\0")[:-1] or list(_walk(CHECKOUT or PACKAGE))
     folders = folders_of(names)
     outside = {Path(str(path)).resolve() for path in skipped if path}
@@ -78,11 +76,11 @@ def list_project(skipped: Iterable[str | Path | None] = ()) -> Listing:
         and not (name.startswith(not_code) or _BESIDE_CODE.search(name))
         and os.path.isfile(ROOT / name)  # Git lists deleted files too.
     ]
-    commit = _git("rev-parse", "HEAD").strip()
-    git = {"commit": commit, "dirty": bool(_git("status", "--porcelain"))} if commit else None
+    commit = git("rev-parse", "HEAD").strip()
+    state = {"commit": commit, "dirty": bool(git("status", "--porcelain"))} if commit else None
     known = {*names, *folders}
     left_out = {name: NOT_SOURCE if name in known else IGNORED for name in _beside(code)}
-    return Listing(str(ROOT), git, names, code, left_out)
+    return Listing(str(ROOT), state, names, code, left_out)
 
 
 def folders_of(names: Iterable[str]) -> set[str]:
@@ -122,7 +120,7 @@ def _walk(top: Path) -> Iterator[str]:
             waiting += path.glob("*")
 
 
-def _git(*arguments: str) -> str:
+def git(*arguments: str) -> str:
     """Returns git's output in the checkout or else the working directory, or "" if it fails."""
     try:
         done = subprocess.run(["git", *arguments], cwd=CHECKOUT, capture_output=True, check=True)

@@ -19,7 +19,8 @@ from torch import Tensor
 
 from torchbed.engine.containers import leaves, map_leaves
 from torchbed.engine.shards import is_sharded
-from torchbed.extras.fsdp import shard_folders, tagged_json
+from torchbed.extras import tagged_json
+from torchbed.extras.fsdp import shard_folders
 from torchbed.extras.fsdp.shard_folders import bring_along, remove_retired, retire
 from torchbed.extras.fsdp.tensors import placements
 from torchbed.utils.errors import SystemFault, UsageError

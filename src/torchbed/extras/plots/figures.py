@@ -14,16 +14,18 @@ GREY = "#B8B8B8"
 
 @contextmanager
 def drawing(path: Path, inches: tuple[float, float]) -> Iterator[Any]:
-    """Yields a figure in which users' text stays text, and saves it as a PNG file."""
+    """Yields a figure in which users' text stays text, and saves it as a PNG or PDF file."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
     style: Any = {"font.size": 15, "text.parse_math": False, "axes.formatter.use_mathtext": False}
+    style["pdf.fonttype"] = 42  # Publishers refuse the default, Type 3.
     with rc_context(style), warnings.catch_warnings(action="ignore"):  # of glyphs that a font lacks
         figure = Figure(figsize=inches, dpi=125, layout="constrained")
         yield figure
         with replacing(path) as temporary:
-            figure.savefig(temporary, format="png")
+            metadata = {"CreationDate": None} if path.suffix == ".pdf" else None
+            figure.savefig(temporary, format=path.suffix[1:], metadata=metadata)
 
 
 def tidy(axes: Any, is_log: bool = False) -> None:

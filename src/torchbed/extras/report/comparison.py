@@ -1,15 +1,19 @@
 """Each configuration against the best one, or against a baseline."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
+from torchbed.extras.report.evaluations import plain_name
 from torchbed.extras.report.paired import Difference, difference
 from torchbed.extras.report.selection import matching
 from torchbed.extras.report.table import ENDINGS, Row, Table
 from torchbed.extras.report.versions import have_same_split
 from torchbed.utils.errors import UsageError, suggest
 from torchbed.utils.text import format_csv, show
+
+Numbers = tuple[float, str]  # a factor, and a format such as ".2f"
 
 
 class Comparison:
@@ -23,7 +27,7 @@ class Comparison:
         if metric and metric not in names:
             raise UsageError(f"No run has {metric}. {suggest(metric, sorted(names))}")
         on_test = str(table.metric).replace("val/", "test/", 1)
-        usual = [name for name in dict.fromkeys([str(table.metric), on_test]) if name in names]
+        usual = [name for name in table.metrics if plain_name(name) in (table.metric, on_test)]
         self.metrics = [metric] if metric else usual
         self.is_named = bool(baseline)
         self.baseline = self._find(baseline) if baseline else self.rows[0]
@@ -40,8 +44,8 @@ class Comparison:
     def of(self, row: Row) -> list[Difference | None]:
         return [between(self.table, row, self.baseline, metric) for metric in self.metrics]
 
-    def results(self) -> list[list[str]]:
-        """The header and the rows, without the settings."""
+    def results(self, numbers: Callable[[str], Numbers | None] = lambda _: None) -> list[list[str]]:
+        """The header and the rows, without the settings. `numbers` gives a metric's format."""
         header = [title for name in self.metrics for title in (name, "95% interval")]
         counts = [name for name in ENDINGS if any(getattr(row, name) for row in self.rows)]
         body = []
@@ -52,7 +56,8 @@ class Comparison:
                 continue
             found = self.of(row)
             pairs = "" if found[0] is None else str(found[0].pairs or "unpaired")
-            body.append([*(cell for each in found for cell in _cells(each)), pairs, *missing])
+            cells = map(_cells, found, map(numbers, self.metrics))
+            body.append([*chain(*cells), pairs, *missing])
         return [[*header, "pairs", *counts], *body]
 
     def notes(self) -> list[str]:
@@ -93,11 +98,15 @@ class Comparison:
 def between(table: Table, row: Row, baseline: Row, metric: str) -> Difference | None:
     scores = [each.by_replicate(metric) for each in (row, baseline)]
     are_finite = all(math.isfinite(score) for each in scores for score in each.values())
-    own, others = ({fold: run for (fold, _), run in x.by_seed.items()} for x in (row, baseline))
+    own, others = (
+        {fold: run.scored_by.get(metric, run) for (fold, _), run in each.by_seed.items()}
+        for each in (row, baseline)
+    )
     stage, keys = "test" if metric.startswith("test/") else "val", table.run_keys
     shared = own.keys() & others.keys()
     is_alike = all(have_same_split(own[fold], others[fold], stage, keys) for fold in shared)
-    if not (all(scores) and are_finite and is_alike):
+    is_whole = all(each.score(metric) for each in (row, baseline))
+    if not (is_whole and are_finite and is_alike):
         return None
     found = difference(scores[0], scores[1], row.folds)
     return found._replace(margin=None) if found and (row.missing or baseline.missing) else found
@@ -135,11 +144,11 @@ def _numbers(found: Difference | None) -> list[float | None]:
     return [mean, *([None, None] if margin is None else [mean - margin, mean + margin]), pairs]
 
 
-def _cells(found: Difference | None) -> list[str]:
+def _cells(found: Difference | None, numbers: Numbers | None = None) -> list[str]:
     if found is None:
         return ["-", "-"]
     mean, margin, _ = found
     size = abs(mean) + (margin or 0)
-    style = "+.4f" if not size or 5e-4 <= size < 1e5 else "+.2e"
-    interval = "-" if margin is None else f"{mean - margin:{style}} to {mean + margin:{style}}"
-    return [f"{mean:{style}}" + " *" * found.is_clear, interval]
+    scale, style = numbers or (1, ".4f" if not size or 5e-4 <= size < 1e5 else ".2e")
+    middle, low, high = (f"{scale * (mean + x * (margin or 0)):+{style}}" for x in (0, -1, 1))
+    return [middle + " *" * found.is_clear, "-" if margin is None else f"{low} to {high}"]

@@ -1,4 +1,4 @@
-"""`curves.png`: each configuration's mean, with a band of one standard deviation over seeds."""
+"""The curves: each configuration's mean, with a band of one standard deviation over seeds."""
 
 from pathlib import Path
 from typing import Any
@@ -7,18 +7,20 @@ import numpy as np
 
 from torchbed.extras.plots.figures import COLOURS, GREY, drawing, tidy
 from torchbed.extras.report.formats import brief
+from torchbed.extras.report.style import Style
 from torchbed.extras.report.table import Row, Table
 from torchbed.utils.text import printable
 
 
-def draw_curves(table: Table, path: Path) -> None:
+def draw_curves(table: Table, path: Path, style: Style | None = None) -> None:
+    """A paper's figure, which has a `style`, is flatter, and its legend has no ranks."""
     metrics = list(dict.fromkeys([table.metric or "train/loss", "train/loss"]))
-    with drawing(path, (12.8, 7.2)) as figure:
+    with drawing(path, (12.8, 5.4 if style else 7.2)) as figure:
         legend: dict[str, Any] = {}
         for axes, metric in zip(
             figure.subplots(1, len(metrics), squeeze=False)[0], metrics, strict=True
         ):
-            legend |= _draw_panel(axes, table, metric)
+            legend |= _draw_panel(axes, table, metric, style)
         if legend and table.keys:
             labels = sorted(legend, key=lambda label: label.startswith("the other"))
             columns = 1 if len(labels) < 3 else max(1, min(3, 110 // max(map(len, labels))))
@@ -27,7 +29,7 @@ def draw_curves(table: Table, path: Path) -> None:
             figure.legend(handles, labels, loc=place, ncols=columns, frameon=False, fontsize=13)
 
 
-def _draw_panel(axes: Any, table: Table, metric: str) -> dict[str, Any]:
+def _draw_panel(axes: Any, table: Table, metric: str, style: Style | None) -> dict[str, Any]:
     """Colours the best configurations, and returns their lines under their labels."""
     lines, leading = {}, []
     for rank, row in enumerate(table.rows):
@@ -51,7 +53,8 @@ def _draw_panel(axes: Any, table: Table, metric: str) -> dict[str, Any]:
                 steps, mean - spread, mean + spread, color=colour, alpha=opacity, lw=0
             )
         others = f"the other {len(table.rows) - len(COLOURS)}"
-        lines[_label(table, row) if is_named else others] = line
+        label = style.name_row(table, row) if style else _label(table, row)
+        lines[printable(label) if is_named else others] = line
         if is_named:
             leading += [*(mean - spread), *(mean + spread)]
     finite = [value for value in leading if np.isfinite(value)]
@@ -59,7 +62,7 @@ def _draw_panel(axes: Any, table: Table, metric: str) -> dict[str, Any]:
         axes.set_ylim(min(finite) - 0.05 * span, max(finite) + 0.05 * span)  # not the worst's range
     if not lines:
         axes.text(0.5, 0.5, "not in metrics.csv", ha="center", transform=axes.transAxes)
-    axes.set(xlabel="step", title=printable(metric))
+    axes.set(xlabel="step", title=printable(style.text(metric) if style else metric))
     tidy(axes)
     return lines
 

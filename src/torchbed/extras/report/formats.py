@@ -5,26 +5,11 @@ from typing import Any
 
 from tabulate import tabulate
 
-from torchbed.extras.report.comparison import doubt_about_the_best
+from torchbed.extras.report.comparison import Numbers, doubt_about_the_best
 from torchbed.extras.report.table import ENDINGS, Row, Table
 from torchbed.utils.text import format_csv, printable, show
 
 Cells = list[list[str]]  # the header, then the rows
-
-# tabulate's own escaping lacks the brackets, the bar and the sign.
-_LATEX = str.maketrans(
-    {
-        **{char: f"\\{char}" for char in "&%$#_{}"},
-        **{char: f"{{{char}}}" for char in "[]*"},  # after \\, these would start its arguments
-        "\\": r"\textbackslash{}",
-        "~": r"\textasciitilde{}",
-        "^": r"\textasciicircum{}",
-        "<": r"\textless{}",
-        ">": r"\textgreater{}",
-        "|": r"\textbar{}",
-        "±": r"$\pm$",
-    }
-)
 
 
 def brief(value: Any) -> str:
@@ -40,22 +25,10 @@ def as_markdown(table: Table) -> str:
     return markdown(side_by_side(settings(table), results(table)), notes(table))
 
 
-def as_latex(table: Table) -> str:
-    return latex(side_by_side(settings(table), results(table)), len(table.keys), notes(table))
-
-
 def markdown(cells: Cells, notes: list[str]) -> str:
     escaped = [list(map(_markdown, row)) for row in cells]
     table = tabulate(escaped, "firstrow", "github", disable_numparse=True)
     return "\n".join([table, "", *(f"- {_markdown(note)}" for note in notes), ""])
-
-
-def latex(cells: Cells, text_columns: int, notes: list[str]) -> str:
-    """The notes follow as comments."""
-    escaped = [[printable(cell).translate(_LATEX) for cell in row] for row in cells]
-    aligned = ["left" if n < text_columns else "right" for n in range(len(cells[0]))]
-    table = tabulate(escaped, "firstrow", "latex_raw", colalign=aligned, disable_numparse=True)
-    return "\n".join([table, *(f"% {printable(note)}" for note in notes)])
 
 
 def as_csv(table: Table) -> str:
@@ -77,7 +50,7 @@ def results(table: Table) -> Cells:
     counts = [name for name in ENDINGS if any(getattr(row, name) for row in table.rows)]
     body = [
         [
-            *(_score(row, name) for name in table.shown_metrics),
+            *(score_text(row, name) for name in table.shown_metrics),
             str(len(row.finished)),
             *(str(getattr(row, name) or "") for name in counts),
         ]
@@ -90,11 +63,11 @@ def side_by_side(left: Cells, right: Cells) -> Cells:
     return [[*first, *second] for first, second in zip(left, right, strict=True)]
 
 
-def _score(row: Row, metric: str) -> str:
+def score_text(row: Row, metric: str, numbers: Numbers | None = None) -> str:
     if (score := row.score(metric)) is None:
         return "-"
-    style = number_style(score[0])
-    return " ± ".join(format(number, style) for number in score if number is not None)
+    scale, style = numbers or (1, number_style(score[0]))
+    return " ± ".join(format(scale * number, style) for number in score if number is not None)
 
 
 def notes(table: Table) -> list[str]:

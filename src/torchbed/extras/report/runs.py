@@ -1,9 +1,9 @@
-"""Finds the runs below some folders, and reads what a report needs of each."""
+"""Reads the runs below a folder, and what a report needs of each."""
 
 import logging
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -34,10 +34,17 @@ class RunSummary:
     result: dict[str, Any]
     version: Version
     versions: dict[str, int] = field(default_factory=dict)  # their numbers, among the runs found
+    # For the metrics that later evaluations have added: which gave each, and what went wrong.
+    scored_by: dict[str, "RunSummary"] = field(default_factory=dict)
+    failed_evaluations: list["RunSummary"] = field(default_factory=list)
 
     @property
     def folder(self) -> Path:
         return self.run.folder
+
+    @property
+    def is_evaluation(self) -> bool:
+        return bool(self.settings.get("mode"))
 
     @property
     def tags(self) -> list[str]:
@@ -88,27 +95,18 @@ class RunSummary:
         return points
 
 
-def find_runs(folders: Sequence[Path]) -> list[RunSummary]:
-    for folder in folders:
-        if not folder.is_dir():
-            raise UsageError(f"{folder} is not a folder.")
+def read_runs(folders: Iterable[Path]) -> list[RunSummary]:
+    """Leaves out damaged runs, and reproductions, which repeat a run's scores."""
     runs = []
-    for folder in sorted({found.resolve() for top in folders for found in _run_folders(top)}):
+    for folder in sorted({each.resolve() for each in folders}):
         try:
-            run = _read(folder)
+            runs.append(read_run(folder))
         except UsageError as error:
             log.warning("Skipped a damaged run: %s", error)
-            continue
-        is_reproduction = f"callbacks.{REPRODUCTION}.stop_at" in run.settings
-        if not (run.settings.get("mode") or is_reproduction):  # these repeat a run's scores
-            runs.append(run)
-    if not runs:
-        raise UsageError(f"There are no runs in {', '.join(map(str, folders))}.")
-    _prefer_typed_paths(runs)
-    return runs
+    return [run for run in runs if f"callbacks.{REPRODUCTION}.stop_at" not in run.settings]
 
 
-def _prefer_typed_paths(runs: list[RunSummary]) -> None:
+def prefer_typed_paths(runs: list[RunSummary]) -> None:
     """Gives runs of one command the same path, also where the first run made that folder.
 
     A `Role.PATH` is stored as typed until it exists, and as an absolute path from then on.
@@ -122,7 +120,7 @@ def _prefer_typed_paths(runs: list[RunSummary]) -> None:
                     run.settings[key] = typed
 
 
-def _run_folders(top: Path) -> Iterator[Path]:
+def run_folders(top: Path) -> Iterator[Path]:
     seen = set()
     for folder, folders, files in os.walk(top, followlinks=True):
         is_run = "result.json" in files or ("config.yaml" in files and ".hydra" in folders)
@@ -133,7 +131,7 @@ def _run_folders(top: Path) -> Iterator[Path]:
             yield Path(folder)
 
 
-def _read(folder: Path) -> RunSummary:
+def read_run(folder: Path) -> RunSummary:
     run = Run(folder)
     config, result, keys = run.config, run.result, run.read("keys.yaml")
     if not result or (not config and result.get("status") != "failed"):

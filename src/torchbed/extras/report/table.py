@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from torchbed.app.version import is_of_template
+from torchbed.extras.report.evaluations import describe_evaluations, plain_name
 from torchbed.extras.report.runs import RunSummary
 from torchbed.extras.report.settings import RunKeys
 from torchbed.extras.report.versions import KINDS, describe_versions, number_versions
@@ -80,9 +81,10 @@ class Table:
         stages = ("val/", "test/") if any(n.startswith(("val/", "test/")) for n in names) else ""
         shown = [name for name in names if name.startswith(stages) or name == self.metric]
         self.metrics = sorted(
-            shown, key=lambda name: (name != self.metric, name[:3] != "val", name)
+            shown, key=lambda x: (x != self.metric, x[:3] != "val", plain_name(x), x)
         )
-        self.shown_metrics = without_matrices(self.metrics)
+        unmatrixed = without_matrices(set(map(plain_name, self.metrics)))
+        self.shown_metrics = [name for name in self.metrics if plain_name(name) in unmatrixed]
         self._rank_rows()
         splits = [
             [(key, values) for key, values in row.replicates.items() if keys.has(key, Role.SPLIT)]
@@ -132,7 +134,7 @@ class Table:
             lines.append(
                 f"Pooled across an update of the template, which changed {list_some(files)}."
             )
-        return lines
+        return lines + describe_evaluations([row.finished for row in self.rows])
 
     def _pooled_across_updates(self) -> list[str]:
         """An edit of the user's own to one of those files would look the same."""

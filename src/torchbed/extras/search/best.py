@@ -17,7 +17,9 @@ from torchbed.utils.nested import Config, flatten
 _KEYS = (*GROUPS, "seed", "weights_path", "weights_prefix", "optimized_metric")
 
 
-def as_experiment(config: Config, loader: ConfigLoader, config_name: str) -> str:
+def as_experiment(
+    config: Config, loader: ConfigLoader, config_name: str, left_out: Collection[str] = ()
+) -> str:
     """The run's group options, and the values in which it differs from them."""
     groups = {g: option for g, option in config["choices"].items() if g.startswith(GROUPS)}
     typed = [f"{group}={option}" for group, option in groups.items()]
@@ -27,7 +29,7 @@ def as_experiment(config: Config, loader: ConfigLoader, config_name: str) -> str
     interpolated = {key for key, value in flatten(raw).items() if "${" in str(value)}
     values = OmegaConf.create()
     # Two rounds: an interpolation stays if setting its source gives it the right value.
-    for skipped in (interpolated, ()):
+    for skipped in ({*interpolated, *left_out}, left_out):
         merged: Any = OmegaConf.merge(base, values)
         present = stored_form(resolve(merged, base.hydra))
         make_absolute(present, base.hydra.runtime.cwd)

@@ -4,6 +4,7 @@ import math
 import pickle
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import optuna
@@ -85,13 +86,13 @@ class Study:
         with replacing(path) as temporary:
             temporary.write_bytes(pickle.dumps(handed))
 
-    def tell(self, number: int, result: dict[str, Any]) -> None:
-        """Closes a trial with its job's `result.json`."""
-        self._report(number, result.get("intermediate_values", []))
-        score = result.get("metrics", {}).get(result.get("optimized_metric"))
-        if result["status"] == "pruned":
+    def tell(self, number: int, results: list[dict[str, Any]]) -> None:
+        """Closes a trial with its jobs' `result.json`. It fails unless each of them has a score."""
+        if len(results) == 1:
+            self._report(number, results[0].get("intermediate_values", []))
+        if results[0]["status"] == "pruned":
             self.inner.tell(number, state=TrialState.PRUNED)
-        elif result["status"] == "finished" and score is not None and math.isfinite(score):
+        elif math.isfinite(score := fmean(map(_score_of, results))):
             # A score that differs from an earlier one only by rounding ties with it.
             earlier = (trial.value for trial in self.in_state(TrialState.COMPLETE))
             ties = (value for value in earlier if math.isclose(value, score, rel_tol=1e-12))
@@ -118,6 +119,11 @@ class Study:
             pruner=self.pruner,
             load_if_exists=True,
         )
+
+
+def _score_of(result: dict[str, Any]) -> float:
+    score = result.get("metrics", {}).get(result.get("optimized_metric"))
+    return score if result["status"] == "finished" and score is not None else math.nan
 
 
 def _url(path: Path) -> str:

@@ -3,7 +3,7 @@
 import copy
 import logging
 import shlex
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Literal
 
 from torchbed import migrate
@@ -11,9 +11,10 @@ from torchbed.app.commands import program, short_path
 from torchbed.app.outcome import Outcome
 from torchbed.app.overrides import key_of
 from torchbed.app.roles import KEEP_THE_RUN, Roles
-from torchbed.app.sweep import Sweep, folder_name, share_a_mistake
+from torchbed.app.sweep import Job, Sweep, folder_name, share_a_mistake
 from torchbed.extras.search import goal
 from torchbed.extras.search.best import as_experiment
+from torchbed.extras.search.repeats import Repeats
 from torchbed.extras.search.trial_file import trial_file
 from torchbed.utils import signals
 from torchbed.utils.errors import SystemFault, UsageError, missing_packages
@@ -39,6 +40,7 @@ except ImportError:
 log = logging.getLogger(__name__)
 
 MAX_FAILURES_ALIKE = 3  # then the command is taken to be wrong, or the machine to be broken
+ENDED = ("finished", "pruned", "failed")
 TO_RETRY = "Mend the cause, and repeat the command with this hydra.sweep.dir."
 
 
@@ -53,21 +55,31 @@ class Search(Sweep):
         sampler: Any,
         params: Any,
         pruner: Any = None,
+        repeats: Any = None,
     ) -> None:
         check_value("hydra.sweeper.n_trials", n_trials, Positive)
         check_value("hydra.sweeper.n_jobs", n_jobs, Positive)
         check_value("hydra.sweeper.direction", direction, Literal["minimize", "maximize"] | None)
         self.n_trials, self.n_jobs, self.direction = n_trials, n_jobs, direction
         self.sampler, self.params, self.pruner = sampler, params or {}, make_pruner(pruner)
+        self.repeats = Repeats(repeats)
+        if self.pruner and self.repeats.values:
+            raise UsageError(
+                "A pruner would end a trial for one run's luck, which hydra.sweeper.repeats is "
+                "there to prevent. Leave out one of the two."
+            )
 
     def sweep(self, arguments: list[str]) -> Outcome:
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         self._read_space(arguments)
         self.sampling = Sampling(self.sampler, self.space)
-        self.check([[*self.fixed, *(each.example() for each in self.space.values())]])
+        example = [*self.fixed, *(each.example() for each in self.space.values())]
+        self.repeats.check_roles(self.check(self.repeats.jobs(example)[:1]).config)
         own_file(database := self.folder / "study.db", signature=b"SQLite format")
         try:
-            direction = self._read_goal(stored_terms(database).get("goal", []))
+            stored = stored_terms(database)
+            self._refuse_luck(stored.get("keys", ()))
+            direction = self._read_goal(stored.get("goal", []))
             with self.running():
                 self.study = Study(database, direction, self.pruner)
                 self._check_terms(direction)
@@ -81,8 +93,9 @@ class Search(Sweep):
         earlier, postponed = len(self.study.inner.trials), set[int]()
         in_a_row = 0  # of new trials: one that fails at every start must not block the search
         while not signals.received and (trials := self._next_trials(postponed)):
-            for trial, job in zip(trials, self._launch_trials(trials), strict=True):
-                if self._tell(trial.number, job.result):
+            self._launch_trials(trials)
+            for trial in trials:
+                if self._tell(trial.number, [run.result for run in self._runs_of(trial)]):
                     in_a_row = 0
                 else:
                     postponed.add(trial.number)
@@ -93,14 +106,14 @@ class Search(Sweep):
                 break
         return postponed
 
-    def _launch_trials(self, trials: list[Any]) -> list[Run]:
-        typed = [trial.user_attrs["overrides"] for trial in trials]
-        jobs = {folder_name(job): list(map(migrate.override, job)) for job in typed}
-        is_known = bool(self.direction or self._scored_by())
-        for trial, name in zip(trials, jobs, strict=True):
-            self.study.hand_over(trial.number, trial_file(self.folder / name), is_known)
+    def _launch_trials(self, trials: list[Any]) -> None:
+        jobs, is_known = dict[str, Job](), bool(self.direction or self._scored_by())
+        for trial in trials:
+            jobs |= (of_trial := self._jobs_of(trial))
+            for name in of_trial:
+                self.study.hand_over(trial.number, trial_file(self.folder / name), is_known)
         is_kept = self.metric != str(self.config.optimized_metric)
-        return self.launch(jobs, [f"optimized_metric={self.metric}"] if is_kept else [])
+        self.launch(jobs, [f"optimized_metric={self.metric}"] if is_kept else [])
 
     def _conclude_search(self, postponed: set[int]) -> Outcome:
         outcome = self.conclude(self._jobs(), needs_all=False)
@@ -121,18 +134,22 @@ class Search(Sweep):
 
     def _as_it_stands(self, trial: Any) -> Any:
         """The user may have trained a pruned trial to its end, which the study can't take in."""
-        result = self._job(trial).result if trial.state == TrialState.PRUNED else {}
+        result = self._runs_of(trial)[0].result if trial.state == TrialState.PRUNED else {}
         if (score := result.get("metrics", {}).get(self._scored_by())) is not None:
             trial = copy.copy(trial)
             trial.state, trial.value = TrialState.COMPLETE, score
         return trial
 
     def _jobs(self) -> list[Run]:
-        return [self._job(trial) for trial in self.study.tried()]
+        return [run for trial in self.study.tried() for run in self._runs_of(trial)]
 
-    def _job(self, trial: Any) -> Run:
-        # Not by the study's "folder", which could lead anywhere.
-        return self.run_in(folder_name(trial.user_attrs["overrides"]))
+    def _jobs_of(self, trial: Any) -> dict[str, Job]:
+        # They aren't named by the study's "folder", which could lead anywhere.
+        jobs = self.repeats.jobs(trial.user_attrs["overrides"])
+        return {folder_name(job): list(map(migrate.override, job)) for job in jobs}
+
+    def _runs_of(self, trial: Any) -> list[Run]:
+        return list(map(self.run_in, self._jobs_of(trial)))
 
     def _read_space(self, arguments: list[str]) -> None:
         latest = {each.key_or_group: each for each in self.parse(self.params, arguments)}
@@ -141,14 +158,19 @@ class Search(Sweep):
         except ValueError as error:
             raise UsageError(f"The search space is not valid: {error}") from error
         self.fixed = [str(o.input_line) for key, o in latest.items() if key not in self.space]
-        self.swept = list(self.space)
-        if "data.fold" in self.space:
-            raise UsageError(
-                "A search over data.fold would pick the luckiest fold. Search on one fold, and "
-                "then run the best settings on all of them in a grid."
-            )
+        self.swept = [*self.space, *self.repeats.values]
+        if twice := sorted(self.repeats.values.keys() & latest.keys()):
+            raise UsageError(f"hydra.sweeper.repeats sets {twice[0]}. Give it no other value.")
         if not self.space:
             raise UsageError("There is nothing to search. Give hydra.sweeper.params a range.")
+
+    def _refuse_luck(self, searched_before: Collection[str]) -> None:
+        for key in ("seed", "data.fold"):
+            if key in self.space and key not in searched_before:
+                raise UsageError(
+                    f"A search over {key} would pick the luckiest {key.removeprefix('data.')}. To "
+                    f"score each trial by a mean, type: 'hydra.sweeper.repeats={{{key}:[0,1,2]}}'"
+                )
 
     def _read_goal(self, stored: list[str]) -> str:
         """Sets the metric, and returns the direction. `stored` has the study's two."""
@@ -164,12 +186,13 @@ class Search(Sweep):
     def _terms(self, direction: str) -> dict[str, Any]:
         choices = {key: list(each.texts.values()) for key, each in self.space.items()}
         metric = None if self.config.optimized_metric is None else self.metric
-        return {"fixed": _defining(self.fixed), "keys": choices, "goal": [direction, metric]}
+        terms = {"fixed": _defining(self.fixed), "keys": choices, "goal": [direction, metric]}
+        return terms | {"repeats": self.repeats.values}
 
     def _check_terms(self, direction: str) -> None:
         terms = self._terms(direction)
         earlier = self.study.inner.user_attrs.get("terms", terms)
-        earlier = {**earlier, "fixed": _defining(earlier["fixed"])}
+        earlier = {"repeats": {}, **earlier, "fixed": _defining(earlier["fixed"])}
         if not self.study.in_state(*SCORED):
             self.study.inner.set_user_attr("metric", None)
             self.study.turn(direction)
@@ -194,19 +217,19 @@ class Search(Sweep):
             if (trial := self.sampling.ask(study.inner, [each.params for each in tried])) is None:
                 break
             drawn = [self.space[key].override(value) for key, value in trial.params.items()]
-            trial.set_user_attr("folder", folder_name([*self.fixed, *drawn]))
+            trial.set_user_attr("folder", folder_name(self.repeats.jobs([*self.fixed, *drawn])[0]))
             trial.set_user_attr("overrides", [*self.fixed, *drawn])
             trials.append(trial)
         return trials
 
-    def _tell(self, number: int, result: dict[str, Any]) -> bool:
+    def _tell(self, number: int, results: list[dict[str, Any]]) -> bool:
         """False for a trial that stays open. On a full disk, not even its failure is recorded."""
-        status = result.get("status")
-        if status not in ("finished", "pruned", "failed") or result.get("is_system_fault"):
+        if any(x.get("status") not in ENDED or x.get("is_system_fault") for x in results):
             return False
-        if self.metric == goal.AUTO and status != "failed":
-            self._follow_auto(number, result)
-        self.study.tell(number, result)
+        for result in results:
+            if self.metric == goal.AUTO and result["status"] != "failed":
+                self._follow_auto(number, result)
+        self.study.tell(number, results)
         return True
 
     def _follow_auto(self, number: int, result: dict[str, Any]) -> None:
@@ -227,19 +250,22 @@ class Search(Sweep):
         pick = max if self.study.direction == "maximize" else min
         score = pick(trial.value for trial in finished)
         best, *tied = [trial for trial in finished if trial.value == score]
-        metric = str(self._job(best).result.get("optimized_metric"))
-        text = as_experiment(self._job(best).config, self.loader, self.config.hydra.job.config_name)
+        run, *others = self._runs_of(best)
+        metric, name = str(run.result.get("optimized_metric")), self.config.hydra.job.config_name
+        text = as_experiment(run.config, self.loader, name, left_out=self.repeats.values)
         write_text(self.folder / "experiment/best.yaml", text)
         draw_search(trials, best, self.space, metric, self.folder / "search.png")
         log.info("Wrote search.png and experiment/best.yaml there too.")
         if pruned := sum(trial.state == TrialState.PRUNED for trial in trials):
             log.info("%d of %d trials were pruned.", pruned, len(trials))
         ties = f", tied with {list_some([f'#{trial.number}' for trial in tied])}" if tied else ""
-        log.info("\nBest trial: #%d, %s %.4f%s", best.number, metric, score, ties)
+        mean = f" as the mean of {len(others) + 1} runs" if others else ""
+        log.info("\nBest trial: #%d, %s %.4f%s%s", best.number, metric, score, mean, ties)
         for key, value in best.params.items():
             log.info("  %s", self.space[key].override(value))
         place = shlex.quote(short_path(self.folder))
-        log.info("To run it again:\n  %s --config-dir %s experiment=best", program("train"), place)
+        command = [program("train"), "--config-dir", place, "experiment=best", *self.repeats.grid()]
+        log.info("To run it again:\n  %s", " ".join(command))
 
 
 def _defining(overrides: Sequence[str]) -> list[str]:

@@ -30,7 +30,7 @@ from torchbed.callbacks.ema import EMA
 from torchbed.callbacks.model_checkpoint import ModelCheckpoint
 from torchbed.engine import Callback, Data, UsageError, checkpoints
 from torchbed.engine.shards import local, whole
-from torchbed.extras.fsdp import tagged_json
+from torchbed.extras import tagged_json
 from torchbed.utils.errors import Interrupted, SystemFault
 
 ADAM = lambda net: torch.optim.Adam(net.parameters(), 0.05, fused=True)  # noqa: E731

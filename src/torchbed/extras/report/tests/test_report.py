@@ -18,8 +18,8 @@ from scipy import stats
 from torchbed.app.gate import check_calls
 from torchbed.engine import UsageError
 from torchbed.extras.report import formats, layout, listing
+from torchbed.extras.report.finding import find_runs
 from torchbed.extras.report.paired import difference
-from torchbed.extras.report.runs import find_runs
 from torchbed.extras.report.selection import matching
 from torchbed.extras.report.table import Table
 from torchbed.utils.text import format_table

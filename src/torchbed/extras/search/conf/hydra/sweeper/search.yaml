@@ -8,5 +8,6 @@ sampler: # any of Optuna's samplers
   _target_: optuna.samplers.TPESampler
   seed: 0 # a trial draws from this and its number
 pruner: null # any of Optuna's pruners, such as {_target_: optuna.pruners.MedianPruner}
+repeats: null # a trial's score is the mean of these runs: {seed: [0, 1, 2]}, or with data.fold
 params: {} # the search space
 _recursive_: false
