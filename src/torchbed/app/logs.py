@@ -29,7 +29,7 @@ def set_up(verbose: Any = False, is_main: bool = True) -> None:
     root = logging.getLogger()
     root.handlers = [_ConsoleHandler()]
     root.setLevel(logging.INFO if is_main else logging.ERROR)
-    for name in ("hydra", "hydra_plugins", "alembic", "matplotlib", "PIL", "filelock"):
+    for name in ("hydra", "hydra_plugins", "alembic", "matplotlib", "fontTools", "PIL", "filelock"):
         logging.getLogger(name).setLevel(logging.WARNING)
     names = [""] if verbose is True else [verbose] if isinstance(verbose, str) else verbose
     for name in names or ():

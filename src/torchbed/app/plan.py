@@ -104,21 +104,14 @@ class Plan:
 
     def graph_to_build(self) -> Config:
         """Returns the graph with its secrets, and without pretrained weights that go unused."""
-        graph = masking.revealed(self.graph())
+        graph = self.graph()
         if self.checkpoint:
             roles = Roles(graph)
             for key, node in graph_nodes(graph):
                 node |= {
                     name: None for name in node if roles.has(join_key(key, name), Role.PRETRAINED)
                 }
-        # A stored mask is never filled in, or a stranger's run could read any of your variables.
-        if missing := masking.masked_values(graph):
-            typed = " ".join(retyping(key, value) for key, value in missing.items())
-            raise UsageError(
-                f"The run doesn't store the secret in {', '.join(missing)}. If you trust the run "
-                f"with yours, type it again:\n  {typed}"
-            )
-        return graph
+        return with_secrets(graph)
 
     def _resume(self, existing: Config) -> None:
         config, status, checkpoints = (
@@ -158,3 +151,15 @@ class Plan:
             self.checkpoint, self.earlier = find_checkpoint(self.folder, "last"), existing
             if "changes" in existing:
                 config["changes"] = existing["changes"]
+
+
+def with_secrets(tree: Config) -> Config:
+    """Returns a copy with the secrets' values, and asks for those that are only stored masks."""
+    # A stored mask is never filled in, or a stranger's run could read any of your variables.
+    if missing := masking.masked_values(revealed := masking.revealed(tree)):
+        typed = " ".join(retyping(key, value) for key, value in missing.items())
+        raise UsageError(
+            f"The run doesn't store the secret in {', '.join(missing)}. If you trust the run "
+            f"with yours, type it again:\n  {typed}"
+        )
+    return revealed

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from torchbed.app.changes import changed_settings
 from torchbed.app.commands import short_path
 from torchbed.app.drift import describe_changes
 from torchbed.app.overrides import for_shell
@@ -83,6 +84,9 @@ class TrainedRun:
         )
 
     def warn_of_drift(self, scores: dict[str, float], evaluator: Evaluator) -> None:
+        changed = changed_settings(self.earlier, self.config)
+        if any(key.startswith("data.test") for key in changed):  # That is another test set.
+            scores = {name: x for name, x in scores.items() if not name.startswith("test/")}
         if drift := describe_drift(self.scores, scores):
             log.warning("The run's %s What differs: %s.", drift, self._differences(evaluator))
 

@@ -26,7 +26,9 @@ _LONG_TEXT = 2000  # characters. Such a text is a file's content, like a tokeniz
 class Anonymizer:
     """A path in the data folder or in the project keeps its place there. Others move to `data/`."""
 
-    def __init__(self, config: Config, projects: list[str]) -> None:
+    def __init__(self, config: Config, projects: list[str], allowed: list[str]) -> None:
+        """`allowed` may name keys whose values only look like secrets."""
+        self.allowed = allowed
         self.roots = {
             str(lookup(config, "paths.data_dir")): DATA_DIR,
             **dict.fromkeys(projects, ""),
@@ -76,7 +78,7 @@ class Anonymizer:
                 key = join_key(parent, name)
                 if isinstance(value, dict) or is_below(key, ["paths", "choices"]):
                     continue
-                if self._holds_secret(str(name), value):
+                if key not in self.allowed and self._holds_secret(str(name), value):
                     # The text around a mask may name a user and a host, and so may the mask.
                     node[name] = f"<secret:{re.sub(r'[^A-Z0-9]+', '_', key.upper())}>"
                 elif value and roles.has(key, Role.OUTPUT_PATH, Role.LOCAL):

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from torchbed.app.gate import overrides_to_pass
-from torchbed.app.masking import masked_values, masks_of
+from torchbed.app.masking import SHORTEST, masked_values, masks_of
 from torchbed.app.overrides import key_of
-from torchbed.app.plan import Plan
+from torchbed.app.plan import Plan, with_secrets
 from torchbed.app.roles import Roles
 from torchbed.app.trained_run import TrainedRun
 from torchbed.engine import UsageError, checkpoints
@@ -40,7 +40,8 @@ def release(
     """Returns the entries for the evaluation's `result.json`."""
     _check_request(plan, trained)
     projects = [str(start.get(key)) for start in trained.starts for key in ("project", "directory")]
-    anonymizer = Anonymizer(_config_of(plan), [str(Path.cwd()), str(sources.PROJECT), *projects])
+    projects = [str(Path.cwd()), str(sources.PROJECT), *projects]
+    anonymizer = Anonymizer(_config_of(plan), projects, allowed)
     checkpoint = _without_training(saved, trained, anonymizer)
     scores = {name: x for name, x in trained.scores.items() if name.startswith(("val/", "test/"))}
     result = _result(checkpoint, trained, scores)
@@ -50,7 +51,9 @@ def release(
     ]
     columns = list(dict.fromkeys(name for row in curves for name in row))
 
-    secrets = dict.fromkeys([*masks_of(plan.config), *anonymizer.secrets], "secret")
+    secrets = {
+        x: "secret" for x in (*masks_of(plan.config), *anonymizer.secrets) if x[SHORTEST - 1 :]
+    }
     contents = {"config.yaml": checkpoint["config"], "spec.json": checkpoint["spec"]}
     contents |= {"result.json": result, "metrics.csv": columns, "best.ckpt": checkpoint}
     identity.refuse_names(contents, identity.known_names(trained.starts) | secrets, allowed)
@@ -84,6 +87,7 @@ def _check_request(plan: Plan, trained: TrainedRun) -> None:
         raise UsageError(
             f"{plan.folder / FOLDER} exists. Delete it, or choose another hydra.run.dir."
         )
+    with_secrets({group: plan.config[group] for group in ("model", "data")})
     status = trained.run.result.get("status")
     if status != "finished" and not str(plan.config["ckpt_path"]).endswith(".ckpt"):
         raise UsageError(
@@ -167,6 +171,10 @@ def _log_review(anonymizer: Anonymizer, checkpoint: dict[str, Any], has_scores: 
         log.info("The release loads. The run has no score to compare it with.")
     for old, new in anonymizer.moved.items():
         log.info("It has %s in place of %s.", new, old)
+    if masked := masked_values(checkpoint["config"]):
+        log.info(
+            "It hides %s, as secret. To keep a key, add it to release_allow.", ", ".join(masked)
+        )
     if urls := sorted(set(re.findall(r"\w+://[^\s'\"]+", str(checkpoint["config"])))):
         log.warning(
             "Its config keeps %s. See that this doesn't identify you.",

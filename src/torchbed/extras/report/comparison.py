@@ -24,11 +24,13 @@ class Comparison:
         if len(self.rows) < 2 or not (self.rows[0].finished and (metric or table.metric)):
             raise UsageError("A comparison needs finished, scored runs of two configurations.")
         names = {name for row in self.rows for run in row.finished for name in run.metrics}
+        names |= set(map(plain_name, names))
         if metric and metric not in names:
             raise UsageError(f"No run has {metric}. {suggest(metric, sorted(names))}")
         on_test = str(table.metric).replace("val/", "test/", 1)
-        usual = [name for name in table.metrics if plain_name(name) in (table.metric, on_test)]
-        self.metrics = [metric] if metric else usual
+        asked = [metric] if metric else [str(table.metric), on_test]
+        on_each_set = [name for name in table.metrics if plain_name(name) in asked]
+        self.metrics = on_each_set or asked[:1]
         self.is_named = bool(baseline)
         self.baseline = self._find(baseline) if baseline else self.rows[0]
 

@@ -13,9 +13,9 @@ from torchbed.utils.text import printable
 
 
 def draw_curves(table: Table, path: Path, style: Style | None = None) -> None:
-    """A paper's figure, which has a `style`, is flatter, and its legend has no ranks."""
+    """A paper's figure, which has a `style`, is made for the width of a page, and shows no ranks."""
     metrics = list(dict.fromkeys([table.metric or "train/loss", "train/loss"]))
-    with drawing(path, (12.8, 5.4 if style else 7.2)) as figure:
+    with drawing(path, (10, 5) if style else (12.8, 7.2)) as figure:
         legend: dict[str, Any] = {}
         for axes, metric in zip(
             figure.subplots(1, len(metrics), squeeze=False)[0], metrics, strict=True
@@ -23,7 +23,8 @@ def draw_curves(table: Table, path: Path, style: Style | None = None) -> None:
             legend |= _draw_panel(axes, table, metric, style)
         if legend and table.keys:
             labels = sorted(legend, key=lambda label: label.startswith("the other"))
-            columns = 1 if len(labels) < 3 else max(1, min(3, 110 // max(map(len, labels))))
+            room = 85 if style else 110  # characters
+            columns = 1 if len(labels) < 3 else max(1, min(3, room // (max(map(len, labels)) + 1)))
             handles = [legend[label] for label in labels]
             place: Any = "outside lower center"
             figure.legend(handles, labels, loc=place, ncols=columns, frameon=False, fontsize=13)
