@@ -50,6 +50,31 @@ def test_three_seeds_under_ddp(shell):
     assert not shell.commands[-1].processes()
 
 
+def test_zip_pairs_values_in_order_and_crosses_the_pairs_with_the_rest(shell):
+    pairs = ("model/optimizer=sgd,adam", "seed=0,1", "model.optimizer.lr=0.1,0.01", "debug=fdr")
+    shell.train(*SWEEP, *pairs, "hydra.sweeper.zip=[model.optimizer.lr,model/optimizer]").succeeds()
+    configs = [Run(job).config for job in jobs(shell)]
+    found = [
+        (x["choices"]["model/optimizer"], x["model"]["optimizer"]["lr"], x["seed"]) for x in configs
+    ]
+    assert sorted(found) == [("adam", 0.01, 0), ("adam", 0.01, 1), ("sgd", 0.1, 0), ("sgd", 0.1, 1)]
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ("[model,seed]", "model has 2, seed has 3"),
+        ("[model,sed]", "Did you mean seed?"),
+        ("model", "must be a list"),
+    ],
+)
+def test_keys_that_cannot_be_paired_are_refused(shell, keys, words):
+    shell.train(*SWEEP, "model=mlp,cnn", "seed=0,1,2", f"hydra.sweeper.zip={keys}").is_refused(
+        words
+    )
+    assert not (shell.folder / "sweep").exists()
+
+
 def test_a_job_equals_the_run_alone_and_a_wider_grid_adds_jobs(shell):
     shell.train(*SWEEP, "model=cnn,mlp", "seed=1").succeeds()
     shell.train("model=mlp", "seed=1", "trainer.max_epochs=2", "hydra.run.dir=alone").succeeds()

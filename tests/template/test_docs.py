@@ -4,11 +4,13 @@ import json
 import pkgutil
 import re
 import runpy
+import shlex
+import shutil
 from contextlib import suppress
 
 import pytest
 import yaml
-from harness import ROOT, TESTS, copy_project, need_extra, result_of
+from harness import ROOT, TESTS, copy_project, need_extra, result_of, rows_of
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from docs import PAGES, blocks_of, commands_of, run_python, write_files
@@ -41,6 +43,7 @@ COMMANDS = [
     for page in PAGES
     for number, words in enumerate(commands_of(page, "sh"))
     if words[:2] in (["python", "train.py"], ["python", "eval.py"]) and "data=mine" not in words
+    if page.name != "paper.md"  # Its commands need its files, and are run below.
 ]
 
 
@@ -91,6 +94,33 @@ def test_the_guides_examples(shell):
     assert len(commands) == 7
     for _, *command in commands:
         assert "val/" in shell.python(*command, PYTHONPATH="src").succeeds()
+
+
+@pytest.mark.slow
+def test_the_way_from_a_first_run_to_a_release(shell):
+    need_extra("tables", "search", "report", "release")
+    shutil.copytree(DOCS / "cars", shell.folder / "docs/cars")
+    write_files(DOCS / "paper.md", shell.folder)
+
+    def run(words):
+        program = {"train.py": shell.train, "eval.py": shell.eval}.get(words[1])
+        return (
+            program(*words[2:], "--config-dir=conf") if program else shell.report(*words[1:])
+        ).succeeds()
+
+    outputs = []
+    for line in "".join(blocks_of(DOCS / "paper.md", "sh")).replace("\\\n", "").splitlines():
+        line = re.sub(r"\$\((.*?)\)", lambda inner: run(shlex.split(inner[1])).strip(), line)
+        outputs.append(run(shlex.split(line)))
+    assert not any("Warning" in output for output in outputs)
+
+    rows = rows_of(shell.folder / "paper/summary.csv")
+    assert [row["n"] for row in rows] == ["3"] * 3 and rows[-1]["model.net.hidden_sizes"] == "[]"
+    table = (shell.folder / "paper/summary.tex").read_text("utf-8")
+    assert r"Hidden layers & Learning rate & Validation & 1970s & 1980s \\" in table
+    assert all(f"{float(row['test/rmse (1980s)_mean']):.2f} $" in table for row in rows)
+    (run_of_release,) = shell.folder.glob("logs/tuned/seed-0*")
+    assert f"{result_of(run_of_release)['metrics']['test/rmse']:.4f}" in outputs[-1]
 
 
 @pytest.mark.slow

@@ -128,7 +128,7 @@ class Pretrained(ConfiguredTask):
 
     def _load_stored(self, stored: Mapping[str, Any]) -> list[str]:
         """Without LoRA the checkpoint has it all, and the hub isn't asked."""
-        if not self.lora_rank and self.name != stored["name"]:
+        if not self.lora_rank and Path(self.name).name != Path(stored["name"]).name:
             raise UsageError(
                 f"model.name={self.name}, but the checkpoint's weights come from "
                 f"{stored['name']}. Leave it out, or start a new run."

@@ -68,7 +68,7 @@ def model_card(
         if flat[key] != config["paths"]["data_dir"]
     ]
     if needs:
-        parts.append("It reads these paths. Put the files there, or type the key with your own:\n")
+        parts.append("The config names these paths. Put your copies there, or type the keys:\n")
         parts.append("\n".join(needs) + "\n")
     if secrets := [key for key in masked_values(config) if is_below(key, ["model", "data"])]:
         parts.append(f"Type your own value for {', '.join(map(_code, secrets))}.\n")

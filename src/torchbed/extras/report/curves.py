@@ -13,7 +13,7 @@ from torchbed.utils.text import printable
 
 
 def draw_curves(table: Table, path: Path, style: Style | None = None) -> None:
-    """A paper's figure, which has a `style`, is made for the width of a page, and shows no ranks."""
+    """With a `style`, the figure is made for the width of a page, and shows no ranks."""
     metrics = list(dict.fromkeys([table.metric or "train/loss", "train/loss"]))
     with drawing(path, (10, 5) if style else (12.8, 7.2)) as figure:
         legend: dict[str, Any] = {}

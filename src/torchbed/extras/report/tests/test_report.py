@@ -17,10 +17,11 @@ from scipy import stats
 
 from torchbed.app.gate import check_calls
 from torchbed.engine import UsageError
-from torchbed.extras.report import formats, layout, listing
+from torchbed.extras.report import formats, layout, listing, paper
 from torchbed.extras.report.finding import find_runs
 from torchbed.extras.report.paired import difference
 from torchbed.extras.report.selection import matching
+from torchbed.extras.report.style import Style
 from torchbed.extras.report.table import Table
 from torchbed.utils.text import format_table
 
@@ -288,7 +289,8 @@ def test_reports_pool_the_folds_but_not_a_run_without_one(shell):
 def read_in_every_way(*folders):
     """For the fuzz tests, of whose folders one has seed 0."""
     table = Table(find_runs(folders))
-    assert all(form(table) for form in (formats.as_csv, formats.as_markdown, formats.as_latex))
+    assert all(form(table) for form in (formats.as_csv, formats.as_markdown))
+    assert paper.summary(table, Style())
     runs = find_runs(folders)
     assert listing.as_text(runs) and matching(runs, ["seed=0"])
 

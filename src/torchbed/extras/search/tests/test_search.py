@@ -201,3 +201,64 @@ def test_a_search_goes_by_higher_is_better(shell):
 
 def test_a_search_does_not_pick_the_luckiest_fold(shell):
     shell.train("-m", "hparams_search=optuna", "data.fold=0,1").is_refused("luckiest fold")
+
+
+REPEATED = (*SWEEP, "hparams_search=optuna", "data.batch_size=256", "logger=none", TRIPPED)
+
+
+@pytest.mark.slow
+def test_a_trial_scores_the_mean_of_its_repeats_and_goes_on_after_a_stop(shell):
+    typed = (*REPEATED, "hydra.sweeper.repeats={seed:[0,1]}")
+    # One run of the first trial fails, and then a signal stops the first run of the second.
+    shell.train(*typed, "hydra.sweeper.n_trials=1", TRIP="train:3:0:raise").succeeds()
+    (shell.folder / "tripped").unlink()
+    command = shell.train(*typed, "hydra.sweeper.n_trials=3", TRIP="train:3:0:wait")
+    command.await_file(shell.folder / "tripped")
+    os.kill(command.pid, signal.SIGTERM)
+    time.sleep(0.3)
+    (shell.folder / "go").touch()
+    command.exits(143)
+    output = shell.train(*typed, "hydra.sweeper.n_trials=3").succeeds()
+
+    study, results = trials(shell), list(map(result_of, jobs(shell)))
+    assert [trial.state.name for trial in study.trials] == ["FAIL", "COMPLETE", "COMPLETE"]
+    assert len(results) == 6 and "Continuing at step 3" in logs_in(shell.folder)
+    for trial in study.trials[1:]:
+        scores = {
+            x["seed"]: x["metrics"]["val/acc"] for x in results if x.get("trial") == trial.number
+        }
+        assert trial.value == pytest.approx((scores[0] + scores[1]) / 2)
+    assert f"{study.best_value:.4f} as the mean of 2 runs" in output and "-m seed=0,1" in output
+    assert "seed" not in (shell.folder / "sweep/experiment/best.yaml").read_text()
+    shell.train(*REPEATED, "hydra.sweeper.repeats={seed:[0,1,2]}").is_refused("another search")
+
+
+def test_a_trial_may_repeat_over_folds(shell):
+    typed = ("hydra.sweeper.repeats.data.fold=[0,1]", "seed=0", "hydra.sweeper.n_trials=1")
+    shell.train(*REPEATED, *typed).succeeds()
+    scores = [result_of(job)["metrics"]["val/acc"] for job in jobs(shell, "*fold-[01]*")]
+    assert trials(shell).best_value == pytest.approx(sum(scores) / 2) and len(scores) == 2
+    assert "fold" not in (shell.folder / "sweep/experiment/best.yaml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("typed", "words"),
+    [
+        (
+            "hydra.sweeper.repeats=seed:[0 hydra.sweeper.repeats=1]",
+            "in quotes",
+        ),  # as bash leaves it
+        ("hydra.sweeper.repeats={seed:[0,0]}", "different values"),
+        ("hydra.sweeper.repeats={seed:[0,1]} seed=3", "no other value"),
+        ("hydra.sweeper.repeats={model.net.dropout:[0,0.5]}", "another experiment"),
+        (
+            "hydra.sweeper.repeats={seed:[0,1]} "
+            "hydra.sweeper.pruner._target_=optuna.pruners.MedianPruner",
+            "pruner",
+        ),
+        ("seed=0,1,2", "luckiest seed"),
+    ],
+)
+def test_repeats_that_would_mislead_are_refused(shell, typed, words):
+    shell.train(*REPEATED, *typed.split()).is_refused(words)
+    assert not (shell.folder / "sweep").exists()
