@@ -18,8 +18,10 @@ class ImportedSweeper(Sweeper):
         self.context = context
 
     def sweep(self, arguments: list[str]) -> Any:
+        from torchbed.app.checks import check_arguments
         from torchbed.app.targets import locate
 
+        check_arguments("hydra.sweeper", self.path, self.options)
         sweeper = locate("hydra.sweeper.path", self.path)(**self.options)
         sweeper.setup(**self.context)
         return sweeper.sweep(arguments)

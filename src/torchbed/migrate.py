@@ -227,9 +227,9 @@ def sweep_mode(metric: str, results: Iterable[Stored]) -> str | None:
     return mode if (metric, mode) in goals else None
 
 
-def search_metric(asked: str, stored: str | None) -> str:
-    """The default of a search was `val/acc` before it became `auto`."""
-    return "val/acc" if (asked, stored) == ("auto", "val/acc") else asked
+def search_metric(asked: str, stored: str | None, is_typed: bool) -> str:
+    """`hparams_search=optuna` set `val/acc`, and later `auto`, whatever the experiment had."""
+    return stored if stored in ("val/acc", "auto") and not is_typed else asked
 
 
 def snapshot(files: dict[str, bytes], start: Stored, package: str) -> dict[str, bytes]:

@@ -60,5 +60,5 @@ def build(graph: Config) -> Any:
 
 def unknown_key(key: str, value: Any, known: list[str]) -> UsageError:
     whole, value = next(iter(flatten({key: value}).items()), (key, value))
-    advice = INSTEAD.get(whole) or suggest_key(key, known)
+    advice = INSTEAD.get(whole) or INSTEAD.get(key) or suggest_key(key, known)
     return UsageError(f"{whole}={show(value)}: there is no such key. {advice}")

@@ -143,6 +143,7 @@ def version_of(context: Context, config: Config, settings: Settings) -> Version:
     version = Version.now(config, {type(part).__module__ for part in context.task.modules()})
     version.samples = dict(split.get("contents", {}))
     version.places, version.follows_seed = split.get("places", {}), data.follows_seed
+    version.shared = split.get("shared", {})
     # Data with a state differs from start to start, and a share with the number of ranks.
     if not (overrides(data, "state_dict") or data.sharded):
         version.samples |= of_splits(data, [x for x in STAGES if x not in version.samples])

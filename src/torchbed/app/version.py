@@ -30,6 +30,7 @@ class Version:
     files: Checksums = field(default_factory=dict)  # of the paths below `data`, by their keys
     samples: Checksums = field(default_factory=dict)  # of each split's, and of "all" before a split
     places: Checksums = field(default_factory=dict)  # of each split's indices and labels
+    shared: dict[str, str] = field(default_factory=dict)  # how many of a split's were trained on
     follows_seed: bool = False  # whether the data was drawn by the run's seed
     split_revision: int = 1  # the earliest rules that choose the samples which the run scores
 

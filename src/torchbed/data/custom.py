@@ -170,12 +170,13 @@ class Custom(Data):
         splits = [(x, each) for x in ("val", "test") for each in _named(getattr(self, x))]
         splits = [(stage, each) for stage, each in splits if is_map_style(each) and len(each)]
         given = splits[self._is_held_out :]
+        self.split_record = {key: x for key, x in self.split_record.items() if key != "shared"}
         if given and not self.splitter.independent_repeats:
             trained = hash_first_samples(train)
             for stage, split in given:
                 own = hash_first_samples(split)
                 is_complete = (len(trained), len(own)) == (len(train), len(split))
-                say_shared(stage, own, trained, is_complete)
+                say_shared(self, stage, own, trained, is_complete)
         if "every_class" in self.task_needs and self._each_label is not None:
             ignored = self.stated.get("ignore_index", UNLABELLED)
             known = self._each_label[self._each_label != ignored]

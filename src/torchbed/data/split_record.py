@@ -55,8 +55,9 @@ class SplitRecord:
             and earlier.get("size", samples.size) != samples.size
         ):
             raise UsageError(
-                f"data.train had {earlier['size']:,} samples and has {samples.size:,}, so some "
-                "that were trained on would be held out. Restore it, or give a data.val."
+                f"The data had {earlier['size']:,} samples and has {samples.size:,}, so some that "
+                "were trained on would be held out. Restore it, or give the held-out splits as "
+                "data of their own."
             )
 
     def known_parts(self) -> np.ndarray:

@@ -220,7 +220,7 @@ class Split:
         train, samples = self["train"], self.samples
         is_shared = np.ones(given.size, dtype=bool)  # Independent draws may well be equal.
         if not self.independent_repeats and samples.contents is not None:
-            is_shared = say_shared(stage, given.contents, samples.contents[train])
+            is_shared = say_shared(self.data, stage, given.contents, samples.contents[train])
         self.record.note_given(stage, given, is_shared)
         if given.groups is not None and samples.groups is not None:
             trained = set(samples.groups.names_of(train))
@@ -240,7 +240,9 @@ class Split:
             )
 
 
-def say_shared(stage: str, own: Any, trained: Any, is_complete: bool = True) -> np.ndarray:
+def say_shared(
+    data: Data, stage: str, own: Any, trained: Any, is_complete: bool = True
+) -> np.ndarray:
     """Takes the hashes of a given split and of the training. Returns which the two share."""
     if count := np.count_nonzero(is_shared := np.isin(own, trained)):
         found = f"{count:,} of {len(own):,}" if is_complete else f"At least {count:,}"
@@ -248,6 +250,8 @@ def say_shared(stage: str, own: Any, trained: Any, is_complete: bool = True) -> 
             "%s samples of the %s split are in the training too, so its scores may be too good.",
             *(found, stage),
         )
+        shared = data.split_record.get("shared", {}) | {stage: found}  # Reports repeat it.
+        data.split_record = data.split_record | {"shared": shared}
     return is_shared
 
 

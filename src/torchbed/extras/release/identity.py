@@ -3,30 +3,22 @@
 import getpass
 import platform
 import re
-from collections.abc import Iterable, Iterator
+import shlex
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from torchbed.app.commands import as_override
+from torchbed.extras.release.anonymous import LONG_TEXT
 from torchbed.utils.errors import UsageError
 from torchbed.utils.nested import join_key, lookup
 from torchbed.utils.sources import git
 from torchbed.utils.text import printable
 
+SECRET = "secret"
 # These names identify nobody.
-_COMMON = {
-    "root",
-    "user",
-    "admin",
-    "ubuntu",
-    "runner",
-    "test",
-    "localhost",
-    "main",
-    "data",
-    "torchbed",
-}
-_LONG_TEXT = 2000  # characters. A tokenizer's file has every first name among its words.
+_COMMON = ("root", "user", "admin", "ubuntu", "runner", "test", "localhost", "data", "torchbed")
 
 
 def known_names(starts: list[dict[str, Any]]) -> dict[str, str]:
@@ -58,28 +50,26 @@ def known_names(starts: list[dict[str, Any]]) -> dict[str, str]:
     return {name: kind for name, kind in named.items() if name[2:] and name.lower() not in _COMMON}
 
 
-def refuse_names(parts: dict[str, Any], names: dict[str, str], allowed: Iterable[str]) -> None:
+def refuse_names(parts: dict[str, Any], names: dict[str, str], allowed: list[str]) -> None:
     """`parts` are the release's contents, by file. A name counts as a whole word, in any case."""
-    names = {
-        name: kind for name, kind in names.items() if name.lower() not in map(str.lower, allowed)
-    }
-    patterns = {
-        x: re.compile(rf"(?<![^\W_]){re.escape(x)}(?![^\W_])", re.IGNORECASE) for x in names
-    }
-    for file, content in parts.items():
-        for key, text in _texts(content):
-            for name, pattern in patterns.items():
-                if (len(text) < _LONG_TEXT or not name.isalpha()) and pattern.search(text):
-                    raise _refusal(f"{file} would hold", name, names[name], key)
-
-
-def _refusal(start: str, name: str, kind: str, key: str) -> UsageError:
-    if kind == "secret":
-        return UsageError(f"{start} a secret, at {printable(key)}. Train without it there.")
-    return UsageError(
-        f"{start} your {kind}, {name}, at {printable(key)}. If that is a file's name, copy the "
-        f"file and type its new path. If the word may stay, add \"release_allow=['{name}']\""
-    )
+    texts = [(f"{key} in {file}", x) for file, part in parts.items() for key, x in _texts(part)]
+    found = {}
+    for name in [name for name in names if name.lower() not in map(str.lower, allowed)]:
+        pattern = re.compile(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", re.IGNORECASE)
+        # A tokenizer's file has every first name among its words.
+        searched = ((place, x) for place, x in texts if len(x) < LONG_TEXT or not name.isalpha())
+        if place := next((place for place, text in searched if pattern.search(text)), None):
+            if names[name] == SECRET:
+                raise UsageError(
+                    f"The release would hold a secret at {place}. Train without it there."
+                )
+            found[name] = f"\n  your {names[name]}, {name}, at {printable(place)}"
+    if found:
+        typed = shlex.quote(as_override("release_allow", [*allowed, *found]))
+        raise UsageError(
+            f"The release would hold{''.join(found.values())}\nFor a word in a file's name, copy "
+            f"the file and type its new path. If the words may stay, add {typed}"
+        )
 
 
 def _texts(tree: Any, key: str = "") -> Iterator[tuple[str, str]]:

@@ -2,16 +2,16 @@
 
 import copy
 import logging
-import re
+import os
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from torchbed.app.changes import changed_settings
 from torchbed.app.gate import overrides_to_pass
 from torchbed.app.masking import SHORTEST, masked_values, masks_of
 from torchbed.app.overrides import key_of
 from torchbed.app.plan import Plan, with_secrets
-from torchbed.app.roles import Roles
 from torchbed.app.trained_run import TrainedRun
 from torchbed.engine import UsageError, checkpoints
 from torchbed.engine.states import pack_numpy
@@ -24,8 +24,7 @@ from torchbed.extras.report.table import Table
 from torchbed.utils import sources
 from torchbed.utils.files import replacing, write_json, write_text
 from torchbed.utils.nested import Config, assign, flatten, is_below, lookup
-from torchbed.utils.roles import Role
-from torchbed.utils.text import format_csv, list_some, printable
+from torchbed.utils.text import format_csv, list_some, printable, show
 
 log = logging.getLogger(__name__)
 
@@ -51,19 +50,14 @@ def release(
     ]
     columns = list(dict.fromkeys(name for row in curves for name in row))
 
-    secrets = {
-        x: "secret" for x in (*masks_of(plan.config), *anonymizer.secrets) if x[SHORTEST - 1 :]
-    }
+    texts = [*masks_of(plan.config), *anonymizer.secrets]
+    secrets = {text: identity.SECRET for text in texts if len(text) >= SHORTEST}
     contents = {"config.yaml": checkpoint["config"], "spec.json": checkpoint["spec"]}
     contents |= {"result.json": result, "metrics.csv": columns, "best.ckpt": checkpoint}
     identity.refuse_names(contents, identity.known_names(trained.starts) | secrets, allowed)
 
-    replaced = anonymizer.replaced()
-    moved = [
-        key
-        for key in replaced
-        if key not in masked_values(checkpoint["config"]) and is_below(key, ["model", "data"])
-    ]
+    replaced, masked = anonymizer.replaced(), masked_values(checkpoint["config"])
+    moved = [key for key in replaced if key not in masked and is_below(key, ["model", "data"])]
     with replacing(plan.folder / FOLDER) as folder:
         checkpoint_format.write(checkpoint, folder)
         write_json(folder / "result.json", result)
@@ -78,7 +72,7 @@ def release(
             draw_curves(Table(find_runs([folder])), folder / "curves.png")
         trust = overrides_to_pass(checkpoint["config"])
         write_text(folder / "README.md", model_card(checkpoint, scores, moved, trust, bool(curves)))
-    _log_review(anonymizer, checkpoint, bool(scores))
+    _log_review(anonymizer, trained, bool(scores))
     return {"metrics": measured, "files": [FOLDER]}
 
 
@@ -96,22 +90,16 @@ def _check_request(plan: Plan, trained: TrainedRun) -> None:
 
 
 def _config_of(plan: Plan) -> Config:
-    """Returns the run's config, with the paths that were typed since its files had moved."""
+    """Returns the run's config, with the new paths of files that have moved."""
     assert plan.earlier
-    config, roles = copy.deepcopy(plan.earlier), Roles(plan.config)
-    for key, value in flatten(plan.config).items():
-        is_path = roles.has(key, Role.INPUT_PATH, Role.PATH) and is_below(key, ["model", "data"])
-        if is_path or key in ("paths.data_dir", "trusted_targets"):
-            assign(config, key, value)
-    for key in map(key_of, _typed(plan)):
-        is_setting = is_below(
-            key.replace("/", "."), ["model", "data"]
-        ) and key not in masked_values(config)
-        if (
-            is_setting
-            and not roles.has(key, Role.NEUTRAL)
-            and lookup(config, key.replace("/", ".")) != lookup(plan.config, key.replace("/", "."))
-        ):
+    config = copy.deepcopy(plan.earlier)
+    for key in ("paths.data_dir", "trusted_targets"):
+        assign(config, key, lookup(plan.config, key))
+    for key, (old, new) in changed_settings(plan.earlier, plan.config).items():
+        are_texts = isinstance(old, str) and isinstance(new, str)
+        if are_texts and (os.path.isabs(str(new)) or os.path.exists(str(new))):
+            assign(config, key, new)
+        elif is_below(key, ["model", "data"]) and key != "data.batch_size":
             raise UsageError(f"A release has the run's own settings. Leave out {key}.")
     return config
 
@@ -164,19 +152,23 @@ def _needed(plan: Plan, replaced: Config, checkpoint: dict[str, Any]) -> Config:
     return needed | {key: lookup(plan.config, key) for key in ("paths.data_dir", "trusted_targets")}
 
 
-def _log_review(anonymizer: Anonymizer, checkpoint: dict[str, Any], has_scores: bool) -> None:
+def _log_review(anonymizer: Anonymizer, trained: TrainedRun, has_scores: bool) -> None:
     if has_scores:
         log.info("The release gives the run's scores.")
     else:
         log.info("The release loads. The run has no score to compare it with.")
     for old, new in anonymizer.moved.items():
         log.info("It has %s in place of %s.", new, old)
-    if masked := masked_values(checkpoint["config"]):
+    if masked := masked_values(anonymizer.config):
         log.info(
             "It hides %s, as secret. To keep a key, add it to release_allow.", ", ".join(masked)
         )
-    if urls := sorted(set(re.findall(r"\w+://[^\s'\"]+", str(checkpoint["config"])))):
-        log.warning(
-            "Its config keeps %s. See that this doesn't identify you.",
-            printable(list_some(urls, 6)),
-        )
+    written = flatten(trained.run.read(".hydra/config.yaml"))
+    doubtful = [
+        f"{key}={show(value)}"
+        for key, value in flatten(anonymizer.config).items()
+        if "://" in str(value) or "oc.env" in str(written.get(key))
+        if key not in masked and key not in anonymizer.replaced() and not key.startswith("paths.")
+    ]
+    if doubtful:
+        log.warning("See that these don't identify you: %s", printable(list_some(doubtful, 10)))

@@ -9,17 +9,17 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 from torchbed.app.overrides import key_of
 from torchbed.extras.report.runs import RunSummary, read_run, read_runs
 from torchbed.extras.report.settings import RunKeys
 from torchbed.extras.report.versions import SAME_SAMPLES, number_versions
+from torchbed.utils import file_checksums
 from torchbed.utils.errors import UsageError
 from torchbed.utils.nested import is_below, lookup
 from torchbed.utils.roles import Role
-from torchbed.utils.runs import Run, run_folder_of
+from torchbed.utils.runs import run_folder_of
 from torchbed.utils.text import list_some, show
 
 log = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ def with_evaluations(runs: dict[Path, RunSummary], found: list[RunSummary]) -> l
     for variant, name in _names(list(by_variant)).items():
         _add_scores(name, [(x, runs[folder]) for (folder, _), x in by_variant[variant].items()])
     evaluated = {runs[folder] for each in by_variant.values() for folder, _ in each}
-    runs |= {run.folder: run for run in _unfinished_seeds(evaluated) if run.folder not in runs}
+    runs |= {run.folder: run for run in _other_seeds(evaluated) if run.folder not in runs}
     return [runs[folder] for folder in sorted(runs)]
 
 
@@ -74,10 +74,23 @@ def describe_evaluations(rows: list[list[RunSummary]]) -> list[str]:
     if any(
         0 < sum(name in run.metrics for run in row) < len(row) for row in rows for name in added
     ):
-        lines.append("A row has an evaluation's score only if each of its runs was evaluated.")
+        lines.append("A row has an evaluation's score only if all its runs have. Evaluate again.")
     if any(re.search(r"#\d+\)$", name) for name in added):
         lines.append("#1 and #2 are evaluations on different code or data, and #1 is the older.")
+    scored = {x for row in rows for run in row for x in run.scored_by.values()}
+    files = {
+        (str(x.settings.get(key)), then) for x in scored for key, then in x.version.files.items()
+    }
+    if edited := sorted({Path(path).name for path, then in files if _has_changed(path, then)}):
+        lines.append(
+            f"{list_some(edited)} has changed since an evaluation, whose scores are of the old."
+        )
     return lines
+
+
+def _has_changed(path: str, checksum: str) -> bool:
+    """A file that is gone hasn't, since the report may run on another machine."""
+    return file_checksums.of_paths({"path": path}, ["path"]).get("path", checksum) != checksum
 
 
 def _run_of(evaluation: RunSummary, known: dict[Path, RunSummary]) -> RunSummary:
@@ -131,32 +144,30 @@ def _variant(evaluation: RunSummary, run: RunSummary) -> Variant:
 
 
 def _names(variants: list[Variant]) -> dict[Variant, str]:
-    """Names each by the short form of its values, or by the whole of them if that is ambiguous."""
-    short = {each: " ".join(_shortened(*pair) for pair in each) for each in variants}
-    return {
-        each: name if list(short.values()).count(name) == 1 else _in_full(each, variants)
-        for each, name in short.items()
-    }
-
-
-def _shortened(key: str, value: str) -> str:
-    if os.path.isabs(value):
-        return Path(value).name.partition(".")[0] or Path(value).name
-    if key.endswith("_target_"):
-        return value.rpartition(".")[2]
-    return value if key in ("", "ckpt_path") else f"{re.split('[./]', key)[-1]}={value}"
-
-
-def _in_full(variant: Variant, variants: list[Variant]) -> str:
-    """It leaves out the folder that all paths share, which would bring the user's into a paper."""
-    paths = [
-        os.path.dirname(value) for each in variants for _, value in each if os.path.isabs(value)
-    ]
+    """Gives each the shortest name that no other has. None shows the folder that all share."""
+    paths = [os.path.dirname(x) for each in variants for _, x in each if os.path.isabs(x)]
     top = os.path.commonpath(paths or [os.sep])
-    return " ".join(
-        f"{key}={os.path.relpath(value, top) if os.path.isabs(value) else value}".lstrip("=")
-        for key, value in variant
-    )
+
+    def spellings(key: str, value: str) -> list[str]:
+        if os.path.isabs(value):
+            path = os.path.relpath(value, top)
+            return [Path(value).name.partition(".")[0] or path, path, f"{key}={path}"]
+        if key in ("", "ckpt_path"):
+            return [value] * 3
+        short = (
+            value.rpartition(".")[2]
+            if key.endswith("_target_")
+            else f"{re.split('[./]', key)[-1]}={value}"
+        )
+        return [short, short, f"{key}={value}"]
+
+    forms = [{x: " ".join(spellings(*pair)[n] for pair in x) for x in variants} for n in range(3)]
+    return {
+        each: next(
+            (x[each] for x in forms if list(x.values()).count(x[each]) == 1), forms[-1][each]
+        )
+        for each in variants
+    }
 
 
 def _add_scores(name: str, pairs: list[tuple[RunSummary, RunSummary]]) -> None:
@@ -178,18 +189,16 @@ def _add_scores(name: str, pairs: list[tuple[RunSummary, RunSummary]]) -> None:
                 run.metrics[column], run.scored_by[column] = score, evaluation
 
 
-def _unfinished_seeds(evaluated: set[RunSummary]) -> Iterator[RunSummary]:
-    """Yields those that lie beside the evaluated runs. Without them, a row would look whole."""
-    beside = []
-    for path in (
-        x
-        for folder in {run.folder.parent for run in evaluated}
-        for x in folder.glob("*/result.json")
-    ):
-        with suppress(UsageError):
-            if Run(path.parent).result.get("status") != "finished":
-                beside.append(path.parent)
-    unfinished = [run for run in read_runs(beside) if not run.is_evaluation]
-    keys = RunKeys([*evaluated, *unfinished])
+def _other_seeds(evaluated: set[RunSummary]) -> Iterator[RunSummary]:
+    """Yields the runs beside the evaluated ones that belong in their rows.
+
+    They may have failed, or have come later. Without them, a row would look whole.
+    """
+    parents = {run.folder.parent for run in evaluated}
+    beside = {path.parent for parent in parents for path in parent.glob("*/result.json")}
+    others = [
+        run for run in read_runs(beside - {x.folder for x in evaluated}) if not run.is_evaluation
+    ]
+    keys = RunKeys([*evaluated, *others])
     rows = {keys.configuration(keys.with_defaults(run.settings)) for run in evaluated}
-    return (x for x in unfinished if keys.configuration(keys.with_defaults(x.settings)) in rows)
+    return (x for x in others if keys.configuration(keys.with_defaults(x.settings)) in rows)

@@ -8,6 +8,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
+from torchbed.extras.report.evaluations import plain_name
 from torchbed.extras.report.formats import Cells, side_by_side
 from torchbed.utils.text import printable
 
@@ -33,7 +34,12 @@ def fit(settings: Cells, results: Cells, droppable: range) -> tuple[Cells, list[
     folded, usual = _folded(settings)
     notes = [f"Where a row doesn't name them: {' '.join(usual)}"] if usual else []
     room, titles, dropped = terminal_width() - GAP, results[0], []
-    for title in sorted((titles[column] for column in reversed(droppable)), key=_is_test):
+    ranked = titles[0].partition("/")[2]
+
+    def importance(title: str) -> tuple[bool, bool]:
+        return _is_test(title), _is_test(title) and plain_name(title) == f"test/{ranked}"
+
+    for title in sorted((titles[column] for column in reversed(droppable)), key=importance):
         width = _width(results) + min(_width(folded), ROOM_FOR_SETTINGS)
         if _is_test(title):
             width = sum(_narrowest(side_by_side(folded, results))) + GAP * (len(results[0]) - 1)

@@ -16,7 +16,8 @@ log = logging.getLogger(__name__)
 
 ON_BOLD = (
     "Bold: a column's best mean, and each whose difference from it has 0 in its 95% interval, or "
-    "too few seeds for one. A row with a run that didn't finish is never bold."
+    "too few seeds for one. A row isn't bold if a run of it didn't finish, or if no whole row "
+    "scored the same samples."
 )
 
 

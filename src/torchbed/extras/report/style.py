@@ -133,10 +133,10 @@ def read_style(options: Namespace) -> Style | None:
 
 
 def _pairs(option: str, typed: list[str] | None) -> dict[str, Any]:
-    """The name ends at the first = outside brackets, as in `test/acc (dropout=0)=Clean`."""
+    """The name ends at the last = before any LaTeX, as in `noise=0.5=$x=1$`."""
     pairs = {}
     for text in typed or ():
-        if not (found := re.fullmatch(r"((?:[^=(]|\(.*?\))*)=(.*)", text, re.DOTALL)):
+        if not (found := re.fullmatch(r"([^$\\]*)=(.*)", text, re.DOTALL)):
             raise UsageError(f"{option} {text} needs the form NAME=VALUE.")
         pairs[found[1]] = found[2]
     return pairs

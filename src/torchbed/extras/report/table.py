@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from torchbed.app.version import is_of_template
-from torchbed.extras.report.evaluations import describe_evaluations, plain_name
+from torchbed.extras.report.evaluations import describe_evaluations, plain_name, split_name
 from torchbed.extras.report.runs import RunSummary
 from torchbed.extras.report.settings import RunKeys
 from torchbed.extras.report.versions import KINDS, describe_versions, number_versions
@@ -134,7 +134,8 @@ class Table:
             lines.append(
                 f"Pooled across an update of the template, which changed {list_some(files)}."
             )
-        return lines + describe_evaluations([row.finished for row in self.rows])
+        finished = [row.finished for row in self.rows]
+        return lines + describe_evaluations(finished) + _describe_overlaps(finished)
 
     def _pooled_across_updates(self) -> list[str]:
         """An edit of the user's own to one of those files would look the same."""
@@ -158,6 +159,19 @@ class Table:
                 leader, row.rank = row, rank
             row.rank = leader.rank
         self.rows.sort(key=lambda row: (row.rank or math.inf, min(map(_trial_number, row.runs))))
+
+
+def _describe_overlaps(rows: list[list[RunSummary]]) -> list[str]:
+    found = {}
+    for run in (run for row in rows for run in row):
+        for metric in run.metrics:
+            stage, name = metric.partition("/")[0], split_name(metric)[1]
+            if count := run.scored_by.get(metric, run).version.shared.get(stage):
+                found[f"{stage} split ({name})" if name else f"{stage} split"] = count
+    return [
+        f"{count} samples of the {split} are in the training too, so its scores may be too good."
+        for split, count in found.items()
+    ]
 
 
 def _configuration(run: RunSummary, keys: RunKeys) -> str:

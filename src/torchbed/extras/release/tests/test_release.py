@@ -158,6 +158,7 @@ def test_a_release_is_neither_resumed_nor_overwritten(shell, trained, digits):
 def test_what_would_misstate_the_run_is_refused_and_leaves_no_release(shell, trained):
     run = shutil.copytree(trained, shell.folder / "run")
     shell.eval("ckpt_path=run", *RELEASE, "model.net.dropout=0.5").is_refused("own settings")
+    shell.eval("ckpt_path=run", *RELEASE, "data.image_size=4").is_refused("own settings")
     result = result_of(run)
     (run / "result.json").write_text(json.dumps(result | {"status": "interrupted"}))
     shell.eval("ckpt_path=run", *RELEASE).is_refused("hasn't finished")
@@ -217,6 +218,36 @@ def test_no_absolute_path_stays_and_different_files_stay_different(first, second
     assert "alice" not in str(clean) and clean["model"] == config["model"]
     assert (clean["data"]["path"] == clean["data"]["more"][0]["file"]) == (first == second)
     assert clean["data"]["root"] == "data/set"
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "https://a.example/d.zip?sig=Zx9",
+        "Bearer abcd1234efgh",
+        "sqlite:////srv/a.db",
+        ["s3://a:b@c/d"],
+    ],
+)
+def test_credentials_under_any_key_are_masked_unless_it_is_allowed(value):
+    config = {"_target_": "torchbed.app.experiment.Experiment", "data": {"source": value}}
+    assert (
+        str(Anonymizer(config, [], []).config["data"]["source"]).strip("[']")
+        == "<secret:DATA_SOURCE>"
+    )
+    assert "<secret" not in str(Anonymizer(config, [], ["data.source"]).config)
+
+
+def test_a_relative_path_that_leaves_the_project_is_replaced(tmp_path, monkeypatch):
+    for name in ("project", "alice"):
+        (tmp_path / name).mkdir()
+    monkeypatch.chdir(tmp_path / "project")
+    (tmp_path / "alice/rows.npy").touch()
+    config = {
+        "_target_": "torchbed.app.experiment.Experiment",
+        "data": {"file": "../alice/rows.npy"},
+    }
+    assert Anonymizer(config, [], []).config["data"] == {"file": "data/rows.npy"}
 
 
 def test_the_authors_names_are_refused_unless_they_are_allowed(shell, monkeypatch):

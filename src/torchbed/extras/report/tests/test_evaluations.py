@@ -128,6 +128,15 @@ def test_a_test_file_that_was_edited_is_never_pooled_with_the_earlier_one(shell,
     names = [name for name in table.metrics if name.startswith("test/acc (")]
     assert names == ["test/acc (mine #1)", "test/acc (mine #2)"]
     assert [rows[0.01].score(name) for name in names] == [None, None]
+    assert "mine.csv has changed" in " ".join(table.notes())
+
+
+def test_a_report_says_what_flatters_an_evaluation(shell, study, logs):
+    shell.eval(f"ckpt_path={run_of(logs, 0.01, 0)}", f"data.test_path={study}/train.csv").succeeds()
+    table, rows = table_of(logs / "eval")
+    assert len(rows[0.01].finished) == 2 and rows[0.01].score("test/acc (train)") is None
+    notes = " ".join(table.notes())
+    assert "Evaluate again" in notes and "108 of 150 samples of the test split (train)" in notes
 
 
 def test_files_of_one_name_and_other_checkpoints_get_columns_of_their_own(shell, logs):
@@ -139,8 +148,8 @@ def test_files_of_one_name_and_other_checkpoints_get_columns_of_their_own(shell,
     shell.eval(last).succeeds()
     assert [name for name in table_of(logs / "eval")[0].metrics if "test/acc" in name] == [
         "test/acc",
-        "test/acc (data.test_path=a/test.csv)",
-        "test/acc (data.test_path=b/test.csv)",
+        "test/acc (a/test.csv)",
+        "test/acc (b/test.csv)",
         "test/acc (last)",
     ]
 

@@ -262,3 +262,25 @@ def test_a_trial_may_repeat_over_folds(shell):
 def test_repeats_that_would_mislead_are_refused(shell, typed, words):
     shell.train(*REPEATED, *typed.split()).is_refused(words)
     assert not (shell.folder / "sweep").exists()
+
+
+@pytest.mark.parametrize(
+    "typed", ["hydra.sweeper.repeats={seed:[0,1]}", "hydra.sweeper.repeats.seed=[0,1]"]
+)
+def test_repeats_without_a_search_are_refused(shell, typed):
+    shell.train(*SWEEP, typed).is_refused("goes with hparams_search=optuna")
+
+
+def test_a_search_follows_the_experiments_metric_unless_it_began_with_another(shell):
+    (experiment := shell.folder / "conf/experiment/mine.yaml").parent.mkdir(parents=True)
+    typed = (*REPEATED, "--config-dir=conf", "experiment=mine", "seed=0")
+    for number, metric in enumerate(["auto", "val/loss"], 1):
+        experiment.write_text(f"optimized_metric: {metric}")
+        output = shell.train(*typed, f"hydra.sweeper.n_trials={number}").succeeds()
+    assert "goes on so" in output and {result_of(x)["optimized_metric"] for x in jobs(shell)} == {
+        "val/acc"
+    }
+    assert (
+        "#0, val/loss"
+        in shell.train(*typed, "hydra.sweeper.n_trials=1", "hydra.sweep.dir=new").succeeds()
+    )

@@ -2,8 +2,6 @@
 defaults:
   - override /hydra/sweeper: search
 
-optimized_metric: auto
-
 hydra:
   mode: MULTIRUN
   sweeper:
