@@ -156,7 +156,7 @@ def test_another_experiment_is_listed_and_left_alone(shell, run):
         (lambda path: path.write_text("hello"), "not a torchbed checkpoint"),
         (lambda path: torch.save({"state_dict": {}}, path), "not a torchbed checkpoint"),
         (lambda path: torch.save(torch.nn.ReLU(), path), "not a torchbed checkpoint"),
-        (lambda path: torch.save({"format_version": 3}, path), "newer format 3"),
+        (lambda path: torch.save({"format_version": 99}, path), "newer format 99"),
     ],
 )
 def test_a_bad_checkpoint_is_named_with_an_intact_one(shell, run, damage, words):

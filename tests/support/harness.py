@@ -40,16 +40,19 @@ FORKS.set_forkserver_preload(
         "torch._dynamo",
         "torch.distributed.checkpoint",
         "torchbed.app.cli",
-        "torchbed.app.launch.warm_up",
         "torchbed.app.recorder",
         "torchbed.callbacks.model_summary",
         "torchbed.callbacks.progress_bar",
         "torchbed.callbacks.provenance",
+        "torchbed.data.custom",
         "torchbed.data.digits",
         "torchbed.extras.fsdp.strategy",  # One that is missing is passed over.
         "torchbed.loggers.tensorboard",
+        "torchbed.nets.mlp",
         "torchbed.tasks.classifier",
         "torchvision",
+        "torchbed.app.launch.warm_up",
+        "torchbed.app.launch.preload",  # It freezes the heap, which makes forks cheaper.
     ]
 )
 

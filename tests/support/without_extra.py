@@ -1,4 +1,4 @@
-"""Runs inside a copy of the project from which one extra has been deleted."""
+"""Runs inside a copy of the project from which some extras have been deleted."""
 
 import importlib
 import sys
@@ -33,10 +33,10 @@ def use(option):
 
 def check(deleted):
     """Ends the process, with the exit status of a short training."""
-    assert Path.cwd() in extras.FOLDER.parents and deleted not in extras.present()
+    assert Path.cwd() in extras.FOLDER.parents and not set(deleted) & set(extras.present())
     for name, entry in INDEX.items():
         options = [each for each in entry.get("options", ()) if "by_model" not in each]
-        for option in options if name == deleted else ():
+        for option in options if name in deleted else ():
             with pytest.raises(UsageError, match=f"{option} belongs to extras/{name}, .* deleted"):
                 use(option)
         if is_working(name):

@@ -324,9 +324,12 @@ def test_the_commands_run_their_evaluations_agree_and_the_agent_solves_cartpole(
         own = (f"hydra.run.dir=run{index}", "seed=0")
         output = shell.python(*command, *own, PYTHONPATH="src").succeeds()
         assert not re.search(r"^Warning|UserWarning", output, re.M)
-        again = ("eval.py", f"ckpt_path=run{index}", "mode=validate", f"hydra.run.dir=eval{index}")
-        shell.python(*again, PYTHONPATH="src").succeeds()
-        run, scored = (result_of(shell.folder / f"{x}{index}")["metrics"] for x in ("run", "eval"))
+    runs = ",".join(f"run{number}" for number in range(len(commands)))
+    again = ("eval.py", "-m", f"ckpt_path={runs}", "mode=validate", "hydra.sweep.dir=again")
+    shell.python(*again, PYTHONPATH="src").succeeds()
+    for name in runs.split(","):
+        (job,) = shell.folder.glob(f"again/*{name}*")
+        run, scored = (result_of(each)["metrics"] for each in (shell.folder / name, job))
         assert scored == {name: x for name, x in run.items() if name.startswith("val/")}
 
     weights = checkpoint_of(shell.folder / f"run{index}", "best")["state_dict"]

@@ -57,7 +57,8 @@ def test_a_command_composes_and_its_classes_take_its_keys(script, arguments):
         need_extra(*re.findall(r"extras/(\w+), which has been deleted", str(error)))
         raise
     config = resolve(composed, composed.hydra)
-    for key, node in nodes({group: config.get(group) for group in GROUPS}):
+    groups = [group for group in GROUPS if (name, group) != ("eval", "data")]  # That is the run's.
+    for key, node in nodes({group: config.get(group) for group in groups}):
         if "_target_" in node:
             check_arguments(key, node["_target_"], node)
 
@@ -103,10 +104,10 @@ def test_the_way_from_a_first_run_to_a_release(shell):
     write_files(DOCS / "paper.md", shell.folder)
 
     def run(words):
-        program = {"train.py": shell.train, "eval.py": shell.eval}.get(words[1])
-        return (
-            program(*words[2:], "--config-dir=conf") if program else shell.report(*words[1:])
-        ).succeeds()
+        if words[0] == "torchbed-report":
+            return shell.report(*words[1:]).succeeds()
+        own = ["--config-dir=conf"] if "experiment=cars" in words else []
+        return getattr(shell, words[1].removesuffix(".py"))(*words[2:], *own).succeeds()
 
     outputs = []
     for line in "".join(blocks_of(DOCS / "paper.md", "sh")).replace("\\\n", "").splitlines():
@@ -114,6 +115,7 @@ def test_the_way_from_a_first_run_to_a_release(shell):
         outputs.append(run(shlex.split(line)))
     assert not any("Warning" in output for output in outputs)
 
+    assert "Best trial" in outputs[2] and "val/loss 0" not in outputs[2]
     rows = rows_of(shell.folder / "paper/summary.csv")
     assert [row["n"] for row in rows] == ["3"] * 3 and rows[-1]["model.net.hidden_sizes"] == "[]"
     table = (shell.folder / "paper/summary.tex").read_text("utf-8")
@@ -142,7 +144,8 @@ def test_every_released_option_has_its_keys():
             extras.refuse_deleted(f"{group}={option}")
             paths = (folder / name for folder in (ROOT / "conf", *extras.conf_folders()))
             present = yaml_source.read_yaml(next(path for path in paths if path.exists()))
-            assert set(keys) <= set(flatten(present)), name
+            at_root = yaml_source.read_yaml(ROOT / "conf/train.yaml") if "search" in group else {}
+            assert set(keys) <= {*flatten(present), *at_root}, name
 
 
 def test_the_reference_holds_every_key():

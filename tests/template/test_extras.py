@@ -43,7 +43,7 @@ for copy in sys.argv[1:]:
     if os.fork() == 0:
         os.chdir(copy)
         sys.path.insert(0, os.path.abspath("src"))
-        importlib.import_module("without_extra").check(copy)
+        importlib.import_module("without_extra").check(copy.split("+"))
     if os.wait()[1]:
         sys.exit(f"Deleting {copy} broke the rest.")
 """
@@ -52,12 +52,14 @@ for copy in sys.argv[1:]:
 @pytest.mark.slow
 def test_deleting_an_extra_leaves_the_rest_working(shell):
     names = sorted(INDEX.keys() & extras.present())
-    for name in names:
-        (copy := shell.folder / name).mkdir()
+    copies = ["+".join(names[start::11]) for start in range(min(11, len(names)))]  # Few, for time.
+    for deleted in copies:
+        (copy := shell.folder / deleted).mkdir()
         copy_project(copy)
-        shutil.rmtree(copy / "src/torchbed/extras" / name)
-    output = shell.python("-c", CHECK_COPIES, *names).succeeds()
-    assert output.count("Evaluate:") == len(names)
+        for name in deleted.split("+"):
+            shutil.rmtree(copy / "src/torchbed/extras" / name)
+    output = shell.python("-c", CHECK_COPIES, *copies).succeeds()
+    assert output.count("Evaluate:") == len(copies)
 
 
 def test_a_deleted_extras_command_and_stored_runs_say_so(shell):

@@ -77,11 +77,11 @@ def _run(args: Namespace, name: str) -> Outcome:
 
 def _for_each_run(typed: list[str]) -> list[str]:
     """Returns the overrides that make a sweep of an evaluation, if `ckpt_path` holds many runs."""
-    parsed = {overrides.key_of(each): overrides.parse(each) for each in typed}
-    paths = overrides.values_of(parsed["ckpt_path"]) if "ckpt_path" in parsed else []
+    by_key = {overrides.key_of(each): each for each in typed}
+    paths = overrides.values_of(overrides.parse(x)) if (x := by_key.get("ckpt_path")) else []
     if not any(holds_runs(Path(absolute(path))) for path in paths):
         return []
-    has_folder = "hydra.run.dir" in parsed and "hydra.sweep.dir" not in parsed
+    has_folder = "hydra.run.dir" in by_key and "hydra.sweep.dir" not in by_key
     folder = ["hydra.sweep.dir=${hydra.run.dir}"] if has_folder else []
     return ["hydra/sweeper=each_run", "hydra.mode=MULTIRUN", *folder]
 

@@ -5,7 +5,7 @@ import torch.utils.serialization  # The first save would import it.
 
 from torchbed import extras
 from torchbed.app.roles import Roles
-from torchbed.utils import packages, snapshot, sources
+from torchbed.utils import code_hashes, packages, snapshot, sources
 
 torch.optim.SGD([torch.empty(0)])  # This makes torch import its compiler, which takes seconds.
 extras.modules("plugin")
@@ -13,5 +13,6 @@ extras.modules("checkpoint_format")
 Roles.built_in().describe()
 packages.requirements()
 snapshot.read_imported()
+code_hashes.hash_code(snapshot.imported)  # It caches what it has parsed.
 if (sources.ROOT / sources.STORED_LISTING).exists():
     snapshot.digest(snapshot.take(sources.list_project()).files)

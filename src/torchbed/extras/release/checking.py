@@ -29,13 +29,13 @@ def score(folder: Path, typed: list[str], restored: Config, stages: list[str]) -
         arguments = root.model, root.data, plan.checkpoint, enabled(root.callbacks)
         with root.trainer.restoring(*arguments) as evaluator:
             for stage in stages:
-                scores |= scalars_of(evaluator.run(stage))
+                scores |= scalars_of(evaluator.require_split(stage, or_callbacks=True).run(stage))
     return scores
 
 
 def refuse_other_scores(then: dict[str, Any], now: dict[str, float], tolerance: float) -> None:
     for name, score in then.items():
-        before, after = math.nan if score is None else score, now.get(name, math.nan)
+        before, after = math.nan if score is None else score, now[name]
         is_same = math.isclose(before, after, rel_tol=tolerance, abs_tol=1e-9)
         if not (is_same or not (math.isfinite(before) or math.isfinite(after))):
             raise UsageError(

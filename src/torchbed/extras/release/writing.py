@@ -43,7 +43,6 @@ def release(
     anonymizer = Anonymizer(_config_of(plan), projects, allowed)
     checkpoint = _without_training(saved, trained, anonymizer)
     scores = {name: x for name, x in trained.scores.items() if name.startswith(("val/", "test/"))}
-    result = _result(checkpoint, trained, scores)
     curves = [
         {k: x for k, x in row.items() if not k.startswith(("speed/", "memory/"))}
         for row in trained.run.metrics
@@ -53,19 +52,21 @@ def release(
     texts = [*masks_of(plan.config), *anonymizer.secrets]
     secrets = {text: identity.SECRET for text in texts if len(text) >= SHORTEST}
     contents = {"config.yaml": checkpoint["config"], "spec.json": checkpoint["spec"]}
-    contents |= {"result.json": result, "metrics.csv": columns, "best.ckpt": checkpoint}
+    contents |= {"result.json": scores, "metrics.csv": columns, "best.ckpt": checkpoint}
     identity.refuse_names(contents, identity.known_names(trained.starts) | secrets, allowed)
 
     replaced, masked = anonymizer.replaced(), masked_values(checkpoint["config"])
     moved = [key for key in replaced if key not in masked and is_below(key, ["model", "data"])]
     with replacing(plan.folder / FOLDER) as folder:
         checkpoint_format.write(checkpoint, folder)
-        write_json(folder / "result.json", result)
         stages = [x for x in checking.STAGES if any(name.startswith(f"{x}/") for name in scores)]
-        measured = checking.score(
-            folder, _typed_for_check(plan), _needed(plan, replaced, checkpoint), stages
-        )
+        needed = _needed(plan, replaced, checkpoint)
+        measured = checking.score(folder, _typed_for_check(plan), needed, stages)
+        if unchecked := [name for name in scores if name not in measured]:
+            log.info("Left out, since no evaluation gives it: %s.", list_some(unchecked, 6))
+        scores = {name: x for name, x in scores.items() if name in measured}
         checking.refuse_other_scores(scores, measured, tolerance)
+        write_json(folder / "result.json", _result(checkpoint, trained, scores))
         if curves:
             rows = [[row.get(name, "") for name in columns] for row in curves]
             write_text(folder / "metrics.csv", format_csv([columns, *rows]))

@@ -35,7 +35,7 @@ def summarise(table: Table, output: Path, style: Style | None = None) -> None:
     if tex:
         write_text(output / "summary.tex", tex)
         draw_curves(table, output / "curves.pdf", style)
-        print(f"{tex}% Wrote summary.tex and curves.pdf to {printable(short_path(output))}")
+        _print_latex(tex, "summary.tex and curves.pdf", output)
     else:
         log.info("Wrote summary.csv, summary.md and curves.png to %s", short_path(output))
 
@@ -50,9 +50,14 @@ def compare(comparison: Comparison, output: Path, style: Style | None = None) ->
     write_text(output / "comparison.md", formats.markdown(cells, comparison.notes()))
     if tex:
         write_text(output / "comparison.tex", tex)
-        print(f"{tex}% Wrote comparison.tex to {printable(short_path(output))}")
+        _print_latex(tex, "comparison.tex", output)
     else:
         log.info("Wrote comparison.csv and comparison.md to %s", output)
+
+
+def _print_latex(tex: str, written: str, output: Path) -> None:
+    """Its last line is a comment, so that all of the output is LaTeX."""
+    log.info("%s%% Wrote %s to %s", tex, written, short_path(output), extra={"verbatim": True})
 
 
 def _log(settings: Cells, results: Cells, droppable: range, notes: list[str]) -> None:

@@ -23,6 +23,7 @@ _ESCAPES = {
     "<": r"\textless{}",
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
+    "\N{NO-BREAK SPACE}": "~",
     "`": r"\textasciigrave{}",
     '"': r'\texttt{"}',
 }

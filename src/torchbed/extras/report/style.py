@@ -148,7 +148,7 @@ def _read_file(path: Path) -> Style:
     if not isinstance(given := read_yaml(path), dict):
         raise UsageError(f"{path} needs lines like `digits: 2`.")
     style, names = Style(), [each.name for each in fields(Style)]
-    if isinstance(given.get("digits"), int):
+    if isinstance(given.get("digits"), int | str):
         given["digits"] = {ALL: given["digits"]}
     for name, value in given.items():
         if name not in names:
@@ -157,7 +157,9 @@ def _read_file(path: Path) -> Style:
         if is_list and isinstance(value, list) and _are_plain(value):
             setattr(style, name, list(map(show, value)))
         elif not is_list and isinstance(value, dict) and _are_plain(value.values()):
-            setattr(style, name, {show(key): show(each) for key, each in value.items()})
+            setattr(
+                style, name, {show(key): "" if x is None else show(x) for key, x in value.items()}
+            )
         elif value is not None:
             form = "a list like [a, b]" if is_list else "lines like `name: value`"
             raise UsageError(f"{path}: {name} takes {form}. Put text with [ or {{ in quotes.")

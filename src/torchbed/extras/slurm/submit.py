@@ -96,7 +96,8 @@ def _submit(sweep: Sweep, jobs: Mapping[str, Job]) -> dict[str, str]:
     try:
         submitted = executor.map_array(launcher, *zip(*calls, strict=True))
     except submitit.core.utils.FailedJobError as error:
-        raise UsageError(f"Slurm refused the jobs: {str(error).strip()}") from None
+        reason = str(error).strip().rpartition("\n")[2]
+        raise UsageError(f"Slurm refused the jobs: {reason}") from None
     return {name: job.job_id for name, job in zip(jobs, submitted, strict=True)}
 
 

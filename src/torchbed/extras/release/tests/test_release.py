@@ -26,7 +26,7 @@ from safetensors.torch import load_file
 
 import torchbed
 from torchbed.data.custom import Custom
-from torchbed.engine import UsageError, checkpoints
+from torchbed.engine import Callback, UsageError, checkpoints
 from torchbed.extras.release import checkpoint_format, identity
 from torchbed.extras.release.anonymous import Anonymizer
 
@@ -144,6 +144,26 @@ def test_a_new_run_starts_from_a_release_as_from_its_run(shell, trained, digits)
         typed = (f"weights_path={source}", "seed=1", "trainer.max_steps=2", "data.split_seed=1")
         assert "were trained on" in shell.train(*typed, f"hydra.run.dir={name}").succeeds()
     assert_identical(*(checkpoint_of(shell.folder / x)["state_dict"] for x in ("one", "other")))
+
+
+class Probe(Callback):
+    def on_evaluate(self, context):
+        context.log("probe", float(context.task.net.head.bias.sum()))
+
+
+def test_a_score_that_only_a_callback_gives_is_checked_too(shell):
+    probe = ("+callbacks.probe._target_=test_release.Probe", "data.val_fraction=0", TRUSTED)
+    goal = (
+        "optimized_metric=val/probe",
+        "callbacks=[model_checkpoint]",
+        "callbacks.model_checkpoint.mode=max",
+    )
+    shell.train(*goal, *probe, "trainer.max_epochs=1", "hydra.run.dir=run").succeeds()
+    shell.eval("ckpt_path=run", *RELEASE, TRUSTED).succeeds()
+    scores = [
+        result_of(shell.folder / x)["metrics"]["val/probe"] for x in ("run", "out", "out/release")
+    ]
+    assert len(set(scores)) == 1
 
 
 def test_a_release_is_neither_resumed_nor_overwritten(shell, trained, digits):

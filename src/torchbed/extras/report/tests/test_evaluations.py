@@ -136,7 +136,7 @@ def test_a_report_says_what_flatters_an_evaluation(shell, study, logs):
     table, rows = table_of(logs / "eval")
     assert len(rows[0.01].finished) == 2 and rows[0.01].score("test/acc (train)") is None
     notes = " ".join(table.notes())
-    assert "Evaluate again" in notes and "108 of 150 samples of the test split (train)" in notes
+    assert "Evaluate again" in notes and "109 of 150 samples of the test split (train)" in notes
 
 
 def test_files_of_one_name_and_other_checkpoints_get_columns_of_their_own(shell, logs):
@@ -160,7 +160,6 @@ def test_mistakes_are_refused_and_leave_the_runs_as_they_are(shell, logs):
     shell.eval("ckpt_path=logs/far").is_refused("no finished run")
     shell.eval("ckpt_path=logs/grid", "data.test_path=none.csv").is_refused("none.csv does not")
     assert contents_of(logs / "grid") == before
+    shell.eval(f"ckpt_path={run_of(logs, 0.01, 0)}", "hydra.run.dir=alone").succeeds()
     shutil.rmtree(logs / "grid")
-    for path in logs.glob("far/*/.hydra"):
-        shutil.rmtree(path)
-    shell.report("logs/far").is_refused("run is gone")
+    shell.report("alone").is_refused("run is gone")

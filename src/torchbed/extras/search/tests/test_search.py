@@ -271,16 +271,13 @@ def test_repeats_without_a_search_are_refused(shell, typed):
     shell.train(*SWEEP, typed).is_refused("goes with hparams_search=optuna")
 
 
+@pytest.mark.slow
 def test_a_search_follows_the_experiments_metric_unless_it_began_with_another(shell):
     (experiment := shell.folder / "conf/experiment/mine.yaml").parent.mkdir(parents=True)
     typed = (*REPEATED, "--config-dir=conf", "experiment=mine", "seed=0")
     for number, metric in enumerate(["auto", "val/loss"], 1):
         experiment.write_text(f"optimized_metric: {metric}")
         output = shell.train(*typed, f"hydra.sweeper.n_trials={number}").succeeds()
-    assert "goes on so" in output and {result_of(x)["optimized_metric"] for x in jobs(shell)} == {
-        "val/acc"
-    }
-    assert (
-        "#0, val/loss"
-        in shell.train(*typed, "hydra.sweeper.n_trials=1", "hydra.sweep.dir=new").succeeds()
-    )
+    assert "goes on so" in output
+    assert {result_of(job)["optimized_metric"] for job in jobs(shell)} == {"val/acc"}
+    assert "optimized_metric: val/loss" in shell.train(*typed, "--cfg", "job").succeeds()
