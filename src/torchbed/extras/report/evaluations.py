@@ -112,7 +112,7 @@ def _run_of(evaluation: RunSummary, known: dict[Path, RunSummary]) -> RunSummary
         is_same = result.get("run_start_id", start) == start and run.status == "finished"
         is_same &= result.get("seed") == run.result.get("seed")
         if is_same and (
-            _checkpoint(evaluation) or result["global_step"] == run.result.get("best_step")
+            _checkpoint(evaluation) or result.get("global_step") == run.result.get("best_step")
         ):
             return run
         raise UsageError("its run has changed since, or hasn't finished. Evaluate it again.")
