@@ -230,7 +230,7 @@ def test_a_read_only_folder_gets_a_short_error(shell, trained):
     more = ("ckpt_path=locked/run", "trainer.max_epochs=4")
     train(*more).is_refused("locked/run: Read-only", "hydra.run.dir")
     train("hydra.run.dir=locked/new").is_refused("locked/new: Read-only")
-    train("-m", "hydra.sweep.dir=locked/run").is_refused("locked/run", "Read-only")
+    train("-m", "hydra.sweep.dir=locked/new").is_refused("locked/new", "Read-only")
     assert "Continuing at step 60" in train(*more, "hydra.run.dir=elsewhere").succeeds()
 
 

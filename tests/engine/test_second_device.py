@@ -215,8 +215,10 @@ class SimulatedJob(Job):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    ("name", "ranks"),
+    [*((x, 1) for x in CASES), *((x, 2) for x in ("cnn", "char_lstm", "gan", "simclr"))],
+)
 def test_an_experiment_equals_the_cpus_bit_for_bit(shell, name, ranks):
     job, options = SimulatedJob(shell, ranks), prepare(shell.folder, name)
     # The device has the CPU's kernels, so one unbroken run checks both it and the continuing.

@@ -118,8 +118,12 @@ def refuse_deleted_format(version: int, asked: str) -> None:
 
 
 def _index_of_deleted() -> dict[str, Any]:
-    index = tomllib.loads((FOLDER / "index.toml").read_text(encoding="utf-8"))
-    return {name: index[name] for name in index.keys() - set(present())}
+    return {name: _index()[name] for name in _index().keys() - set(present())}
+
+
+@cache
+def _index() -> dict[str, Any]:
+    return tomllib.loads((FOLDER / "index.toml").read_text(encoding="utf-8"))
 
 
 @cache
@@ -128,7 +132,15 @@ def _plugin_functions(name: str) -> list[Any]:
 
 
 def _having(module: str) -> list[str]:
-    return sorted(path.parent.name for path in FOLDER.glob(f"*/{module}.py"))
+    """Leaves out an extra that needs a deleted one, whose import would stop every command."""
+    names = sorted(path.parent.name for path in FOLDER.glob(f"*/{module}.py"))
+    return [name for name in names if _has_its_needs(name)]
+
+
+@cache
+def _has_its_needs(name: str) -> bool:
+    needs = _index().get(name, {}).get("needs", ())
+    return all(each in present() and _has_its_needs(each) for each in needs)
 
 
 def _deleted(asked: str, name: str) -> UsageError:

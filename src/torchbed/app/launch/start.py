@@ -65,5 +65,6 @@ def _count_ranks(trainer: Mapping[str, Any]) -> int:
 def slow_imports(plan: Plan) -> list[str]:
     targets = [str(node.get("_target_")) for _, node in nodes(plan.config)]
     modules = [name.rpartition(".")[0] for name in targets if is_below(name, _SAFE_TO_PRELOAD)]
-    for_training = [] if plan.config.get("mode") else ["torchbed.app.launch.warm_up"]
-    return ["torchbed.app.cli", "torchbed.app.recorder", *modules, *for_training]
+    is_alone = plan.config.get("mode") and not plan.sweep  # A lone evaluation gains nothing.
+    warm_up = [] if is_alone else ["torchbed.app.launch.warm_up"]
+    return ["torchbed.app.cli", "torchbed.app.recorder", *modules, *warm_up]

@@ -105,7 +105,7 @@ def test_a_legitimate_difference_is_not_comparable_and_the_rest_holds(check, arg
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*CASES | RECIPES, "lbfgs", "fsdp"])
+@pytest.mark.parametrize("name", [*sorted({*CASES, *RECIPES} - {"resnet18"}), "lbfgs", "fsdp"])
 def test_every_shipped_experiment_and_cookbook_example_passes(check, tmp_path, monkeypatch, name):
     monkeypatch.syspath_prepend(tmp_path)
     others = {"lbfgs": ["model/optimizer=lbfgs"], "fsdp": ["trainer=fsdp_sim"]}

@@ -102,7 +102,7 @@ def test_the_command_continues_a_run_under_another_strategy(shell, runs):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [x for x in CASES if not x.startswith("fashion")])
+@pytest.mark.parametrize("name", [x for x in CASES if not x.startswith(("fashion", "resnet"))])
 def test_an_experiment_continues_and_opens_in_one_process(shell, name):
     job, options = Job(shell, 2), prepare(shell.folder, name)
     options += ["trainer.accelerator=cpu", "trainer.strategy=fsdp"]

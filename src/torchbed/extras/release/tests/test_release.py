@@ -288,7 +288,7 @@ def test_the_authors_names_are_refused_unless_they_are_allowed(shell, monkeypatc
 
 
 def test_a_stored_release_opens(shell):
-    expected = unpack(Path(__file__).parent / "stored/release.tar.xz", shell.folder)
+    expected = unpack(Path(__file__).parent / "release.tar.xz", shell.folder)
     shell.eval("ckpt_path=release", "hydra.run.dir=out").succeeds()
     assert result_of(shell.folder / "out")["metrics"] == pytest.approx(
         expected["metrics"], rel=1e-5
