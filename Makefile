@@ -16,8 +16,8 @@ train: .venv/.base  ## make train ARGS="model=cnn"
 test: .venv/.dev
 	$(BIN)/python -m pytest --numprocesses 2 -m "not slow" $(ARGS)
 
-test-all: .venv/.dev  ## with a third process, since many slow tests wait
-	$(BIN)/python -m pytest --numprocesses 3 $(ARGS)
+test-all: .venv/.dev
+	$(BIN)/python -m pytest --numprocesses 2 $(ARGS)
 
 test-floors: $(FLOORS)/.installed  ## needs Python 3.11: some floors have no wheels for later ones
 	$(FLOORS)/bin/tensorboard --version

@@ -13,6 +13,7 @@ extras.modules("checkpoint_format")
 Roles.built_in().describe()
 packages.requirements()
 snapshot.read_imported()
-code_hashes.hash_code(snapshot.imported)  # It caches what it has parsed.
+# This caches what it parses. The extras' plugins are no part of a model or of data.
+code_hashes.hash_code(x for x in snapshot.imported if not x.startswith(extras.__name__))
 if (sources.ROOT / sources.STORED_LISTING).exists():
     snapshot.digest(snapshot.take(sources.list_project()).files)

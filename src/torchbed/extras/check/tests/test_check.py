@@ -117,7 +117,7 @@ def test_every_shipped_experiment_and_cookbook_example_passes(check, tmp_path, m
 
 @pytest.mark.slow
 def test_the_command_finds_the_order_of_a_set_and_leaves_no_file(shell):
-    (temporary := shell.folder / "tmp").mkdir()
+    (temporary := shell.folder / "t").mkdir()  # A socket's path must be short.
     output = shell.python(*COMMAND, *experiment(data="OrderOfASet"), TMPDIR=str(temporary)).exits(1)
     assert "seed fails: the batch differs at update 1" in output
     assert len(re.findall("not comparable\n", output)) == len(CHECKS) - 1
