@@ -27,11 +27,13 @@ def retyping(key: str, value: Any) -> str:
 
 
 def as_override(key: str, value: Any) -> str:
-    def typed(value: Any) -> str:
-        if isinstance(value, list):
-            return f"[{','.join(map(typed, value))}]"
-        if isinstance(value, dict):
-            return f"{{{','.join(f'{name}:{typed(x)}' for name, x in value.items())}}}"
-        return quote(value) if isinstance(value, str) and not is_masked(value) else show(value)
+    return f"{key}={as_interpolations(as_typed(value))}"
 
-    return f"{key}={as_interpolations(typed(value))}"
+
+def as_typed(value: Any) -> str:
+    """Returns the value in Hydra's grammar."""
+    if isinstance(value, list):
+        return f"[{','.join(map(as_typed, value))}]"
+    if isinstance(value, dict):
+        return f"{{{','.join(f'{name}:{as_typed(x)}' for name, x in value.items())}}}"
+    return quote(value) if isinstance(value, str) and not is_masked(value) else show(value)

@@ -1,6 +1,5 @@
 """The release's `README.md`."""
 
-import re
 from typing import Any
 
 from torch import Tensor
@@ -84,4 +83,4 @@ def _number(score: float | None) -> str:
 
 
 def _code(text: str) -> str:
-    return f"`{re.sub('`', chr(39), printable(text))}`"
+    return "`" + printable(text).replace("`", "'") + "`"

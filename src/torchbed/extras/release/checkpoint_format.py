@@ -22,8 +22,8 @@ WEIGHTS, OTHER_TENSORS = "model.safetensors", "state.safetensors"
 CONFIG, SPEC = "config.yaml", "spec.json"
 
 
-def write(checkpoint: dict[str, Any], folder: Path) -> Path:
-    """Returns the index. The weights keep their names, and tied ones are stored once."""
+def write(checkpoint: dict[str, Any], folder: Path) -> None:
+    """The weights keep their names, and tied ones are stored once."""
     files: dict[str, dict[str, Tensor]] = {WEIGHTS: {}, OTHER_TENSORS: {}}
     entries: dict[object, dict[str, Any]] = {}
 
@@ -54,8 +54,7 @@ def write(checkpoint: dict[str, Any], folder: Path) -> Path:
         (folder / name).chmod((folder / CONFIG).stat().st_mode)  # The library makes it private.
     checksums = {name: _sha256(folder / name) for name in files if (folder / name).exists()}
     index = {"format_version": FORMAT_VERSION, "sha256": checksums, "checkpoint": tree}
-    write_json(path := checkpoint_path(folder, "best"), index)
-    return path
+    write_json(checkpoint_path(folder, "best"), index)
 
 
 def open_index(path: Path, index: dict[str, Any]) -> dict[str, Any]:

@@ -164,12 +164,13 @@ def _log_review(anonymizer: Anonymizer, trained: TrainedRun, has_scores: bool) -
         log.info(
             "It hides %s, as secret. To keep a key, add it to release_allow.", ", ".join(masked)
         )
+    replaced = anonymizer.replaced()
     written = flatten(trained.run.read(".hydra/config.yaml"))
     doubtful = [
         f"{key}={show(value)}"
         for key, value in flatten(anonymizer.config).items()
         if "://" in str(value) or "oc.env" in str(written.get(key))
-        if key not in masked and key not in anonymizer.replaced() and not key.startswith("paths.")
+        if key not in masked and key not in replaced and not key.startswith("paths.")
     ]
     if doubtful:
         log.warning("See that these don't identify you: %s", printable(list_some(doubtful, 10)))

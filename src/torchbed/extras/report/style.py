@@ -53,7 +53,7 @@ class Style:
             )
 
     def settings(self, table: Table) -> list[str]:
-        """Without any among the columns, those that differ."""
+        """Returns the settings among `columns`. If it has none, it returns those that differ."""
         scores = {*table.metrics, *map(plain_name, table.metrics), "n"}
         return [name for name in self.columns if name not in scores] or table.columns
 
@@ -107,7 +107,7 @@ class Style:
 
 
 def read_style(options: Namespace) -> Style | None:
-    """None if nothing asks for LaTeX. What is typed adds to the file, or replaces its lists."""
+    """Returns None if nothing asks for LaTeX. Options add to the file, or replace its lists."""
     typed = {
         "columns": options.columns and options.columns.split(","),
         "labels": _pairs("--label", options.label),

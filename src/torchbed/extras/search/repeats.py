@@ -7,12 +7,11 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from torchbed.app.overrides import quote
+from torchbed.app.commands import as_typed
 from torchbed.app.roles import Roles
 from torchbed.utils.errors import UsageError
 from torchbed.utils.nested import Config, flatten
 from torchbed.utils.roles import Role
-from torchbed.utils.text import show
 
 KEY = "hydra.sweeper.repeats"
 
@@ -29,7 +28,7 @@ class Repeats:
                 f"{KEY} takes a list of values for each key. Type it in quotes, or the shell takes "
                 f"its braces apart: '{KEY}={{seed:[0,1,2]}}'"
             )
-        self.values = {key: list(map(_as_typed, values)) for key, values in lists.items()}
+        self.values = {key: list(map(as_typed, values)) for key, values in lists.items()}
         for key, values in self.values.items():
             if len(set(values)) < len(values) or "null" in values:
                 raise UsageError(f"{KEY}: {key} needs different values, and none may be null.")
@@ -52,7 +51,3 @@ class Repeats:
                     f"{KEY} takes seed, data.fold, or a key of yours with Role.REPLICATE. Another "
                     f"{key} makes another experiment."
                 )
-
-
-def _as_typed(value: Any) -> str:
-    return quote(value) if isinstance(value, str) else show(value)

@@ -175,10 +175,8 @@ class Search(Sweep):
     def _read_goal(self, stored: list[str]) -> str:
         """Sets the metric, and returns the direction. `stored` has the study's two."""
         earlier = stored[1] if stored[1:] else None
-        asked, is_typed = (
-            str(self.config.optimized_metric),
-            "optimized_metric" in map(key_of, self.fixed),
-        )
+        asked = str(self.config.optimized_metric)
+        is_typed = "optimized_metric" in map(key_of, self.fixed)
         self.metric = migrate.search_metric(asked, earlier, is_typed)
         if asked not in (self.metric, goal.AUTO):
             log.warning("This search began with optimized_metric=%s, and goes on so.", self.metric)

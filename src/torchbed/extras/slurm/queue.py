@@ -37,7 +37,7 @@ class Queue:
         self.yaml = _checksums() | self.yaml
         self._save()
 
-    def release_ended(self) -> None:
+    def forget_ended(self) -> None:
         """Removes the working copies that no job in the queue needs."""
         if self.code.keys() - self.states.keys():
             needed = {name: self.code[name] for name in self.states}

@@ -27,7 +27,7 @@ STATES = ("queued", "running", "failed", "finished")
 
 def run(sweep: Sweep, jobs: Mapping[str, Job]) -> Outcome | None:
     if sweep.waits:
-        (queue := Queue(sweep.folder)).release_ended()
+        (queue := Queue(sweep.folder)).forget_ended()
         if queue.states:
             raise UsageError(
                 f"Slurm still has {len(queue.states)} job(s) of {short_path(sweep.folder)}. To "
@@ -37,7 +37,7 @@ def run(sweep: Sweep, jobs: Mapping[str, Job]) -> Outcome | None:
     _check_command(sweep)
     with sweep.locked():
         # Slurm is asked first, so that a job which ends meanwhile is found to have its result.
-        (queue := Queue(sweep.folder)).release_ended()
+        (queue := Queue(sweep.folder)).forget_ended()
         if not queue.states:
             shutil.rmtree(sweep.folder / CONTROL, ignore_errors=True)
         if changed := [short_path(Path(path)) for path in queue.changed_yaml()]:
