@@ -42,11 +42,9 @@ class Style:
             if name not in {*metrics, *settings, *table.columns, "n"}:
                 advice = suggest(name, [*table.columns, *table.metrics, "n"])
                 raise UsageError(f"There is no column {name}. {advice}")
-        shown = self.settings(table)
-        if len({repr(self.values(table, row)) for row in table.rows}) < len(
-            {repr(table.values(row)) for row in table.rows}
-        ):
-            others = [name for name in table.columns if name not in shown]
+        others = [name for name in table.columns if name not in self.settings(table)]
+        shown = {repr(self.values(table, row)) for row in table.rows}
+        if others and len(shown) < len({repr(table.values(row)) for row in table.rows}):
             raise UsageError(
                 f"With these columns, some rows look alike. Add {' or '.join(others)}, or choose "
                 "the rows with --where."

@@ -68,6 +68,12 @@ def test_bold_is_neither_for_survivors_nor_across_other_samples(tmp_path):
     assert {row[0] for row in rows if "textbf" in row[1]} == {"2", "4"}
 
 
+def test_values_that_round_alike_still_get_their_table(tmp_path):
+    write_grid(tmp_path, {0.004430375245218269: [0.8], 0.004430111111111111: [0.5]})
+    _, *rows = cells_of(paper.summary(Table(find_runs([tmp_path])), Style()))
+    assert [row[0] for row in rows] == ["0.00443", "0.00443"]
+
+
 STYLE = """\
 columns: [model.lr, test/acc, val/acc]
 labels: {model.lr: η & co, 0.1: Low, test/acc: "Test (%)"}
