@@ -20,7 +20,7 @@ from torchmetrics.classification import MulticlassAccuracy, MulticlassAUROC, Mul
 from docs import blocks_of
 from torchbed.callbacks.early_stopping import EarlyStopping
 from torchbed.callbacks.model_checkpoint import ModelCheckpoint
-from torchbed.data import hashes, scanning
+from torchbed.data import draws, hashes, scanning
 from torchbed.data.custom import Custom
 from torchbed.data.described import Groups, Samples
 from torchbed.data.splits import Splitter
@@ -445,3 +445,16 @@ def test_trained_rows_that_were_moved_into_a_test_file_are_refused(tmp_path, cap
         parts.trainer().test(Witness(kind.read), kind.build(samples[20:], test_path=test_path), run)
     fit(kind, kind.build(samples[20:], test_path=test_path), None, 1, weights_path=run)
     assert f"trained on {moved} samples of the test split" in caplog.text
+
+
+@given(
+    st.integers(2, 300),
+    st.one_of(st.floats(0.01, 0.99).map(lambda x: [1 - x, x]), st.just([1] * 5)),
+)
+def test_single_samples_are_dealt_as_groups_of_one_are(size, shares):
+    labels, counts, expected = np.arange(size) % 3, [0] * len(shares), np.empty(size, int)
+    order = torch.randperm(size, generator=torch.Generator().manual_seed(0)).tolist()
+    for index in sorted(order, key=labels.__getitem__):
+        part = min(range(len(shares)), key=lambda n: (counts[n] + 0.5) / shares[n])
+        expected[index], counts[part] = part, counts[part] + 1
+    assert draws.deal(np.arange(size), labels, shares, 0).tolist() == expected.tolist()

@@ -44,11 +44,13 @@ def deal(
     The groups are shuffled and lined up by their most frequent class. Each then goes to the part
     that lags furthest behind its share, so that every class is dealt out evenly.
     """
-    sizes = np.bincount(groups).tolist()
-    order = _shuffled(len(sizes), seed)
+    order = _shuffled(int(groups.max()) + 1, seed)
     if labels is not None:
         order = order[_main_labels(labels, groups)[order].argsort(kind="stable")]
+    if len(order) == len(groups):
+        return _deal_singles(order, shares)
 
+    sizes = np.bincount(groups).tolist()
     parts, counts = [0] * len(sizes), [0] * len(shares)
     lagging = sorted((0.5 / share, part) for part, share in enumerate(shares))
     for group in order.tolist():
@@ -56,6 +58,16 @@ def deal(
         counts[part] += sizes[group]
         heapq.heapreplace(lagging, ((counts[part] + 0.5) / shares[part], part))
     return np.array(parts, dtype=np.int64)
+
+
+def _deal_singles(order: np.ndarray, shares: Sequence[float]) -> np.ndarray:
+    """The same result as the loop in `deal`, at once, where each group is one sample."""
+    lengths = [int(len(order) * share / sum(shares)) + len(shares) for share in shares]
+    turns = [(np.arange(n) + 0.5) / share for n, share in zip(lengths, shares, strict=True)]
+    in_turn = np.concatenate(turns).argsort(kind="stable")[: len(order)]
+    parts = np.empty_like(order)
+    parts[order] = np.repeat(np.arange(len(shares)), lengths)[in_turn]
+    return parts
 
 
 def even_out(
@@ -119,7 +131,9 @@ def _shuffled(size: int, seed: int) -> np.ndarray:
 
 
 def _main_labels(labels: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """The rank of each group's most frequent label."""
+    """Each group's most frequent label, or a number that sorts alike."""
+    if np.array_equal(groups, np.arange(len(groups))):
+        return labels
     kinds, ranks = np.unique(labels, return_inverse=True)
     pairs, counts = np.unique(groups * len(kinds) + ranks, return_counts=True)
     best = np.zeros(groups.max() + 1, dtype=np.int64)
