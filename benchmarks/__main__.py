@@ -32,6 +32,7 @@ ALL = {
     "finetune": ("finetune:finetune", "timm"),
     "table": ("table:scores", "tables"),
     "table-loading": ("table:loading", "tables"),
+    "table-wide": ("table:wide", "tables"),
     "table-copies": ("table:copies", "tables"),
 }
 BENCHMARKS = {name: path for name, (path, x) in ALL.items() if x in (None, *extras.present())}

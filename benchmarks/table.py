@@ -1,4 +1,4 @@
-"""The recipe for tables: its scores beside linear models', and the time to load."""
+"""The recipe for tables: its scores beside scikit-learn's, and the time to load."""
 
 import statistics
 import tempfile
@@ -23,36 +23,36 @@ def whole(split: Any) -> Any:
 
 
 def scores(options: Namespace) -> None:
-    """Five folds with default settings, and scikit-learn's linear models on the same rows."""
-    from sklearn import datasets, linear_model
+    """Five folds with default settings, and scikit-learn's models on the same features."""
+    from sklearn import datasets, ensemble, linear_model
+    from vega_datasets import local_data
 
     from torchbed.extras.tables.data import Table
 
+    trees = ensemble.HistGradientBoostingRegressor(random_state=0)
+    logistic, linear = linear_model.LogisticRegression(), linear_model.LinearRegression()
     cases = {
-        "breast_cancer": ("mlp", "acc", linear_model.LogisticRegression()),
-        "diabetes": ("regressor", "r2", linear_model.LinearRegression()),
+        "breast cancer": (datasets.load_breast_cancer(as_frame=True).frame, "target", logistic),
+        "diabetes": (datasets.load_diabetes(as_frame=True).frame, "target", linear),
+        "cars": (local_data.cars(), "Miles_per_Gallon", trees),
+        "Seattle weather": (local_data.seattle_weather(), "temp_max", trees),
     }
-    rows = [("table", "score", "torchbed", "linear")]
-    for name, (model, metric, linear) in cases.items():
+    rows = [("table", "score", "torchbed", "scikit-learn", "")]
+    for name, (frame, target, theirs) in cases.items():
+        model, score = ("mlp", "test/acc") if theirs is logistic else ("regressor", "test/r2")
         with tempfile.TemporaryDirectory() as folder:
-            path = f"{folder}/{name}.csv"
-            getattr(datasets, f"load_{name}")(as_frame=True).frame.to_csv(path, index=False)
-            data = ("data=table", f"data.path={path}", "data.target=target", f"model={model}")
+            frame.to_csv(path := f"{folder}/a.csv", index=False)
+            data = ("data=table", f"data.path={path}", f"data.target={target}", f"model={model}")
             sweep = ("-m", "data.fold=0,1,2,3,4", "seed=0,1,2", f"hydra.sweep.dir={folder}/sweep")
             run_python("train.py", *data, *sweep)
-            ours = [
-                Run(x.parent).result["metrics"] for x in Path(folder).glob("sweep/*/result.json")
-            ]
-            theirs = []
+            runs = [Run(x.parent) for x in Path(folder).glob("sweep/*/result.json")]
+            found: list[list[float]] = [[run.result["metrics"][score] for run in runs], []]
             for fold in range(5):
-                table = Table(path, "target", regression=metric == "r2", fold=fold)
+                table = Table(path, target, regression=model == "regressor", fold=fold)
                 table.setup(None)
-                linear.fit(*whole(table.train))
-                splits = {f"val/{metric}": table.val, f"test/{metric}": table.test}
-                theirs.append({key: linear.score(*whole(x)) for key, x in splits.items()})
-        for key in theirs[0]:
-            means = (statistics.fmean(run[key] for run in side) for side in (ours, theirs))
-            rows.append((name, key, *(f"{mean:.4f}" for mean in means)))
+                found[1].append(theirs.fit(*whole(table.train)).score(*whole(table.test)))
+        means = (f"{statistics.fmean(side):.3f}" for side in found)
+        rows.append((name, score, *means, type(theirs).__name__))
     print(format_table(rows))
 
 
@@ -72,6 +72,17 @@ def seconds(read: Any, path: str) -> float:
     return time.perf_counter() - start
 
 
+def read_columns(path: str) -> None:
+    """What `pandas.read_csv` does too: without the splits, the search for copies and the scaling."""
+    from torchbed.extras.tables import kinds
+    from torchbed.extras.tables.cells import Cells, Notation
+    from torchbed.extras.tables.file import Dialect, TableFile
+
+    cells = Cells(TableFile(path, Dialect()), Notation())
+    for column in range(len(cells.file.names)):
+        kinds.take(cells, column)
+
+
 def loading(options: Namespace) -> None:
     """A million rows of 20 columns, from the file to the three splits."""
     import duckdb
@@ -86,8 +97,24 @@ def loading(options: Namespace) -> None:
         frame.to_json(f"{folder}/a.jsonl", orient="records", lines=True)
         duckdb.read_csv(f"{folder}/plain.csv").write_parquet(f"{folder}/a.parquet")
         sides = {"pandas.read_csv alone": partial(seconds, pandas.read_csv, f"{folder}/plain.csv")}
+        sides["plain.csv, to its columns"] = partial(seconds, read_columns, f"{folder}/plain.csv")
         for name in ("plain.csv", "commas.csv", "a.jsonl", "a.parquet"):
             sides[name] = partial(seconds, lambda x: Table(x, "y").setup(None), f"{folder}/{name}")
+        compare(sides, options.rounds)
+
+
+def wide(options: Namespace) -> None:
+    """300 rows of 500 and of 5,000 columns."""
+    import pandas
+
+    from torchbed.extras.tables.data import Table
+
+    generator, sides = np.random.default_rng(0), {}
+    with tempfile.TemporaryDirectory() as folder:
+        for width in (500, 5000):
+            frame = pandas.DataFrame(generator.normal(size=(300, width)).round(3)).add_prefix("x")
+            frame.assign(y=["a", "b"] * 150).to_csv(path := f"{folder}/{width}.csv", index=False)
+            sides[f"{width} columns"] = partial(seconds, lambda x: Table(x, "y").setup(None), path)
         compare(sides, options.rounds)
 
 

@@ -1,21 +1,24 @@
+import json
 import math
+from collections.abc import Iterable
 from typing import Annotated, Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, GenerationConfig
 
 from torchbed.data.samples import UNLABELLED
 from torchbed.engine import Role, UsageError, rng
 from torchbed.extras.huggingface.loading import quietly
 from torchbed.extras.huggingface.pretrained import Pretrained
+from torchbed.extras.huggingface.tokens import Messages, Tokens, answers_in, as_messages
 from torchbed.utils.hints import Amount, ForBaseClass, Positive
 
 
 class HFCausalLM(Pretrained):
-    """A batch has a list of strings as `text`. With another as `response`, only those count."""
+    """A batch has lists of strings: `text`, or `text` and `response`, or `messages` as JSON."""
 
     auto_class = AutoModelForCausalLM
 
@@ -27,7 +30,23 @@ class HFCausalLM(Pretrained):
         **options: ForBaseClass,
     ) -> None:
         super().__init__(name, **options)
-        self.max_new_tokens, self.temperature = max_new_tokens, temperature
+        self.max_new_tokens, self.temperature = max_new_tokens, float(temperature)
+
+    def setup(self) -> None:
+        super().setup()
+        model = self.net.get_base_model() if self.lora_rank else self.net
+        own = model.generation_config
+        ends: list[int | None] = []
+        for config in (own, model.config.get_text_config()):
+            ids = getattr(config, "eos_token_id", None)
+            ends += ids if isinstance(ids, list) else [ids]
+        self.tokens = Tokens(self.tokenizer, self.max_length, ends)
+        # Or `generate` would take the file's penalties and cut-offs for all that we don't set.
+        model.generation_config = GenerationConfig(
+            bos_token_id=own.bos_token_id,
+            eos_token_id=self.tokens.end_ids or None,
+            pad_token_id=self.tokenizer.pad_token_id,
+        )
 
     def check_fit(self) -> None:
         one, other = self(torch.tensor([[1, 2], [1, 3]]))[:, 0]
@@ -50,19 +69,13 @@ class HFCausalLM(Pretrained):
     @torch.compiler.disable
     def tokenize(self, batch: dict[str, Any]) -> list[Tensor]:
         """The ids, the attention mask and the labels, padded on the right."""
-        end = [] if self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]
-        ids, labels = [], []
-        for index, text in enumerate(batch["text"]):
-            if "response" in batch:
-                # Apart from the prompt, so that no token spans both: generating can't make one.
-                counted = self._encode(batch["response"][index], add_special_tokens=False) + end
-                prompt = self._leave_room(self._encode(text), len(counted))
-            else:
-                prompt, counted = [], self._encode(text) + end
-            if len(prompt) + len(counted) > self.max_length:
-                self.warn_of_cut()
-            ids.append([*prompt, *counted][: self.max_length])
-            labels.append([*[UNLABELLED] * len(prompt), *counted][: self.max_length])
+        if "messages" in batch:
+            samples = [self.tokens.of_chat(as_messages(chat)) for chat in batch["messages"]]
+        elif "response" in batch:
+            samples = [*map(self.tokens.of_response, batch["text"], batch["response"])]
+        else:
+            samples = [*map(self.tokens.of_text, batch["text"])]
+        ids, labels = zip(*samples, strict=True)
         masks = [[1] * len(row) for row in ids]
         return [self._padded(ids, 0), self._padded(masks, 0), self._padded(labels, UNLABELLED)]
 
@@ -72,37 +85,32 @@ class HFCausalLM(Pretrained):
         return {"perplexity": math.exp(min(means["loss"], 700))}
 
     def predict_step(self, batch: dict[str, Any]) -> dict[str, list[str]]:
-        seeds = map(int, batch.get("row", [0] * len(batch["text"])))
-        texts = [self.generate(*each) for each in zip(batch["text"], seeds, strict=True)]
-        return {"prompt": batch["text"], "continuation": texts}
+        """A conversation's last answer is left out, and generated anew."""
+        given = prompts = batch.get("messages") or batch["text"]
+        if "messages" in batch:
+            chats = map(as_messages, given)
+            prompts = [x[:-1] if len(x) - 1 in answers_in(x) else x for x in chats]
+            given = [json.dumps(prompt, ensure_ascii=False) for prompt in prompts]
+        seeds = map(int, batch.get("row", [0] * len(prompts)))
+        return {"prompt": given, "continuation": [*map(self.generate, prompts, seeds)]}
 
-    def generate(self, prompt: str, seed: int = 0) -> str:
+    def generate(self, prompt: str | Messages, seed: int = 0) -> str:
         """The text that follows. One prompt at a time, so that its batch can't change it."""
-        ids = self._padded([self._leave_room(self._encode(prompt), self.max_new_tokens)], 0)
-        sampling = {"temperature": self.temperature} if self.temperature else {}
+        if isinstance(prompt, str) and "messages" in self.spec.get("columns", ()):
+            prompt = [{"role": "user", "content": prompt}]
+        ids = self._padded([self.tokens.of_prompt(prompt, self.max_new_tokens)], 0)
+        # The library would draw only from the 50 likeliest tokens.
+        sampling = {"temperature": self.temperature, "top_k": 0} if self.temperature else {}
         with quietly(), rng.isolated(rng.derive("sample", seed), ids.device):
             output = self.net.generate(
                 input_ids=ids,
                 attention_mask=torch.ones_like(ids),
                 max_new_tokens=min(self.max_new_tokens, self.max_length - ids.shape[1]),
-                eos_token_id=self.tokenizer.eos_token_id,
                 do_sample=bool(sampling),
                 **sampling,
             )
         return self.tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True)
 
-    def _encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        """Without the end token that some tokenizers add."""
-        ids = self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
-        return ids[:-1] if len(ids) > 1 and ids[-1] == self.tokenizer.eos_token_id else ids
-
-    def _leave_room(self, prompt: list[int], wanted: int) -> list[int]:
-        """The prompt's end. It gives up at most half of `max_length` for what follows."""
-        room = max(self.max_length - wanted, self.max_length // 2, 1)
-        if len(prompt) > room:
-            self.warn_of_cut()
-        return prompt[-room:]
-
-    def _padded(self, rows: list[list[int]], filler: int) -> Tensor:
+    def _padded(self, rows: Iterable[list[int]], filler: int) -> Tensor:
         tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
         return pad_sequence(tensors, batch_first=True, padding_value=filler).to(self.input_device)

@@ -8,6 +8,7 @@ from transformers import AutoModelForSequenceClassification
 
 from torchbed.engine import UsageError
 from torchbed.extras.huggingface.pretrained import Pretrained
+from torchbed.extras.huggingface.tokens import warn_of_cut
 from torchbed.utils.text import list_some, printable
 
 log = logging.getLogger(__name__)
@@ -65,7 +66,7 @@ class HFClassifier(Pretrained):
             return_tensors="pt",
         )
         if inputs["input_ids"].shape[1] == self.max_length:
-            self.warn_of_cut()
+            warn_of_cut(self.max_length)
         return {name: tensor.to(self.input_device) for name, tensor in inputs.items()}
 
     def training_step(self, batch: dict[str, Any]) -> Tensor:

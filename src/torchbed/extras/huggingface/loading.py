@@ -48,7 +48,16 @@ def load_pretrained(auto_class: Any, source: str, config: Any) -> tuple[Any, lis
         **NO_CODE,
         **PLAIN,
     )
+    # The library keeps a head that the file has, although the config says that it is tied.
+    head = net.get_output_embeddings()
+    if head is not None and head.weight is not net.get_input_embeddings().weight:
+        mark_untied(net)
     return net, sorted([*report["missing_keys"], *(each[0] for each in report["mismatched_keys"])])
+
+
+def mark_untied(net: Any) -> None:
+    for config in (net.config, net.config.get_text_config()):
+        config.tie_word_embeddings = False
 
 
 def build_untrained(auto_class: Any, folder: str, config: Any) -> Any:

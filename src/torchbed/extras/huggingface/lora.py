@@ -10,6 +10,7 @@ import peft
 from torch import Tensor, nn
 
 from torchbed.engine import UsageError
+from torchbed.extras.huggingface.loading import mark_untied
 from torchbed.utils.errors import suggest
 
 PROBE = "It's 2024:  a Café,\n\tin 東京!"  # shows how a tokenizer treats case, accents and spaces
@@ -43,6 +44,7 @@ def add_lora(
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets that right by itself
+            warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # `merge` unties them.
             wrapped = peft.get_peft_model(net, config)
     except ValueError as error:
         raise UsageError(
@@ -52,6 +54,16 @@ def add_lora(
     for parameter in trained_whole:
         parameter.requires_grad_()
     return wrapped
+
+
+def merge(wrapped: Any) -> Any:
+    """Adds the adapters to the weights. A tied head gets its own, or both would change."""
+    ends = wrapped.get_input_embeddings(), wrapped.get_output_embeddings()
+    if ends[1] is not None and any(hasattr(layer, "base_layer") for layer in ends):
+        head = getattr(ends[1], "base_layer", ends[1])
+        head.weight = nn.Parameter(head.weight.detach().clone())
+        mark_untied(wrapped)
+    return wrapped.merge_and_unload()
 
 
 def fingerprint(weights: Iterable[Tensor], tokenizer: Any) -> str:

@@ -1,7 +1,6 @@
 """What both tasks share: the model, its tokenizer, and what a checkpoint holds of them."""
 
 import logging
-import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
@@ -11,9 +10,8 @@ from torch import nn
 
 from torchbed.engine import Role, UsageError
 from torchbed.extras.huggingface import loading, lora
+from torchbed.extras.huggingface.export import write_model
 from torchbed.tasks.configured import ConfiguredTask
-from torchbed.utils.errors import warn_once
-from torchbed.utils.files import replacing
 from torchbed.utils.hints import Amount, ForBaseClass, Fraction, Positive
 from torchbed.utils.roles import DECIDES_SCORES, SHAPES_WEIGHTS
 from torchbed.utils.text import list_some, printable
@@ -83,21 +81,14 @@ class Pretrained(ConfiguredTask):
             self._check_base(fingerprint)
         self.net.train()  # the library leaves it in eval mode
 
-    def warn_of_cut(self) -> None:
-        warn_once(f"Texts are cut at {self.max_length} tokens: see model.max_length.")
-
     @property
     def input_device(self) -> torch.device:
         return self.net.get_input_embeddings().weight.device
 
     def export_to(self, folder: Path) -> list[str]:
         """A folder for `from_pretrained`. This merges the task's adapters into its weights."""
-        net = self.net.merge_and_unload() if self.lora_rank else self.net
-        self.tokenizer.model_max_length = self.max_length  # for `truncation=True`
-        with loading.quietly(), replacing(folder / "model") as temporary:
-            net.save_pretrained(temporary)
-            self.tokenizer.save_pretrained(temporary)
-            shutil.rmtree(folder / "model", ignore_errors=True)  # an earlier export
+        self.tokenizer.model_max_length = self.max_length  # This is for `truncation=True`.
+        write_model(self.auto_class, self.net, self.tokenizer, folder / "model")
         return ["model"]
 
     def state_dict(self, *args: Any, **options: Any) -> Any:
@@ -119,6 +110,7 @@ class Pretrained(ConfiguredTask):
             state_dict = {**self.base_weights, **state_dict}
             if FINGERPRINT in state_dict:  # `weights_path` brings weights without their spec
                 self._check_base(bytes(state_dict.pop(FINGERPRINT).tolist()).hex())
+        self._check_ties(state_dict)
         return super().load_state_dict(state_dict, strict, assign)
 
     def _load_new(self) -> list[str]:
@@ -169,6 +161,18 @@ class Pretrained(ConfiguredTask):
         named = self.net.named_parameters("net", remove_duplicate=False)
         self._base_names = [name for name, each in named if not each.requires_grad]
         return lora.fingerprint(set(self.base_weights.values()), self.tokenizer)
+
+    def _check_ties(self, state_dict: Mapping[str, Any]) -> None:
+        """Of two values for one parameter, torch would silently keep the last."""
+        first_names: dict[nn.Parameter, str] = {}
+        for name, parameter in self.named_parameters(remove_duplicate=False):
+            first = first_names.setdefault(parameter, name)
+            has_both = first != name and first in state_dict and name in state_dict
+            if has_both and not torch.equal(state_dict[first], state_dict[name]):
+                raise UsageError(
+                    f"The model ties {name} to {first}, but the weights have other values for "
+                    "each. Add +model.config.tie_word_embeddings=false"
+                )
 
     def _check_base(self, fingerprint: str) -> None:
         if fingerprint != self.spec["base_model"]["fingerprint"]:

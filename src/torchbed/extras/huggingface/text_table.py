@@ -1,6 +1,7 @@
-"""Texts from a table, with a label or a response for each. The task tokenises them."""
+"""Texts, pairs of texts or conversations from a table. The task tokenises them."""
 
 import hashlib
+import json
 import logging
 from collections import Counter
 from pathlib import Path
@@ -13,7 +14,10 @@ from torchbed.data import hashes
 from torchbed.data.described import Groups, Samples
 from torchbed.data.splits import Fold, Folds, Repeats, Splitter
 from torchbed.engine import Data, Fixed, Role, Spec, UsageError
+from torchbed.extras.huggingface.tokens import answers_in
+from torchbed.extras.tables.cells import Cells, Notation
 from torchbed.extras.tables.file import Dialect, TableFile, class_name, warn_of_twins
+from torchbed.extras.tables.parsing import DateOrder
 from torchbed.extras.text.data import read_prompts
 from torchbed.utils.hints import Count, Fraction, Positive
 from torchbed.utils.text import list_some, printable
@@ -21,8 +25,11 @@ from torchbed.utils.text import list_some, printable
 log = logging.getLogger(__name__)
 
 File = Annotated[str | None, Role.INPUT_PATH, Role.SCORING]
-Column = Annotated[str | None, Fixed("the weights and the scores rest on it")]
-Fields = dict[str, Any]  # lists: `row`, `text`, and any of `pair`, `label` and `response`
+Column = Annotated[str | int | None, Fixed("the weights and the scores rest on it")]
+Fields = dict[
+    str, Any
+]  # lists: `row`, and `messages`, or `text` with `pair`, `label` or `response`
+INPUTS = ("text", "pair", "messages")
 
 
 class TextTable(Data):
@@ -33,7 +40,7 @@ class TextTable(Data):
         path: Annotated[str, Role.INPUT_PATH, Role.SCORING],
         val_path: File = None,
         test_path: File = None,
-        text_column: Annotated[str, Fixed("the weights and the scores rest on it")] = "text",
+        text_column: Annotated[str | int, Fixed("the weights and the scores rest on it")] = "text",
         pair_column: Column = None,
         label_column: Column = "auto",
         response_column: Column = None,
@@ -50,10 +57,14 @@ class TextTable(Data):
         folds: Folds = None,
         fold: Fold = None,
         independent_repeats: Repeats = None,
+        messages_column: Column = None,
+        header: Annotated[bool | None, Role.SCORING] = None,
+        date_order: Annotated[DateOrder | None, Role.SCORING] = None,
     ) -> None:
         super().__init__(batch_size=batch_size, drop_last=drop_last)
         self.path, self.paths = path, {"test": test_path, "val": val_path}
-        self.group, self.time, self.dialect = group, time, Dialect(encoding, skip_rows, quoted)
+        self.group, self.time, self.date_order = group, time, date_order
+        self.dialect = Dialect(encoding, skip_rows, quoted, header)
         self.splitter = Splitter(
             test_fraction=test_fraction,
             val_fraction=val_fraction,
@@ -66,20 +77,23 @@ class TextTable(Data):
             raise UsageError("data.fold takes the validation from data.path. Leave out val_path.")
         named = {"text": text_column, "pair": pair_column}
         named |= {"label": label_column, "response": response_column}
-        self.columns = {field: name for field, name in named.items() if name}
+        self.columns = {field: str(name) for field, name in named.items() if name not in (None, "")}
+        self.messages_column = messages_column
 
     def setup(self, trained_on: Spec | None) -> Spec:
         table = TableFile(self.path, self.dialect)
-        if self.columns.get("label") == "auto":
-            del self.columns["label"]
-            if table.has("label") and "response" not in self.columns:
-                self.columns["label"] = "label"
+        self.columns = self._choose_columns(table)
+        if not trained_on:
+            for field, name in self.columns.items():
+                table.refuse_doubtful_header(name, f"data.{field}_column")
         fields = _read(table, self.columns)
         spec: Spec = {
             "columns": self.columns,
             "checksum": _checksum(fields),
             "quoted": self.dialect.quoted,
         }
+        if self.dialect.header is False:
+            spec["header"] = False
         if "label" in fields:
             classes = _classes(fields["label"], self.columns["label"])
             spec |= {"classes": classes, "num_classes": len(classes)}
@@ -103,30 +117,53 @@ class TextTable(Data):
     @classmethod
     def read_inputs(cls, path: str, spec: Spec) -> Any:
         """A table with the training's text columns, or a .txt file with a text on each line."""
-        columns = {field: x for field, x in spec["columns"].items() if field in ("text", "pair")}
+        columns = {field: x for field, x in spec["columns"].items() if field in INPUTS}
         if Path(path).suffix.lower() == ".txt" and "pair" not in columns:
             return read_prompts(path)
         try:
-            table = TableFile(path, Dialect(quoted=spec["quoted"]))
-            return StackDataset(**_read(table, columns))
+            table = TableFile(path, Dialect(quoted=spec["quoted"], header=spec.get("header")))
+            return StackDataset(**_read(table, columns, needs_answers=False))
         except UsageError as error:
             raise UsageError(
                 f"{error} No key of data applies to input=: change the file."
             ) from None
 
+    def _choose_columns(self, table: TableFile) -> dict[str, str]:
+        columns = dict(self.columns)
+        if columns.get("label") == "auto":
+            del columns["label"]
+        is_chat = columns == {"text": "text"} and table.find("messages") and not table.find("text")
+        if self.messages_column is not None or is_chat:
+            if others := [f"data.{field}_column" for field in columns if field != "text"]:
+                raise UsageError(f"Conversations take no {others[0]}. Leave it out.")
+            return {
+                "messages": "messages"
+                if self.messages_column is None
+                else str(self.messages_column)
+            }
+        if (
+            self.columns.get("label") == "auto"
+            and table.find("label")
+            and "response" not in columns
+        ):
+            columns["label"] = "label"
+        return columns
+
     def _samples(self, table: TableFile, rows: Any, spec: Spec, is_given: bool = False) -> Samples:
         """Rows with the same text, or the same pair of texts, are copies."""
         fields, group = rows.datasets, str(self.group)
-        texts = {name: hashes.of_texts(fields[name]) for name in fields.keys() & {"text", "pair"}}
+        texts = {name: hashes.of_texts(fields[name]) for name in fields.keys() & INPUTS}
         samples = Samples(len(rows), hashes.of_fields(texts), classes=spec.get("classes", ()))
         samples.source = self.path
         if "label" in fields:
             samples.targets = np.array(fields["label"])
-        if self.group is not None and (not is_given or table.has(group)):
-            names = _filled(table, group, "data.group").values()
+        if self.group is not None and (not is_given or table.find(group)):
+            names = _filled(table, group, "data.group")
             samples.groups = Groups.of(map(class_name, names))
         if self.time is not None and not is_given:
-            samples.times = table.times(str(self.time), np.array(fields["row"]) - table.first_row)
+            samples.times = Cells(table, Notation(date_order=self.date_order)).times(
+                str(self.time), np.arange(len(rows))
+            )
         return samples
 
     def _describe(self, table: TableFile, fields: Fields) -> None:
@@ -134,7 +171,7 @@ class TextTable(Data):
         sizes = ", ".join(f"{len(split):,} for {name}" for name, split in splits.items() if split)
         used = ", ".join(f"{field} from column {name}" for field, name in self.columns.items())
         taken = {str(x).casefold() for x in (*self.columns.values(), self.group, self.time)}
-        unused = [name for name in table.names if name and name.strip().casefold() not in taken]
+        unused = [name for name in table.names if name and name.casefold() not in taken]
         rest = f" Not used: {list_some(unused, 6)}." if unused else ""
         log.info("%s", printable(f"Rows: {sizes}. Taking {used}.{rest}"))
         if counts := Counter[str](fields.get("label", ())).most_common():
@@ -142,25 +179,56 @@ class TextTable(Data):
             log.info("%s", printable(f"{len(counts)} classes: {shown}."))
 
 
-def _read(table: TableFile, columns: dict[str, str]) -> Fields:
-    fields: Fields = {}
+def _read(table: TableFile, columns: dict[str, str], needs_answers: bool = True) -> Fields:
+    fields: Fields = {"row": table.row_numbers.tolist()}
     for field, name in columns.items():
-        cells = _filled(table, name, f"data.{field}_column")
-        fields["row"], fields[field] = [*cells], [*cells.values()]
+        fields[field] = _filled(table, name, f"data.{field}_column", field == "messages")
     if "label" in fields:
         fields["label"] = [class_name(label) for label in fields["label"]]
+    if "messages" in fields:
+        places = (printable(f"In row {row} of {table.path}") for row in fields["row"])
+        chats = zip(fields["messages"], places, strict=True)
+        fields["messages"] = [_checked_chat(*each, needs_answers) for each in chats]
     return fields
 
 
-def _filled(table: TableFile, name: str, key: str) -> dict[int, str]:
-    if not (cells := table.texts(name, key)):
-        raise UsageError(f"{table.path} has no rows.")
-    if empty := [str(row) for row, text in cells.items() if not text.strip()]:
+def _filled(table: TableFile, name: str, key: str, may_nest: bool = False) -> list[str]:
+    texts = table.texts(table.column(name, key, may_nest)).tolist()
+    cells = dict(zip(map(str, table.row_numbers), texts, strict=True))
+    if empty := [row for row, text in cells.items() if not text.strip()]:
         raise UsageError(
             f"In {table.path}, {name} is empty in row {list_some(empty)}. Fill it in, or remove "
             "such rows."
         )
-    return cells
+    merged = [row for row, text in cells.items() if "\n" in text and "\t" in text]
+    if merged and table.separator == "\t":
+        log.warning(
+            "In %s, row %s has lines and tabs between quotes. If those are further rows, and the "
+            "quotes plain text, set data.quoted=false.",
+            *(printable(table.path), list_some(merged)),
+        )
+    return texts
+
+
+def _checked_chat(text: str, where: str, needs_answer: bool) -> str:
+    """Returns the JSON in one spelling. Parquet gives each message the keys of all, as null."""
+    try:
+        given = json.loads(text)
+        messages = [{key: x for key, x in each.items() if x is not None} for each in given]
+        messages = [{"role": each["role"], "content": ""} | each for each in messages]
+    except (ValueError, TypeError, AttributeError, KeyError):
+        messages = []
+    has_texts = all(isinstance(x["role"], str) and isinstance(x["content"], str) for x in messages)
+    if not (messages and has_texts and all(x["content"] or len(x) > 2 for x in messages)):
+        raise UsageError(
+            f"{where}, the conversation is no list of messages with texts. Write it in JSON: "
+            '[{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]'
+        )
+    if needs_answer and not answers_in(messages):
+        raise UsageError(
+            f'{where}, no answer has the role "assistant". Add one, or remove the row.'
+        )
+    return json.dumps(messages, ensure_ascii=False)
 
 
 def _classes(labels: list[str], column: str) -> list[str]:
@@ -196,6 +264,6 @@ def _as_dataset(fields: Fields, spec: Spec, path: str) -> StackDataset[Any]:
 
 def _checksum(fields: Fields) -> str:
     digest = hashlib.sha256()
-    for text in fields["text"]:
+    for text in fields.get("messages") or fields["text"]:
         digest.update(text.encode() + b"\0")
     return digest.hexdigest()[:16]

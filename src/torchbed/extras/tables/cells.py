@@ -1,194 +1,236 @@
-"""A table's columns as arrays of numbers, or of codes for their texts."""
+"""A table's columns as arrays of numbers, of dates, or of codes for their texts.
+
+A column is read in each possible way. If the ways that fit give different values, and nothing says
+which is meant, it is refused.
+"""
 
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, cached_property
-from typing import Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from torchbed.engine import UsageError
-from torchbed.extras.tables.file import NESTED, TableFile, class_name
+from torchbed.extras.tables import parsing
+from torchbed.extras.tables.file import TableFile, class_name, pa, pc
+from torchbed.extras.tables.parsing import DAY_FORMATS, MARKS, DateOrder, Decimal
 from torchbed.utils.errors import warn_once
 from torchbed.utils.text import printable
 
-Decimal = Literal["point", "comma"]
-
-# These mean "missing" among numbers. Among texts they may be meant: NA is Namibia too.
+# These mean "missing" among numbers and dates. Among texts they may be meant: NA is Namibia too.
 NO_NUMBER = ("", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "none", "?", "-", "--", ".")
 NO_TEXT = ("", "n/a", "#n/a", "<na>", "nan", "null")
+TRIED_FIRST = 20  # cells, which rule out most ways to read a column
+YEAR = 365.2425 * 86400
+
+# For each way to read a column: the values, or the index of the first row that doesn't fit.
+Readings = dict[str, np.ndarray | int]
 
 
-def _reading(mark: str, other: str) -> str:
-    """SQL for the number in `cell`. The `other` mark, spaces or apostrophes may group thousands."""
-    gap = f"[{other} ''\u2019\u00a0\u202f]"
-    is_grouped = rf"regexp_full_match(trim(cell), '[-+]?[1-9]\d?\d?({gap}\d\d\d)+([{mark}]\d*)?')"
-    plain = f"CASE WHEN NOT contains(cell, '{other}') THEN cell END"
-    ungrouped = f"CASE WHEN {is_grouped} THEN regexp_replace(cell, '{gap}', '', 'g') END"
-    numbers = (f"try_cast(replace({text}, '{mark}', '.') AS DOUBLE)" for text in (plain, ungrouped))
-    return f"coalesce({', '.join(numbers)})"
+class Notation(NamedTuple):
+    """How a file spells its values. The fields are keys of `data`."""
 
-
-_READ = {"point": _reading(".", ","), "comma": _reading(",", ".")}
-_WHOLE = re.compile(r"-?\d+([.,]00?|\.0*)?")
-_NUMERIC_TYPES = re.compile(r"u?(tiny|small|big|huge)?int(eger)?|float|double|decimal")
+    missing: Sequence[str | float] = ()
+    decimal: Decimal | None = None
+    date_order: DateOrder | None = None
 
 
 class Texts(NamedTuple):
     names: list[str]  # each once; "" for a missing one
-    codes: np.ndarray  # each row's place in `names`
+    codes: np.ndarray  # each row's index into `names`
 
     @property
     def counts(self) -> np.ndarray:
         return np.bincount(self.codes, minlength=len(self.names))
 
 
+class Dates(NamedTuple):
+    seconds: np.ndarray  # Unix time; NaN for a missing date
+    order: str | None  # of day, month and year, if the cells or the user have shown it
+
+
 class Cells:
-    """Columns go by their place in the file. Rows that are wholly empty are left out."""
+    """Columns go by their index in the file. A missing number is NaN."""
 
     def __init__(
         self,
         file: TableFile,
-        decimal: Decimal | None,
-        missing: Sequence[str | float],
-        holds_texts: Sequence[int],  # columns in which 1,2 says nothing about the decimal mark
+        notation: Notation,
+        holds_texts: Collection[int] = (),  # columns in which 1,2 says nothing about decimals
         usual_mark: str | None = None,  # the training file's, for a file that doesn't show its own
     ) -> None:
-        self.file, self.decimal = file, decimal
-        self.holds_texts, self.usual_mark = holds_texts, usual_mark
-        self.missing = [str(text).strip().lower() for text in missing]
-        filled = (f"nullif(trim(c{n}::TEXT), '')" for n in range(len(file.names)))
-        is_filled = self._fetch(f"SELECT coalesce({', '.join(filled)}) IS NOT NULL FROM cells")
-        self.kept = np.flatnonzero(is_filled)
-        if not len(self.kept):
-            raise UsageError(f"{printable(file.path)} has no rows.")
-        self._first_failure = cache(self._find_failure)
-
-    @property
-    def rows(self) -> np.ndarray:
-        """Their numbers in the file."""
-        return self.kept + self.file.first_row
+        self.file, self.notation = file, notation
+        self.holds_texts, self.usual_mark = set(holds_texts), usual_mark
+        self.missing = {str(text).strip().lower() for text in notation.missing}
+        self.no_value = {*NO_NUMBER, "nat", *self.missing}
+        self.texts, self._as_dates = cache(self._texts), cache(self._read_dates)
 
     @property
     def mark(self) -> str | None:
         """The file's decimal mark, if it shows one."""
-        if self.decimal or len(self._marks_in_use) == 1:
-            return self.decimal or next(iter(self._marks_in_use))
+        if self.notation.decimal or len(self._marks_in_use) == 1:
+            return self.notation.decimal or next(iter(self._marks_in_use))
         return None if self.file.separator else "point"
-
-    def name(self, column: int) -> str:
-        return self.file.names[column].strip() or f"column {column + 1}"
-
-    def is_nested(self, column: int) -> bool:
-        return self.file.types[column].id in NESTED
-
-    def as_written(self, column: int) -> np.ndarray:
-        return self._fetch(f"SELECT coalesce(c{column}::TEXT, '') FROM cells")[self.kept]
-
-    def texts(self, column: int) -> Texts:
-        places: dict[str, int] = {}
-        codes = np.array([places.setdefault(x, len(places)) for x in self.as_written(column)])
-        merged: dict[str, int] = {}
-        renumbered = [merged.setdefault(self._clean(text), len(merged)) for text in places]
-        self._warn_of_merged(column, places)
-        return Texts(list(merged), np.array(renumbered)[codes])
 
     def has_numbers(self, column: int) -> bool:
         """Whether each cell is a number or missing."""
-        return self._is_typed(column) or bool(self._fitting_marks(column))
+        return bool(_fitting(self._as_numbers[column]))
 
-    def numbers(self, column: int, advice: str) -> np.ndarray:
-        """With NaN for a missing one. `advice` goes into the error about any other cell."""
-        if self._is_typed(column):
-            values = self._fetch(f"SELECT coalesce(c{column}::DOUBLE, 'nan') FROM cells")[self.kept]
-        elif marks := self._fitting_marks(column):
-            values = self._read(column, marks[0] if len(marks) == 1 else self._choose(column))
-        else:
+    def has_dates(self, column: int) -> bool:
+        return any(not np.isnan(x).all() for x in _fitting(self._as_dates(column)).values())
+
+    def numbers(self, column: int, advice: str = "") -> np.ndarray:
+        """`advice` goes into the error about a cell that is no number."""
+        if not (fitting := _fitting(self._as_numbers[column])):
             raise self.not_a_number(column, advice)
-        for text in self.missing:  # such as -999, also where it is written -999.0
+        values = next(iter(fitting.values()))
+        if (row := _first_difference(fitting)) is not None:
+            likely = "comma" if self.file.separator == ";" else "point"
+            if not (self.mark or (likely == self.usual_mark and not self._marks_in_use)):
+                raise self.refuse(
+                    column,
+                    row,
+                    "in which the mark may stand before decimals or between thousands. Say which "
+                    "is the decimal mark: data.decimal=point or data.decimal=comma",
+                )
+            values = fitting[self.mark or likely]
+        for text in self.missing:  # This finds -999 also where it is written -999.0.
             with suppress(ValueError):
-                values[values == float(text)] = np.nan
-        if len(infinite := self.rows[np.isinf(values)]):
-            raise self._refuse(
-                column, infinite[0], "is infinite. Mend it, or set data.missing=[inf]"
-            )
+                values = np.where(values == float(text), np.nan, values)
+        if (is_infinite := np.isinf(values)).any():
+            reason = "which is infinite. Correct it, or set data.missing=[inf]"
+            raise self.refuse(column, is_infinite.argmax(), reason)
         return values
 
+    def dates(self, column: int, advice: str = "", usual_order: str | None = None) -> Dates:
+        """`usual_order` is the training file's."""
+        if not (fitting := _fitting(readings := self._as_dates(column))):
+            example = "which is no date. Write the column's dates alike, as in 2024-03-01"
+            raise self._unreadable(column, max(readings.values()), example, advice)
+        order = next(iter(fitting)) if len(fitting) == 1 else self.notation.date_order
+        if (row := _first_difference(fitting)) is not None:
+            order = order or usual_order
+        if row is not None and order not in fitting:
+            keys = " or ".join(f"data.date_order={each}" for each in fitting)
+            reason = f"in which the order of day, month and year is unclear. Set {keys}"
+            raise self.refuse(column, row, f"{reason}. {advice}".removesuffix(". "))
+        seconds = fitting.get(str(order), next(iter(fitting.values())))
+        last = int(np.nan_to_num(seconds, nan=-np.inf).argmax())
+        is_short = not re.search(r"\d{4}", self.file.cell(column, last))
+        if is_short and (seconds < seconds[last] - 60 * YEAR).any():  # 68 is 2068, and 69 is 1969.
+            raise self.refuse(column, last, "whose century is unclear. Write years with 4 digits")
+        return Dates(seconds, order)
+
+    def times(self, name: str, rows: np.ndarray) -> np.ndarray:
+        """The column that `data.time` names, as numbers, for these rows."""
+        column = self.file.column(name, "data.time")
+        if self.has_numbers(column):
+            times = self.numbers(column)[rows]
+        else:
+            times = self.dates(column).seconds[rows]
+        if np.isnan(times).any():
+            reason = "but data.time needs a number or a date in each row. Fill it in"
+            raise self.refuse(column, rows[np.isnan(times).argmax()], reason)
+        return times
+
     def not_a_number(self, column: int, advice: str) -> UsageError:
-        failures = [self._first_failure(column, mark) for mark in self._marks]
-        row, cell = max(filter(None, failures))  # under the mark that reads furthest
-        if re.fullmatch(r"[-+]?\d*[.,]\d+", cell):
-            reason = f"is {cell}, with another decimal mark than the rest, or than data.decimal."
-            return self._refuse(column, row, f"{reason} Make them agree")
-        text = cell if len(cell) <= 40 else f"{cell[:40]}..."
-        return self._refuse(
-            column,
-            row,
-            f'is "{text}", which is no number. Leave a bare number, or if it means that there is '
-            f"none, add it to data.missing. {advice}".removesuffix(". "),
-        )
+        row = int(
+            max(self._as_numbers[column].values())
+        )  # This is of the mark that reads furthest.
+        if re.fullmatch(r"[-+]?\d*[.,]\d+", self.file.cell(column, row)):
+            reason = "with another decimal mark than the rest, or than data.decimal"
+            return self.refuse(column, row, f"{reason}. Make them agree")
+        return self._unreadable(column, row, "which is no number. Leave a bare number", advice)
 
-    @property
-    def _marks(self) -> list[str]:
-        return [self.decimal] if self.decimal else ["point", "comma"]
+    def refuse(self, column: int, row: Any, reason: str) -> UsageError:
+        cell = self.file.cell(column, row)
+        shown = f'"{cell[:40]}{"..." * (len(cell) > 40)}"' if cell else "empty"
+        where = f"In row {self.file.row_numbers[row]} of {self.file.path}, {self.file.name(column)}"
+        return UsageError(printable(f"{where} is {shown}, {reason}."))
 
-    def _is_typed(self, column: int) -> bool:
-        return bool(_NUMERIC_TYPES.fullmatch(self.file.types[column].id))
+    def _unreadable(self, column: int, row: Any, reason: str, advice: str) -> UsageError:
+        reason += f", or if it means that there is none, add it to data.missing. {advice}"
+        return self.refuse(column, row, reason.removesuffix(". "))
 
-    def _fitting_marks(self, column: int) -> list[str]:
-        return [mark for mark in self._marks if not self._first_failure(column, mark)]
+    def _texts(self, column: int) -> Texts:
+        written = _distinct(self.file.columns[column])
+        merged: dict[str, int] = {}
+        codes = [merged.setdefault(self._clean(text), len(merged)) for text in written.names]
+        self._warn_of_merged(column, written.names)
+        return Texts(list(merged), np.array(codes)[written.codes])
 
-    def _choose(self, column: int) -> str:
-        """Both marks read the column. That matters for a cell like 1,234."""
-        unclear = self._first(column, f"regexp_matches(cell, '[.,]') AND {_READ['point']} NOTNULL")
-        if not unclear:
-            return "point"
-        likely = "comma" if self.file.separator == ";" else "point"
-        if self.mark or (likely == self.usual_mark and not self._marks_in_use):
-            return self.mark or likely
-        row, cell = unclear
-        raise self._refuse(
-            column,
-            row,
-            f"is {cell}, in which the mark may stand before decimals or between thousands. Say "
-            "which is the decimal mark: data.decimal=point or data.decimal=comma",
-        )
+    @cached_property
+    def _as_numbers(self) -> list[Readings]:
+        return for_each(self._read_numbers, range(len(self.file.names)))
+
+    def _read_numbers(self, column: int) -> Readings:
+        if column in self.file.numbers:
+            return dict.fromkeys(MARKS, self.file.numbers[column])
+        marks = [self.notation.decimal] if self.notation.decimal else MARKS
+        return self._read(column, parsing.read_number, marks)
+
+    def _read_dates(self, column: int) -> Readings:
+        return self._read(column, parsing.read_date, DAY_FORMATS)
+
+    def _read(self, column: int, parse: Callable[..., Any], ways: Iterable[str]) -> Readings:
+        def parse_until_failure(texts: list[str], way: str) -> list[float]:
+            values = []
+            for text in map(str.strip, texts):
+                if (value := np.nan if text.lower() in self.no_value else parse(text, way)) is None:
+                    break
+                values.append(value)
+            return values
+
+        cells = self.file.columns[column]
+        first = [text or "" for text in cells[:TRIED_FIRST].to_pylist()]
+        readings: Readings = {}
+        for way in ways:
+            if (count := len(parse_until_failure(first, way))) < len(first):
+                readings[way] = count
+            elif (cast := self._cast(cells, way)) is not None:
+                readings[way] = cast
+            else:
+                names, codes = _distinct(cells)
+                values = np.array(parse_until_failure(names, way))
+                has_failed = len(values) < len(names)
+                readings[way] = (
+                    int(np.argmax(codes == len(values))) if has_failed else values[codes]
+                )
+        return readings
+
+    def _cast(self, cells: pa.ChunkedArray, way: str) -> np.ndarray | None:
+        """A shortcut: Arrow reads plain numbers and ISO dates twenty times as fast as `parsing`."""
+        if way == "comma" and not pc.any(pc.match_substring(cells, ".")).as_py():
+            cells, way = pc.replace_substring(cells, ",", "."), "point"
+        for has_gaps in (False, True) if way in ("point", "clear") else ():
+            if has_gaps:
+                cells = pc.utf8_trim_whitespace(cells)
+                is_missing = pc.is_in(pc.ascii_lower(cells), pa.array(self.no_value))
+                cells = pc.if_else(is_missing, None, cells)
+            with suppress(pa.ArrowInvalid):
+                if way == "point":
+                    return cells.cast(pa.float64()).to_numpy()
+                return cells.cast(pa.timestamp("us")).cast(pa.int64()).to_numpy() / 1e6
+        return None
 
     @cached_property
     def _marks_in_use(self) -> set[str]:
         """Those of the columns that only one mark reads."""
         found = {}
-        for column in range(len(self.file.names)):
-            if column in self.holds_texts or self.is_nested(column) or self._is_typed(column):
-                continue
-            if len(marks := self._fitting_marks(column)) == 1:
-                found[marks[0]] = printable(self.name(column))
+        for column, readings in enumerate(self._as_numbers):
+            if column not in self.holds_texts and len(marks := [*_fitting(readings)]) == 1:
+                found[marks[0]] = printable(self.file.name(column))
         if len(found) > 1:
             warn_once(
                 f"{found['comma']} is read with a decimal comma, and {found['point']} with a "
                 "point. If one holds lists or codes, name it in data.categorical."
             )
         return set(found)
-
-    def _read(self, column: int, mark: str) -> np.ndarray:
-        query = f"SELECT coalesce({_READ[mark]}, 'nan') FROM {_as_cell(column)}"
-        return self._fetch(query)[self.kept]
-
-    def _find_failure(self, column: int, mark: str) -> tuple[int, str] | None:
-        fails = f"CASE WHEN {_READ[mark]} ISNULL THEN NOT list_contains($1, lower(trim(cell))) END"
-        return self._first(column, fails, [*NO_NUMBER, *self.missing])
-
-    def _first(self, column: int, condition: str, *values: object) -> tuple[int, str] | None:
-        """The first row for which it holds, with its cell."""
-        query = f"SELECT place, trim(cell) FROM {_as_cell(column)} WHERE {condition} LIMIT 1"
-        found = self.file.database.execute(query, values).fetchone()
-        return found and (found[0] + self.file.first_row, found[1])
-
-    def _fetch(self, query: str) -> np.ndarray:
-        (values,) = self.file.database.execute(query).fetchnumpy().values()
-        return values
 
     def _clean(self, text: str) -> str:
         text = unicodedata.normalize("NFC", text.strip())
@@ -200,17 +242,32 @@ class Cells:
     def _warn_of_merged(self, column: int, texts: Iterable[str]) -> None:
         """1 and 1.0 are one category, as formats differ in that. Some codes tell them apart."""
         spellings: dict[str, str] = {}
-        for text in filter(_WHOLE.fullmatch, map(str.strip, texts)):
+        for text in filter(re.compile(r"-?\d+([.,]00?|\.0*)?").fullmatch, map(str.strip, texts)):
             if (first := spellings.setdefault(self._clean(text), text)) != text:
-                both = printable(f"In {self.name(column)}, {first} and {text}")
+                both = printable(f"In {self.file.name(column)}, {first} and {text}")
                 warn_once(f"{both} count as one. If they differ, put a letter before each.")
                 return
 
-    def _refuse(self, column: int, row: int, reason: str) -> UsageError:
-        where = f"In row {row} of {self.file.path}, {self.name(column)}"
-        return UsageError(printable(f"{where} {reason}."))
+
+def for_each(function: Callable[[Any], Any], columns: Iterable[Any]) -> list[Any]:
+    """Arrow and NumPy release the interpreter's lock, so threads can share the columns."""
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        return list(pool.map(function, columns))
 
 
-def _as_cell(column: int) -> str:
-    cell = f"replace(coalesce(c{column}::TEXT, ''), '\N{MINUS SIGN}', '-')"
-    return f"(SELECT rowid AS place, {cell} AS cell FROM cells)"
+def _distinct(cells: pa.ChunkedArray) -> Texts:
+    """The names come in the order of their first rows."""
+    encoded = cells.fill_null("").dictionary_encode().combine_chunks()
+    return Texts(encoded.dictionary.to_pylist(), encoded.indices.to_numpy())
+
+
+def _fitting(readings: Readings) -> dict[str, np.ndarray]:
+    return {way: values for way, values in readings.items() if isinstance(values, np.ndarray)}
+
+
+def _first_difference(fitting: dict[str, np.ndarray]) -> int | None:
+    first, *others = fitting.values()
+    for other in others:
+        if (differs := (first != other) & ~np.isnan(first)).any():
+            return int(differs.argmax())
+    return None

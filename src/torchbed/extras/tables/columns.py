@@ -10,7 +10,7 @@ import numpy as np
 from torchbed.data import hashes
 from torchbed.engine import UsageError
 from torchbed.extras.tables import features, kinds
-from torchbed.extras.tables.cells import Cells, Texts
+from torchbed.extras.tables.cells import Cells, Dates, Texts, for_each
 from torchbed.extras.tables.features import Column
 from torchbed.extras.tables.file import TableFile
 from torchbed.extras.tables.summary import log_columns
@@ -18,8 +18,10 @@ from torchbed.utils.text import list_some, printable
 
 log = logging.getLogger(__name__)
 
+ROWS_AT_ONCE = 2**13  # So many fit into the processor's cache.
+
 Name = str | int  # Hydra makes a number of a name like 2024
-Values = dict[str, np.ndarray | Texts]  # all rows of some columns, by their names
+Values = dict[str, np.ndarray | Dates | Texts]  # all rows of some columns, by their names
 
 
 @dataclass
@@ -39,7 +41,7 @@ class ColumnFitter:
         """The columns that become features."""
         self.report: dict[str, Any] = {}
         for place, taken in self._take(cells).items():
-            name = cells.name(place)
+            name = cells.file.name(place)
             if not isinstance(taken, kinds.LeftOut) and len(cells.file.find(name)) > 1:
                 raise UsageError(
                     printable(f"{cells.file.path} has two columns {name}. Rename one.")
@@ -56,19 +58,22 @@ class ColumnFitter:
 
     def fit(self, chosen: Values, train: np.ndarray) -> list[Column]:
         """Fits the chosen columns to the training rows."""
-        columns = []
-        for name, values in chosen.items():
+
+        def fit_one(name: str) -> Column:
+            values = chosen[name]
             if isinstance(values, Texts):
                 training = values._replace(codes=values.codes[train])
-                columns.append(features.fit_categories(name, training, self.max_categories))
-            else:
-                columns.append(features.fit_numbers(name, values[train]))
-            self.report[name] = columns[-1], _encoded(columns[-1], values)
-        log_columns(self.report)
+                return features.fit_categories(name, training, self.max_categories)
+            if isinstance(values, Dates):
+                return features.fit_dates(name, values._replace(seconds=values.seconds[train]))
+            return features.fit_numbers(name, values[train])
+
+        columns = for_each(fit_one, chosen)
+        log_columns(self.report | {x["name"]: (x, chosen[x["name"]]) for x in columns})
         return columns
 
     def _take(self, cells: Cells) -> dict[int, Any]:
-        """Each column but the target: its numbers, its `Texts`, or why it is `LeftOut`."""
+        """Each column but the target: its numbers, `Dates` or `Texts`, or why it is `LeftOut`."""
         stated = {place: key for key in self.stated for place in self.places(cells.file, key)}
         if len(stated) < sum(len(set(self.places(cells.file, key))) for key in self.stated):
             raise UsageError("Name a column in only one of data.ignore, categorical and numeric.")
@@ -81,7 +86,7 @@ class ColumnFitter:
                 case None:
                     taken[place] = kinds.take(cells, place)
                 case "numeric":
-                    taken[place] = cells.numbers(place, "")
+                    taken[place] = cells.numbers(place)
                 case "categorical":
                     taken[place] = cells.texts(place)
                 case key:
@@ -91,7 +96,7 @@ class ColumnFitter:
 
 def read_columns(cells: Cells, columns: list[Column], warn: bool = False) -> Values:
     """For columns that were fitted before."""
-    if lacking := [column["name"] for column in columns if not cells.file.has(column["name"])]:
+    if lacking := [column["name"] for column in columns if not cells.file.find(column["name"])]:
         raise UsageError(
             printable(
                 f"{cells.file.path} lacks the training's column {list_some(lacking, 6)}. Add it, "
@@ -102,30 +107,41 @@ def read_columns(cells: Cells, columns: list[Column], warn: bool = False) -> Val
     values: Values = {}
     for column in columns:
         name, place = column["name"], cells.file.column(column["name"], "column")
-        if "categories" not in column:
-            values[name] = cells.numbers(place, "")
-            continue
-        values[name] = texts = cells.texts(place)
-        unknown = [text or "(empty)" for text in texts.names if text not in column["categories"]]
-        if warn and unknown:
-            found = printable(f"{name} has {list_some(unknown)}")
-            log.warning("%s, which the training didn't learn: taken as none of its kinds.", found)
+        if "categories" in column:
+            values[name] = texts = cells.texts(place)
+            unknown = [x or "(empty)" for x in texts.names if x not in column["categories"]]
+            if warn and unknown:
+                found = printable(f"{name} has {list_some(unknown)}")
+                log.warning("%s, which the training didn't see: taken as no category.", found)
+        elif "cycles" in column:
+            values[name] = cells.dates(place, usual_order=column["date_order"])
+        else:
+            values[name] = cells.numbers(place)
     return values
 
 
 def encode(columns: list[Column], values: Values) -> np.ndarray:
     """All rows as `Features` takes them."""
-    return np.stack([_encoded(x, values[x["name"]]) for x in columns], axis=1, dtype=np.float64)
+    arrays = [
+        features.codes_in(column["categories"], x) if isinstance(x, Texts) else _numbers(x)
+        for column, x in zip(columns, values.values(), strict=True)
+    ]
+    return np.stack(arrays, axis=1, dtype=np.float64)
 
 
-def hash_rows(values: Values) -> np.ndarray:
+def hash_rows(values: Values, size: int) -> np.ndarray:
     """Rows are copies if they agree in all of these columns."""
-    fields = {
-        name: hashes.of_texts(x.names)[x.codes] if isinstance(x, Texts) else hashes.of_numbers(x)
-        for name, x in values.items()
-    }
-    return hashes.of_fields(fields)
+    known = {name: hashes.of_texts(x.names) for name, x in values.items() if isinstance(x, Texts)}
+
+    def hash_cells(name: str, rows: slice) -> np.ndarray:
+        if isinstance(x := values[name], Texts):
+            return known[name][x.codes[rows]]
+        return hashes.of_numbers(_numbers(x)[rows])
+
+    slices = (slice(start, start + ROWS_AT_ONCE) for start in range(0, size, ROWS_AT_ONCE))
+    blocks = ({name: hash_cells(name, rows) for name in values} for rows in slices)
+    return np.concatenate([hashes.of_fields(block) for block in blocks])
 
 
-def _encoded(column: Column, values: np.ndarray | Texts) -> np.ndarray:
-    return features.codes_in(column["categories"], values) if isinstance(values, Texts) else values
+def _numbers(values: np.ndarray | Dates) -> np.ndarray:
+    return values.seconds if isinstance(values, Dates) else values

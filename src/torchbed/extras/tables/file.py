@@ -1,4 +1,4 @@
-"""A CSV, TSV, JSON Lines or Parquet file, read by DuckDB."""
+"""A CSV, TSV, JSON Lines or Parquet file. DuckDB parses it, and hands over Arrow's columns."""
 
 import csv
 import glob
@@ -7,7 +7,6 @@ import logging
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
-from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,10 +16,12 @@ import numpy as np
 from torchbed.engine import UsageError
 from torchbed.extras.text.data import read_text
 from torchbed.utils.errors import missing_packages, suggest
-from torchbed.utils.text import list_some, printable
+from torchbed.utils.text import printable
 
 try:
     import duckdb
+    import pyarrow as pa
+    import pyarrow.compute as pc
 except ImportError:
     raise missing_packages("tables") from None
 
@@ -28,9 +29,12 @@ log = logging.getLogger(__name__)
 
 JSON_ENDINGS = (".jsonl", ".ndjson", ".json")
 NESTED = ("list", "array", "struct", "map", "blob")  # DuckDB's types that are not one value
+NUMERIC = re.compile(r"u?(tiny|small|big|huge)?int(eger)?|float|double|decimal")
 SEARCHED_LINES = 50  # for the header
-SEPARATORS = "\t;,|"  # in a tie the first counts: a name may hold a comma
+SEPARATORS = "\t;,|"  # In a tie the first counts, since a name may hold a comma.
 NO_SEPARATOR = "\x1f"  # for a single column, whose texts may hold any of the others
+# A query must not download an extension, and a column may have more than 2 GB of text.
+SETTINGS = {"autoinstall_known_extensions": False, "arrow_large_buffer_size": True}
 
 
 class Dialect(NamedTuple):
@@ -39,153 +43,148 @@ class Dialect(NamedTuple):
     encoding: str | None = None
     skip_rows: int | None = 0
     quoted: bool = True
+    header: bool | None = None
 
 
 class TableFile:
-    """The cells of a CSV or JSON Lines file stay text: DuckDB would make a number of 007.
+    """`columns` holds every cell as text, so that 007 stays 007. Empty rows are left out.
 
-    `database` has them as the table `cells`, with the columns `c0`, `c1` and so on.
     Where `dialect.skip_rows` is None, the header is the first line that has a name of `expected`.
     """
 
-    def __init__(
-        self,
-        path: str | Path,
-        dialect: Dialect = Dialect(),  # noqa: B008
-        expected: Sequence[str] = (),
-    ) -> None:
+    def __init__(self, path: str | Path, dialect: Dialect, expected: Sequence[str] = ()) -> None:
         self.path, self.dialect, self._expected = Path(path), dialect, expected
+        self._pattern = glob.escape(str(self.path.absolute()))  # DuckDB takes a path as a pattern.
         self.first_row = 1  # as the user's editor counts
         self.separator = ""  # of a CSV file
+        self.nested: set[int] = set()  # These columns hold lists or records, as JSON.
         self._advice = ""  # for a column that is missing
-        # Without this, a query may download an extension.
-        self.database = duckdb.connect(config={"autoinstall_known_extensions": False})
-        self.database.execute("SET enable_progress_bar = false")
         try:
-            self.names, relation = self._open(self.database)
-            self.types = relation.types
-            numbered = (f"#{n + 1} AS c{n}" for n in range(len(self.names)))
-            relation.project(", ".join(numbered)).create("cells")
+            with duckdb.connect(config=SETTINGS) as database:
+                database.execute("SET enable_progress_bar = false")
+                names, relation = self._open(database)
+                kinds = dict(enumerate(kind.id for kind in relation.types))
+                typed = [n for n, kind in kinds.items() if NUMERIC.fullmatch(kind)]
+                self.nested |= {n for n, kind in kinds.items() if kind in NESTED}
+                casts = [f"to_json(#{n + 1})" if kinds[n] in NESTED else f"#{n + 1}" for n in kinds]
+                casts = [f"{x}::TEXT" for x in casts] + [f"#{n + 1}::DOUBLE" for n in typed]
+                named = (f"{cast} AS c{n}" for n, cast in enumerate(casts))
+                table = relation.project(", ".join(named)).to_arrow_table()
         except duckdb.Error as error:
             raise UsageError(printable(f"{path} can't be read: {_reason(error)}")) from None
+        is_filled = _filled_rows(table.columns[: len(names)])
+        if not is_filled.any():
+            raise UsageError(f"{printable(path)} has no rows.")
+        columns = (table if is_filled.all() else table.filter(is_filled)).columns
+        self.row_numbers = np.flatnonzero(is_filled) + self.first_row
+        self.columns = columns[: len(names)]
+        # A Parquet file has columns that are numbers already.
+        self.numbers = {n: x.to_numpy() for n, x in zip(typed, columns[len(names) :], strict=True)}
+        self.rename(names)
 
-    @cached_property
-    def rows(self) -> list[tuple[Any, ...]]:
-        return self.database.table("cells").fetchall()
+    def rename(self, names: list[str]) -> None:
+        self.names = [name.strip() for name in names]
+        self._by_letters: dict[str, list[int]] = {}
+        for column, name in enumerate(self.names):
+            self._by_letters.setdefault(_folded(name), []).append(column)
 
-    def has(self, name: str) -> bool:
-        return bool(self.find(name))
+    def name(self, column: int) -> str:
+        return self.names[column] or f"column {column + 1}"
 
-    def texts(self, name: str, key: str) -> dict[int, str]:
-        """A column's cells by row number, without the rows that are wholly empty."""
-        column = self.column(name, key)
-        cells = {
-            number: "" if row[column] is None else str(row[column])
-            for number, row in enumerate(self.rows, self.first_row)
-            if any(cell is not None and str(cell).strip() for cell in row)
-        }
-        merged = [str(number) for number, text in cells.items() if "\n" in text and "\t" in text]
-        if merged and self.separator == "\t":
-            log.warning(
-                "In %s, row %s has lines and tabs between quotes. If those are further rows, and "
-                "the quotes plain text, set data.quoted=false.",
-                printable(self.path),
-                list_some(merged),
-            )
-        return cells
+    def cell(self, column: int, row: int) -> str:
+        return (self.columns[column][row].as_py() or "").strip()
 
-    def times(self, name: str, places: Any) -> np.ndarray:
-        """A column of numbers or of dates, as numbers in its order, for the rows at `places`."""
-        cell = f"trim(c{self.column(name, 'data.time')}::TEXT)"
-        # Other spellings don't say which is the day, and DuckDB would take 04/03/01 as the year 4.
-        date = rf"regexp_replace({cell}, '^(\d{{4}}-\d\d)$', '\1-01')"
-        seconds = f"epoch(try_cast({date} AS TIMESTAMPTZ))"
-        readings = rf"CASE WHEN regexp_matches({cell}, '^\d{{4}}[-/]') THEN {seconds} END"
-        self.database.execute("SET TimeZone = 'UTC'")
-        failures = []
-        for reading in (f"try_cast({cell} AS DOUBLE)", readings):
-            query = f"SELECT coalesce({reading}, 'nan') AS time FROM cells"
-            times = self.database.execute(query).fetchnumpy()["time"][places]
-            if np.isfinite(times).all():
-                return times
-            failures.append(np.asarray(places)[~np.isfinite(times)])
-        place = int(min(failures, key=len)[0])
-        text = self.database.execute(f"SELECT {cell} FROM cells WHERE rowid = {place}").fetchall()
-        raise UsageError(
-            printable(
-                f"data.time={name} is {text[0][0] or 'empty'} in row {place + self.first_row} of "
-                f"{self.path}. Give each row a number, or each a date like 2024-03-01 or "
-                "2024-03-01 14:30."
-            )
-        )
+    def texts(self, column: int) -> np.ndarray:
+        return self.columns[column].fill_null("").to_numpy()
 
-    def column(self, name: str, key: str) -> int:
-        """The place of the column that the config's `key` names."""
+    def column(self, name: str, key: str, may_nest: bool = False) -> int:
+        """The index of the column that the config's `key` names."""
         found, subject = self.find(name), printable(f"{key}={name}: {self.path}")
         if not found:
             advice = printable(f"{suggest(name, filter(None, self.names))} {self._advice}")
             raise UsageError(f"{subject} has no column so named. {advice}")
         if len(found) > 1:
             raise UsageError(f"{subject} has {len(found)} columns so named. Rename one.")
-        if (kind := self.types[found[0]].id) in NESTED:
-            raise UsageError(f"{subject} holds a {kind} there. Make it text.")
+        if found[0] in self.nested and not may_nest:
+            raise UsageError(f"{subject} holds lists or records there. Make them text.")
         return found[0]
 
     def find(self, name: str) -> list[int]:
         """Letter case counts only where it tells columns apart."""
-        exact = [n for n, own in enumerate(self.names) if own.strip() == name.strip()]
-        return exact or [n for n, own in enumerate(self.names) if _folded(own) == _folded(name)]
+        alike = self._by_letters.get(_folded(name), [])
+        return [column for column in alike if self.names[column] == name.strip()] or alike
+
+    def refuse_doubtful_header(self, name: str, key: str) -> None:
+        """A name proves that its line is a header, unless the name is a number."""
+        if self.separator and self.dialect.header is None and re.fullmatch(r"[-\d.,]+", name):
+            raise UsageError(
+                f"{key}={name} doesn't show whether {printable(self.path)} has a header. If it has "
+                "none, set data.header=false: the columns are then called 0, 1, 2 and so on. If it "
+                f"has one that names a column {name}, set data.header=true."
+            )
 
     def _open(self, database: Any) -> tuple[list[str], Any]:
         ending = self.path.suffix.lower()
         if ending in (".parquet", ".pq"):
-            relation = database.read_parquet(glob.escape(str(self.path)))  # it takes a pattern
+            relation = database.read_parquet(self._pattern)
             return relation.columns, relation
-        if ending not in (*JSON_ENDINGS, ".csv", ".tsv", ".txt"):
+        if ending not in (*JSON_ENDINGS, ".csv", ".tsv", ".txt", ".data"):
             raise UsageError(f"{self.path} is no .csv, .tsv, .jsonl or .parquet. Save it as one.")
-        if not (text := read_text(self.path, self.dialect.encoding)).strip():
+        if not (text := read_text(self.path, self.dialect.encoding)) or text.isspace():
             raise UsageError(f"{self.path} is empty.")
         return (self._open_json if ending in JSON_ENDINGS else self._open_csv)(database, text)
 
     def _open_json(self, database: Any, text: str) -> tuple[list[str], Any]:
-        content = text.encode()
         # Or rows with many keys would count as one column of maps.
         guessed = database.read_json(
-            io.BytesIO(content),
+            self._source(text),
+            hive_partitioning=False,
             sample_size=-1,
             map_inference_threshold=-1,
             field_appearance_threshold=0.0,
         )
-        types = [str(kind) if kind.id in ("list", "struct") else "TEXT" for kind in guessed.types]
-        columns = dict(zip(guessed.columns, types, strict=True))
-        return guessed.columns, database.read_json(io.BytesIO(content), columns=columns)
+        self.nested = {n for n, kind in enumerate(guessed.types) if kind.id in NESTED}
+        columns = dict.fromkeys(guessed.columns, "TEXT")
+        return guessed.columns, database.read_json(
+            self._source(text), columns=columns, hive_partitioning=False
+        )
 
     def _open_csv(self, database: Any, text: str) -> tuple[list[str], Any]:
         """Nothing is left to DuckDB's detection, which drops rows to make a wrong guess fit."""
-        if re.search(r"\n +\r?(\n|$)", text):  # DuckDB takes a line of spaces for a short row
-            text = re.sub(r'(?m)("[^"]*")|^ +(?=\r?$)', r"\1", text)
-        content = io.BytesIO(text.encode())
+        if re.search(r"\n +(\n|$)", text):  # DuckDB takes a line of spaces for a short row.
+            text = re.sub(r'(?m)("[^"]*")|^ +$', r"\1", text)
+        lines, has_header = (
+            (x[0] for x in re.finditer(".*\n?", text)),
+            self.dialect.header is not False,
+        )
+        first = [*islice(lines, SEARCHED_LINES + (self.dialect.skip_rows or 0))]
         if (skipped := self.dialect.skip_rows) is None:
-            skipped = self._find_header([x.decode() for x in islice(content, SEARCHED_LINES)])
-            content.seek(0)
-        separator, names = _split_header(next(islice(content, skipped, None), b"").decode())
-        content.seek(0)
-        self.first_row, self.separator = skipped + 2, separator
-        self._advice = "If lines stand above the header, set data.skip_rows."
-        if separator == NO_SEPARATOR and " " in names[0].strip():
+            skipped = self._find_header(first) if has_header else 0
+        self.separator, names = _split_header("".join(first[skipped : skipped + 1]))
+        self.first_row = skipped + has_header + 1
+        self._advice = "If lines stand above the table, set data.skip_rows."
+        if has_header:
+            self._advice += " If it has no header, set data.header=false."
+        if self.separator == NO_SEPARATOR and " " in names[0].strip():
             self._advice += " Commas, semicolons or tabs must part the columns, and not spaces."
         quote = '"' if self.dialect.quoted else ""
         relation = database.read_csv(
-            content,
+            self._source(text),
             auto_detect=False,
+            hive_partitioning=False,
             header=False,
-            skiprows=skipped + 1,
+            skiprows=self.first_row - 1,
             columns={f"column{n}": "TEXT" for n in range(len(names))},
-            sep=separator,
+            sep=self.separator,
             quotechar=quote,
             escapechar=quote,
         )
-        return names, relation
+        return (names if has_header else [str(n) for n in range(len(names))]), relation
+
+    def _source(self, text: str) -> str | io.BytesIO:
+        """DuckDB is faster on the file itself, which serves if decoding has changed nothing."""
+        is_same = text.isascii() and len(text) == self.path.stat().st_size
+        return self._pattern if is_same else io.BytesIO(text.encode())
 
     def _find_header(self, lines: list[str]) -> int:
         """Of the lines with most expected names, the first with most cells. A title has few."""
@@ -217,6 +216,15 @@ def warn_of_twins(classes: Iterable[str]) -> None:
             log.warning("%s count as two classes. If they are one, spell them alike.", both)
 
 
+def _filled_rows(columns: list[pa.ChunkedArray]) -> np.ndarray:
+    is_filled = np.zeros(len(columns[0]), dtype=bool)
+    for cells in columns:
+        is_filled |= pc.not_equal(pc.utf8_trim_whitespace(cells), "").fill_null(False).to_numpy()
+        if is_filled.all():
+            break
+    return is_filled
+
+
 def _split_header(line: str) -> tuple[str, list[str]]:
     """The separator, which is the most frequent one outside quotes, and the names."""
     bare = re.sub(r'"[^"]*"', "", line)
@@ -240,9 +248,9 @@ def _reason(error: Exception) -> str:
         return f"{first_line} Mend it, or save it anew."
     if counts := re.search(r"Number of Columns: (\d+) Found: (\d+)", text):
         return (
-            f"row {line[1]} has {counts[2]} cells, and the header {counts[1]}. Put a text that "
+            f"row {line[1]} has {counts[2]} cells, and the first {counts[1]}. Put a text that "
             "holds the separator in quotes, and remove notes below the table. If lines stand above "
-            "the header, set data.skip_rows."
+            "it, set data.skip_rows."
         )
     return (
         f"row {line[1]} has a quote that doesn't end with its cell, or is over 2 MB long. If "

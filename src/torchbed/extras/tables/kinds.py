@@ -1,4 +1,4 @@
-"""Decides whether a column holds numbers or categories, or is no feature at all."""
+"""Decides whether a column holds numbers, dates or categories, or is no feature at all."""
 
 import logging
 import re
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchbed.extras.tables.cells import Cells, Texts
+from torchbed.extras.tables.cells import Cells, Dates, Texts
 from torchbed.utils.text import list_some, printable
 
 log = logging.getLogger(__name__)
@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 FEWEST_ROWS = 20  # below this, values that all differ say nothing
 FEW_CATEGORIES = 10  # so many texts with numbers in them may be names, like 3G, 4G and 5G
 EXAMINED = 1000  # of a column's most frequent texts
-IF_NO_NUMBERS = "If the column holds no numbers, name it in data.categorical or data.ignore"
+OTHERWISE = "If the column holds something else, name it in data.categorical or data.ignore"
 
 _ID_WORD = re.compile(r"(.*[\W_])?(id|uuid|guid)|id[\W_].*", re.IGNORECASE)
 _ID_IN_CAMEL_CASE = re.compile(r".*[a-z](Id|ID)")
@@ -25,13 +25,8 @@ _ID_OF_A_THING = re.compile(
     re.IGNORECASE,
 )
 _ROW_NUMBER = re.compile(r"index|idx|row|unnamed: \d+|__index_level_\d+__", re.IGNORECASE)
-_DAYS = (
-    r"\d{4}[-/.]\d\d?[-/.]\d\d?",  # 2001-03-04
-    r"\d\d?[-/.]\d\d?[-/.]\d{2,4}",  # 3/4/01
-    r"\d\d?\.?[- ][^\W\d]{3,9}\.?[- ]\d{2,4}",  # 4-Mar-01
-    r"[^\W\d]{3,9}\.? \d\d?, \d{4}",  # March 4, 2001
-)
-_DATE = re.compile(f"({'|'.join(_DAYS)})([ T].*)?")
+# This is wider than what `parsing` reads: 3/4/01, 4. Mai 2001 or Mai 4, 2001.
+_DATE = re.compile(r"(\d+[-/.]\d\d?[-/.]|\d\d?\.?[- ][^\W\d]{3,}\.?[- ]|\w+\.? \d\d?, )\d\d.*")
 _NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?")
 _WITH_A_DIGIT = re.compile(r".*\d.*")
 # Also with a currency, a unit or spaces between thousands. 1st and 2nd are categories.
@@ -45,10 +40,10 @@ class LeftOut(NamedTuple):
     is_guess: bool = True
 
 
-def take(cells: Cells, column: int) -> np.ndarray | Texts | LeftOut:
-    """A column that no key names: its numbers, its categories, or why it is left out."""
-    name = cells.file.names[column].strip()
-    if cells.is_nested(column):
+def take(cells: Cells, column: int) -> np.ndarray | Dates | Texts | LeftOut:
+    """A column that no key names: its numbers, dates or categories, or why it is left out."""
+    name = cells.file.names[column]
+    if column in cells.file.nested:
         return LeftOut("it holds lists or records")
     if not name:
         is_empty = cells.texts(column).names == [""]
@@ -56,17 +51,23 @@ def take(cells: Cells, column: int) -> np.ndarray | Texts | LeftOut:
     patterns = _ID_WORD, _ID_IN_CAMEL_CASE, _ID_OF_A_THING, _ROW_NUMBER
     if any(pattern.fullmatch(name) for pattern in patterns):
         return LeftOut("an identifier, by its name")
+    if cells.has_dates(column):
+        return cells.dates(column, OTHERWISE)
     if cells.has_numbers(column):
-        return _take_numbers(cells.numbers(column, IF_NO_NUMBERS), name)
+        return _take_numbers(cells.numbers(column, OTHERWISE), name)
 
     texts = cells.texts(column)
-    if _mostly(_DATE, texts):
-        return LeftOut("dates")
-    filled = sum(count for text, count in zip(texts.names, texts.counts, strict=True) if text)
+    if _share(_DATE, texts) >= 0.5:
+        return cells.dates(column, OTHERWISE)  # It refuses the first cell that is no date.
+    filled = int(texts.counts[[bool(text) for text in texts.names]].sum())
     are_few = len(texts.names) <= min(FEW_CATEGORIES, filled // 2)
-    if _mostly(_NUMBER if are_few else _NUMBER_IN_TEXT, texts):
-        raise cells.not_a_number(column, IF_NO_NUMBERS)
-    if filled >= FEWEST_ROWS and 2 * len(texts.names) > filled:
+    are_many = filled >= FEWEST_ROWS and 2 * len(texts.names) > filled
+    numbers = _share(_NUMBER if are_few else _NUMBER_IN_TEXT, texts)
+    # Many different texts among numbers are codes, as on tickets. A few are notes or slips.
+    others = (1 - numbers) * min(len(texts.names), EXAMINED)
+    if numbers >= 0.5 and not (are_many and numbers < 0.95 and others > FEW_CATEGORIES):
+        raise cells.not_a_number(column, OTHERWISE)
+    if are_many:
         return LeftOut("an identifier or free text, since most values differ")
     warn_of_numbers(name, texts)
     return texts
@@ -74,7 +75,7 @@ def take(cells: Cells, column: int) -> np.ndarray | Texts | LeftOut:
 
 def warn_of_numbers(name: str, texts: Texts) -> None:
     """Only the user can tell an amount like CHF 12 from a name like Store 12."""
-    if _mostly(_WITH_A_DIGIT, texts):
+    if _share(_WITH_A_DIGIT, texts) >= 0.5:
         log.warning(
             "%s is taken as categories: %s. If those are amounts, leave bare numbers. If not, name "
             "it in data.categorical.",
@@ -84,8 +85,9 @@ def warn_of_numbers(name: str, texts: Texts) -> None:
 
 
 def _take_numbers(values: np.ndarray, name: str) -> np.ndarray | LeftOut:
-    known = values[~np.isnan(values)]
-    if not len(known):
+    if (values[:EXAMINED] % 1 > 0).any():  # This spares most columns the passes below.
+        return values
+    if not len(known := values[~np.isnan(values)]):
         return LeftOut("empty", is_guess=False)
     if len(known) < FEWEST_ROWS or (known % 1).any():
         return values
@@ -106,9 +108,9 @@ def _take_numbers(values: np.ndarray, name: str) -> np.ndarray | LeftOut:
     return values
 
 
-def _mostly(pattern: re.Pattern[str], texts: Texts) -> bool:
-    """Whether it fits half of the different texts, or half of the cells."""
+def _share(pattern: re.Pattern[str], texts: Texts) -> float:
+    """How many of the different texts it fits, or of the cells, whichever is more."""
     counts = texts.counts
     frequent = [n for n in np.argsort(-counts, kind="stable")[:EXAMINED] if texts.names[n]]
     fits = np.array([bool(pattern.fullmatch(texts.names[n])) for n in frequent])
-    return bool(frequent) and max(fits.mean(), np.average(fits, weights=counts[frequent])) >= 0.5
+    return max(fits.mean(), np.average(fits, weights=counts[frequent])) if frequent else 0.0

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from torchbed.engine import BatchedDataset, Spec
-from torchbed.extras.tables.cells import Cells
 from torchbed.extras.tables.features import Features
+from torchbed.extras.tables.file import TableFile
 
 ROUNDING = 1e-4  # what 32 bits may cost a target, as a share of its std
 
@@ -17,10 +17,11 @@ class Rows(BatchedDataset):
     """A batch is the features, and the targets: places of classes, or numbers in their units."""
 
     def __init__(
-        self, cells: Cells, places: np.ndarray, raw: np.ndarray, targets: np.ndarray, spec: Spec
+        self, file: TableFile, places: np.ndarray, raw: np.ndarray, targets: np.ndarray, spec: Spec
     ) -> None:
-        self.cells, self.places = cells, places
-        self.raw, self.labels = torch.from_numpy(raw[places]), torch.from_numpy(targets[places])
+        self.file, self.places = file, places
+        self.raw = torch.from_numpy(raw).index_select(0, torch.from_numpy(places))
+        self.labels = torch.from_numpy(targets[places])
         self.features = Features(spec["columns"])
         if "classes" in spec:
             self.labels = self.labels.long()
@@ -43,8 +44,8 @@ class Rows(BatchedDataset):
     def source_columns(self) -> dict[str, Any]:
         """The rows as the file has them, to which `mode=predict` adds its columns."""
         columns = {}
-        for column, header in enumerate(self.cells.file.names):
-            texts, name = self.cells.as_written(column)[self.places], self.cells.name(column)
-            if header.strip() or any(texts):
+        for column, header in enumerate(self.file.names):
+            texts, name = self.file.texts(column)[self.places], self.file.name(column)
+            if header or any(texts):
                 columns[f"{name} ({column + 1})" if name in columns else name] = texts
         return columns

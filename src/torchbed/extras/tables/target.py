@@ -16,7 +16,7 @@ FEW_CLASSES = 20  # more numbers than this are classes only if they count up fro
 def find_classes(cells: Cells, column: int, are_stated: bool) -> list[str]:
     """`are_stated`: the user has said that the column holds categories."""
     texts = _labels(cells, column)
-    names, subject = sorted(filter(None, texts.names)), printable(cells.name(column))
+    names, subject = sorted(filter(None, texts.names)), printable(cells.file.name(column))
     if len(names) < 2:
         raise UsageError(f"data.target={subject} has {len(names)} class(es). It needs two or more.")
     numbers = [_as_number(name) for name in names]
@@ -49,7 +49,7 @@ def read_target(cells: Cells, column: int, classes: list[str] | None) -> np.ndar
     texts = _labels(cells, column)
     codes = codes_in([*classes, ""], texts)
     if len(unknown := np.flatnonzero(codes == UNKNOWN)):
-        row, label = cells.rows[unknown[0]], texts.names[texts.codes[unknown[0]]]
+        row, label = cells.file.row_numbers[unknown[0]], texts.names[texts.codes[unknown[0]]]
         raise UsageError(
             printable(
                 f"Row {row} of {cells.file.path} has the class {label}, which is none of the "

@@ -4,36 +4,38 @@ import re
 
 import numpy as np
 
-from torchbed.engine import Spec, UsageError
-from torchbed.extras.tables.cells import Cells
+from torchbed.engine import UsageError
+from torchbed.extras.tables.file import TableFile
 from torchbed.utils.text import printable
 
 EXAMINED = 3  # of the last rows
-FEWEST_TERMS = 5  # fewer may add up to the next row by chance
+FEWEST_TERMS = 5  # Fewer may add up to the next row by chance.
 
-_NAMES = re.compile(r"(grand )?totals?|sum|summe|gesamt|average|mean", re.IGNORECASE)
-
-
-def refuse_by_name(cells: Cells) -> None:
-    query = f"SELECT c0::TEXT FROM cells WHERE rowid = {cells.kept[-1]}"
-    (label,) = cells.file.database.execute(query).fetchone()
-    if label and _NAMES.fullmatch(label.strip(" :")) and sum(cells.as_written(0) == label) == 1:
-        raise _refuse(cells, -1, f"is called {label}")
+_NAMES = re.compile(r"((grand )?totals?|sum|summe|gesamt|average|mean)[ :]*", re.IGNORECASE)
 
 
-def refuse_sums(cells: Cells, spec: Spec, raw: np.ndarray, targets: np.ndarray) -> None:
+def refuse_by_name(file: TableFile) -> None:
+    label = file.cell(0, -1)
+    if _NAMES.fullmatch(label) and sum(text.strip() == label for text in file.texts(0)) == 1:
+        raise _refuse(file, -1, f"is called {label}")
+
+
+def refuse_sums(file: TableFile, columns: list[np.ndarray]) -> None:
     """In any language: a row in which most numbers are the sums of those above or below it."""
-    numbers = raw[:, ["categories" not in column for column in spec["columns"]]]
-    if "classes" not in spec:
-        numbers = np.column_stack([numbers, targets])
-    last = range(max(len(numbers) - EXAMINED, 0), len(numbers))
-    for row, others in [(0, numbers[1:]), *((row, numbers[:row]) for row in last)]:
-        is_sum = np.isclose(numbers[row], np.nansum(others, axis=0), rtol=1e-4, atol=0)
-        terms = (np.abs(others[:, is_sum]) > 0).sum(axis=0)
-        if 2 * (terms >= FEWEST_TERMS).sum() > (np.abs(numbers[row]) > 0).sum():
-            raise _refuse(cells, row, "holds the sums of the other rows")
+    if not columns or len(file.row_numbers) <= FEWEST_TERMS:
+        return
+    totals = np.array([np.nansum(column) for column in columns])
+    last = np.nan_to_num([column[-EXAMINED:] for column in columns])
+    candidates = [(0, slice(1, None), np.nan_to_num([column[:1] for column in columns]))]
+    candidates += [(row, slice(row), last[:, row:]) for row in range(-EXAMINED, 0)]
+    for row, others, excluded in candidates:
+        own = excluded[:, 0]
+        sums = np.flatnonzero(np.isclose(own, totals - excluded.sum(1), rtol=1e-4, atol=0))
+        count = sum((np.abs(columns[n][others]) > 0).sum() >= FEWEST_TERMS for n in sums)
+        if 2 * count > np.count_nonzero(own):
+            raise _refuse(file, row, "holds the sums of the other rows")
 
 
-def _refuse(cells: Cells, row: int, reason: str) -> UsageError:
-    where = f"Row {cells.rows[row]} of {cells.file.path}"
+def _refuse(file: TableFile, row: int, reason: str) -> UsageError:
+    where = f"Row {file.row_numbers[row]} of {file.path}"
     return UsageError(printable(f"{where} {reason}, and so is no sample. Remove it."))

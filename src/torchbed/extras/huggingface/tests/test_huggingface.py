@@ -28,7 +28,7 @@ import torchbed
 from docs import blocks_of, run_python
 from torchbed.callbacks.ema import EMA
 from torchbed.data.digits import Digits
-from torchbed.engine import Callback, UsageError
+from torchbed.engine import Callback, UsageError, rng
 from torchbed.engine.shards import whole
 from torchbed.extras.huggingface import HFCausalLM, HFClassifier
 from torchbed.extras.huggingface.text_table import TextTable
@@ -295,6 +295,96 @@ def test_an_export_opens_with_from_pretrained(files, tmp_path, case, lora):
         assert tokenizer.decode(ids, skip_special_tokens=True) == continuation
 
 
+def tied_llama(files, folder, has_own_head):
+    """Its config says tied. Some published files have a head of their own all the same."""
+    shutil.copytree(files / "llama", folder)
+    config = json.loads((folder / "config.json").read_text()) | {"tie_word_embeddings": True}
+    if not has_own_head:
+        transformers.LlamaForCausalLM(transformers.LlamaConfig(**config)).save_pretrained(folder)
+    (folder / "config.json").write_text(json.dumps(config))
+    return str(folder)
+
+
+@pytest.mark.parametrize("targets", [None, ["q_proj"], ["lm_head"], ["embed_tokens"]])
+@pytest.mark.parametrize("has_own_head", [False, True])
+def test_reloading_and_exporting_keep_the_logits_whatever_is_tied(
+    files, tmp_path, has_own_head, targets
+):
+    options = {"lora_rank": 2, "lora_targets": targets} if targets else {}
+    options["name"] = tied_llama(files, tmp_path / "base", has_own_head)
+    task, data = make(files, "texts", **options)
+    trainer().fit(task, data, folder=tmp_path / "run")
+    expected = task.eval()(ids := torch.tensor([[1, 6, 7, 8, 4]]))
+    again, data = make(files, "texts", **options)
+    trainer().test(again, data, tmp_path / "run")
+    torch.testing.assert_close(again.eval()(ids), expected)
+    again.export_to(tmp_path)
+    exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    torch.testing.assert_close(exported(ids).logits, expected, atol=1e-4, rtol=0)
+
+
+def test_an_export_with_other_logits_is_not_kept(files, tmp_path):
+    task, data = make(files, "texts")
+    trainer(max_steps=1).fit(task, data)
+    task.net.lm_head.register_forward_hook(lambda module, inputs, logits: logits * 2)
+    with pytest.raises(UsageError, match="differ from the trained"):
+        task.export_to(tmp_path)
+    assert not [*tmp_path.iterdir()]
+
+
+def test_a_stored_config_that_ties_two_trained_weights_is_refused_with_its_fix(files, tmp_path):
+    trained = trainer().fit(*make(files, "texts"), folder=tmp_path / "run").metrics
+    stored = (saved := checkpoint_of(tmp_path / "run"))["spec"]["base_model"]["files"]
+    config = json.loads(stored["config.json"]) | {"tie_word_embeddings": True}
+    stored["config.json"] = json.dumps(config)
+    torch.save(saved, path := tmp_path / "tied.ckpt")
+    task, data = make(files, "texts")
+    with pytest.raises(UsageError, match="tie_word_embeddings=false"):
+        trainer().test(task, data, path)
+    task = HFCausalLM(str(files / "llama"), config={"tie_word_embeddings": False})
+    assert trainer().test(task, data, path)["test/loss"] == trained["test/loss"]
+
+
+def generating(files, folder, settings, **options):
+    shutil.copytree(files / "llama", folder)
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": 2, **settings}))
+    task = HFCausalLM(str(folder), optimizer=partial(SGD, lr=0), max_new_tokens=12, **options)
+    trainer(max_steps=1).fit(task, TextTable(str(files / "train.csv")))
+    return task.eval()
+
+
+@pytest.mark.parametrize("temperature", [0, 2])
+def test_generating_follows_our_keys_and_the_models_end_tokens(files, tmp_path, temperature):
+    settings = {"repetition_penalty": 5.0, "do_sample": True, "top_k": 2, "num_beams": 2}
+    task = generating(files, tmp_path / "a", settings, temperature=temperature)
+    ids = [1, 6, 7]
+    with rng.isolated(rng.derive("sample", 3)):
+        while len(ids) < 15 and ids[-1] != 2:
+            logits = task(torch.tensor([ids]))[:, -1]
+            drawn = (logits / temperature).softmax(1).multinomial(1) if temperature else None
+            ids.append(int(logits.argmax() if drawn is None else drawn))
+    words = [WORDS[token] for token in ids[3:] if token > 2]
+    assert task.generate("a b", 3).split() == words and len(words) > 2
+    ends = {"eos_token_id": [2, WORDS.index(words[1])]}
+    stopping = generating(files, tmp_path / "b", ends, temperature=temperature)
+    assert stopping.generate("a b", 3).split() == words[: words.index(words[1]) + 1]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "expected"),
+    [
+        ("a b", "[CLS] a b"),
+        ("[CLS] a b", "[CLS] a b"),
+        ("a [END]", "[CLS] a [END]"),
+        ("a b c d e f", "[CLS] d e f"),
+    ],
+)
+def test_a_prompt_has_one_start_token_and_its_own_end(files, tmp_path, prompt, expected):
+    task = generating(files, tmp_path / "a", {}, max_length=6)
+    ids = task.tokenize({"text": [prompt], "response": ["g"]})[0][0]
+    assert task.tokenizer.decode(ids) == f"{expected} g [END]"
+
+
 def test_a_head_for_other_classes_is_pointed_out(files, tmp_path, caplog):
     caplog.set_level(logging.INFO)
     task, data = make(files, "encoder")
@@ -445,6 +535,22 @@ def test_a_pretrained_model_learns_what_words_mean(shell):
     assert [float(row["confidence"]) for row in ours] == pytest.approx(
         [each["score"] for each in theirs], abs=1e-5
     )
+
+
+def test_rows_that_stray_quotes_have_joined_get_a_warning(tmp_path, caplog):
+    (path := tmp_path / "a.tsv").write_text('id\ttext\n1\t"a\n2\tb\n3\tc"\n')
+    for quoted, size in [(False, 3), (True, 1)]:
+        (data := TextTable(str(path), val_fraction=0, quoted=quoted)).setup(None)
+        assert len(data.train) == size and ("data.quoted=false" in caplog.text) == quoted
+
+
+def test_texts_without_a_header_need_its_key(tmp_path):
+    (path := tmp_path / "a.tsv").write_text("1\tgood\n0\tbad\n")
+    columns = {"text_column": 1, "label_column": 0, "val_fraction": 0}
+    with pytest.raises(UsageError, match=r"data\.header=false"):
+        TextTable(str(path), **columns).setup(None)
+    (data := TextTable(str(path), header=False, **columns)).setup(None)
+    assert [(row["text"], row["label"]) for row in data.train] == [("good", 1), ("bad", 0)]
 
 
 def test_the_latest_texts_are_held_out_without_those_that_came_before(tmp_path):

@@ -87,7 +87,7 @@ def with_thousands(frame):
         ("a.csv", with_thousands),
         ("a.csv", lambda frame: "sep=,\n" + frame.to_csv(na_rep=" NA ")),
         ("a.csv", lambda frame: frame.to_csv(index=False, decimal=",")),
-        ("a.csv", lambda frame: frame.assign(day="4-Mar-01").to_csv().replace("Å", "A\u030a")),
+        ("a.csv", lambda frame: frame.to_csv().replace("Å", "A\u030a")),
         ("a.tsv", lambda frame: frame.to_csv(index=False, sep="\t")),
         ("a.jsonl", lambda frame: frame.to_json(orient="records", lines=True)),
         ("a.parquet", None),
@@ -148,7 +148,7 @@ def test_what_is_unclear_is_refused_with_its_fix(tmp_path, text, words, fix, exp
         np.testing.assert_array_equal(data.train.raw[:, 0], np.array(expected, float))
 
 
-def test_identifiers_and_dates_are_left_out_aloud(tmp_path, caplog):
+def test_identifiers_are_left_out_aloud(tmp_path, caplog):
     rows = np.random.default_rng(0).permutation(60)
     others = {
         "no": rows.clip(1),
@@ -156,13 +156,14 @@ def test_identifiers_and_dates_are_left_out_aloud(tmp_path, caplog):
         "account": rows * 7919 + 10**7,
         "customerId": rows // 3,
     }
-    others |= {"name": [f"n{x}" for x in rows], "day": [f"2020-01-0{x % 3 + 1}" for x in rows]}
+    others |= {"name": [f"n{x}" for x in rows]}
+    others |= {"ticket": [f"{'A/5 ' * (x % 4 == 0)}{x * 977}" for x in rows.tolist()]}
     path = saved(tmp_path, houses().assign(**others, paid=rows * 97 + 10**5))
     assert [x["name"] for x in load(path)[1]["columns"]][4:] == ["paid"]
-    assert "Left out house_id, no, PATIENTID, account, customerId, name, day." in caplog.text
+    assert "Left out house_id, no, PATIENTID, account, customerId, name, ticket." in caplog.text
     assert "paid has another whole number in about each row" in caplog.text
-    columns = load(path, numeric=["no"], categorical=["day"], ignore=["paid"])[1]["columns"]
-    assert [x["name"] for x in columns][4:] == ["no", "day"]
+    columns = load(path, numeric=["no"], categorical=["name"], ignore=["paid"])[1]["columns"]
+    assert [x["name"] for x in columns][4:] == ["no", "name"]
 
 
 @pytest.mark.parametrize("form", ["CHF {}.00", "{}G", '="{}"', "tensor({}.5)", "1:0{}"])
@@ -172,6 +173,47 @@ def test_numbers_within_texts_become_categories_only_aloud(tmp_path, caplog, for
     assert "taken as categories" not in caplog.text
     assert len(load(path)[1]["columns"][4]["categories"]) == 3
     assert "x is taken as categories" in caplog.text
+
+
+def test_a_few_notes_among_many_different_numbers_are_refused(tmp_path):
+    cells = [f"see {n}" if n % 20 == 0 else n * 1.37 for n in range(60)]
+    with pytest.raises(UsageError, match=r"row 2 .* x is .see 0"):
+        load(saved(tmp_path, houses().assign(x=cells)))
+
+
+@pytest.mark.parametrize("gap", ["", "NA", " n/a"])
+@pytest.mark.parametrize("mark", ".,")
+def test_numbers_below_the_first_rows_are_read_as_pandas_reads_them(tmp_path, gap, mark):
+    frame = houses(300)[["area", "price"]]
+    path = saved(tmp_path, frame, sep=";", decimal=mark, na_rep=gap)
+    last = f"12{'.' if mark == ',' else ','}345{mark}5"
+    for text, more in [(path.read_text(), []), (f"{path.read_text()}{last};1", [12345.5])]:
+        path.write_text(text)
+        data, _ = load(path, val_fraction=0, test_fraction=0)
+        np.testing.assert_array_equal(data.train.raw[:, 0], [*frame.area, *more])
+    path.write_text(f"{text}\nsoon;1")
+    with pytest.raises(UsageError, match=r"row 303 .*soon"):
+        load(path)
+
+
+def test_a_file_without_a_header_needs_its_key(tmp_path):
+    frame = houses()[["area", "price", "rooms"]]
+    clean, _ = load(saved(tmp_path, frame))
+    path = saved(tmp_path, frame, header=False)
+    for target in (1, 2, "price"):
+        with pytest.raises(UsageError, match=r"data\.header=false"):
+            load(path, target, regression=True)
+    data, spec = load(path, 1, regression=True, header=False)
+    assert_identical(whole(data.train), whole(clean.train))
+    for columns in (["area", "price", "rooms"], ["area", "rooms"]):
+        new = Table.read_inputs(
+            str(saved(tmp_path, frame[columns], header=False)), spec, header=False
+        )
+        np.testing.assert_array_equal(new.raw, frame[["area", "rooms"]])
+    with pytest.raises(UsageError, match="has 6 columns"):
+        Table.read_inputs(str(saved(tmp_path, houses(), header=False)), spec, header=False)
+    path = saved(tmp_path, frame.rename(columns={"price": 2024}))
+    assert_identical(whole(load(path, 2024, regression=True, header=True)[0].val), whole(clean.val))
 
 
 def test_new_rows_that_show_no_decimal_mark_may_have_the_trainings(tmp_path):
@@ -306,6 +348,7 @@ def test_new_rows_and_the_export_get_the_tests_predictions(shell):
         ("csv", lambda days: days.strftime("%Y/%m/%d %H:%M")),
         ("csv", lambda days: days.strftime("%Y-%m")),
         ("csv", lambda days: days.strftime("%Y%m%d")),
+        ("csv", lambda days: (days + pandas.Timedelta(days=14)).strftime("%d.%m.%Y")),
         ("jsonl", lambda days: days.strftime("%Y-%m-%dT%H:%M:%S+02:00")),
         ("parquet", lambda days: days),
     ],
@@ -327,7 +370,7 @@ def test_the_latest_rows_are_held_out_for_the_validation_too(tmp_path, ending, s
 
 
 @pytest.mark.parametrize(
-    ("cell", "words"), [("04/03/01", "04/03/01 in row 9"), ("", "empty in row 9")]
+    ("cell", "words"), [("04/03/01", "row 9 .* is .04/03/01"), ("", "row 9 .* is empty")]
 )
 def test_a_time_that_is_missing_or_ambiguous_is_refused(tmp_path, cell, words):
     frame = houses().assign(sold=["2020-01-01"] * 7 + [cell] + ["2021-01-01"] * 52)

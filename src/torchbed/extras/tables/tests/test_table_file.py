@@ -15,7 +15,8 @@ TEXTS = ['He said "no", twice;\nthen left', "007", "n/a", "2020-01-01T01:02:03Z"
 
 
 def column(path, name="text", **dialect):
-    return [*TableFile(path, Dialect(**dialect)).texts(name, "key").values()]
+    file = TableFile(path, Dialect(**dialect))
+    return file.texts(file.column(name, "key")).tolist()
 
 
 def write_csv(path, texts, encoding="utf-8", **options):
@@ -36,10 +37,12 @@ def test_any_text_comes_back_from_a_csv_file(tmp_path_factory, texts):
     assert column(write_csv(tmp_path_factory.getbasetemp() / "any.csv", texts)) == texts
 
 
-def test_rows_that_stray_quotes_have_joined_get_a_warning(tmp_path, caplog):
-    (path := tmp_path / "a.tsv").write_text('id\ttext\n1\t"a\n2\tb\n3\tc"\n')
-    assert len(column(path, quoted=False)) == 3 and not caplog.text
-    assert len(column(path)) == 1 and "data.quoted=false" in caplog.text
+@pytest.mark.parametrize("text", ["a", "é"])
+def test_a_path_is_neither_a_pattern_nor_a_partition(tmp_path, text):
+    (folder := tmp_path / "text=other").mkdir()
+    (folder / "a1.csv").write_text("text\nwrong\n")
+    (path := folder / "a[1].csv").write_text(f"text\n{text}\n", "utf-8")
+    assert column(path) == [text] and len(TableFile(path, Dialect()).columns) == 1
 
 
 def test_json_lines_and_parquet_keep_their_text(tmp_path):
@@ -48,7 +51,7 @@ def test_json_lines_and_parquet_keep_their_text(tmp_path):
     (lines := tmp_path / "a.jsonl").write_text("\n\n".join(map(json.dumps, rows)), "utf-8-sig")
     assert column(lines) == TEXTS and column(lines, "when")[0] == TEXTS[3]
     assert column(lines, "mixed")[:2] == ["1", "a"]
-    with pytest.raises(UsageError, match="holds a list"):
+    with pytest.raises(UsageError, match="holds lists"):
         column(lines, "list")
     duckdb.sql("select unnest(?) as text", params=[TEXTS]).write_parquet(f"{tmp_path}/a.parquet")
     assert column((tmp_path / "a.parquet").rename(tmp_path / "a [1].parquet")) == TEXTS
@@ -65,7 +68,8 @@ def test_json_lines_and_parquet_keep_their_text(tmp_path):
 )
 def test_rows_have_their_numbers_in_the_file(tmp_path, content, dialect, expected):
     (path := tmp_path / "a.csv").write_text(content)
-    assert TableFile(path, Dialect(**dialect)).texts("text", "key") == expected
+    rows = TableFile(path, Dialect(**dialect)).row_numbers
+    assert dict(zip(rows, column(path, **dialect), strict=True)) == expected
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,8 @@ fold: null # validates on this fold, counted from 0, in place of val_fraction
 balanced: null # true draws each class equally often, with replacement
 missing: [] # further texts and numbers that mean "no value", such as [unknown,-999]
 decimal: null # point or comma; null: as the cells show
+date_order: null # dmy, mdy or ymd, for dates like 04/03/01; null: as the cells show
+header: null # false: the first line is a row, and the columns are called 0, 1, 2 and so on
 encoding: null # null: UTF-8, or what a byte-order mark says
 skip_rows: null # lines above the header of a CSV file; null finds the header by its names
 quoted: true # false takes quotes in a CSV file as plain text

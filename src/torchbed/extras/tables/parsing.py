@@ -1,0 +1,63 @@
+"""From a cell's text to a number or a date. A text may be read in several ways."""
+
+import re
+from contextlib import suppress
+from datetime import UTC, date, datetime, time
+from functools import lru_cache
+from typing import Literal
+
+Decimal = Literal["point", "comma"]
+DateOrder = Literal["dmy", "mdy", "ymd"]
+
+MARKS = {"point": ".", "comma": ","}
+# Under "clear" are the spellings that can mean only one day. Month names are English.
+DAY_FORMATS = {
+    "clear": (
+        *("%Y-%m-%d", "%Y-%m", "%Y/%m", "%m/%Y", "%Y %b %d", "%d %b %y", "%b %Y", "%B %Y"),
+        *("%d %b %Y", "%d %B %Y", "%a %d %b %Y", "%A %d %B %Y"),
+        *("%b %d %Y", "%B %d %Y", "%a %b %d %Y", "%A %B %d %Y"),
+    ),
+    "dmy": ("%d-%m-%Y", "%d-%m-%y"),
+    "mdy": ("%m-%d-%Y", "%m-%d-%y"),
+    "ymd": ("%y-%m-%d",),
+}
+
+_GAP = re.compile("[ '\u2019\u00a0\u202f]")
+_GROUPED = re.compile(r"[-+]?[1-9]\d?\d?(_\d\d\d)+(\.\d*)?")
+_CLOCK = re.compile(r"[T ,]+(\d\d?)(:\d\d[\d:.]*)\s?([AP]M)? ?(?:UTC|GMT|(Z|[-+][\d:]+))?$", re.I)
+
+
+def read_number(text: str, decimal: str) -> float | None:
+    """The other mark, spaces or apostrophes may stand between thousands."""
+    other = MARKS["comma" if decimal == "point" else "point"]
+    plain = _GAP.sub("_", text.replace(other, "_")).replace(",", ".").replace("\N{MINUS SIGN}", "-")
+    if "_" not in plain or _GROUPED.fullmatch(plain):
+        with suppress(ValueError):
+            return float(plain)
+    return None
+
+
+def read_date(text: str, order: str) -> float | None:
+    """Returns Unix time in seconds. A time without a zone counts as UTC."""
+    clock = _CLOCK.search(text)
+    if not (day := _read_day(text[: clock.start()] if clock else text, order)):
+        return None
+    hour, rest, half, zone = clock.groups("") if clock else ("0", "", "", "")
+    hours = int(hour) % 12 + 12 * (half.upper() == "PM") if half else int(hour)
+    with suppress(ValueError):
+        moment = time.fromisoformat(f"{hours:02}{rest}{zone or 'Z'}")
+        return datetime.combine(day, moment).astimezone(UTC).timestamp()
+    return None
+
+
+@lru_cache(2**16)
+def _read_day(text: str, order: str) -> date | None:
+    if re.search("[A-Za-z]{3}", text):
+        text = re.sub(r"(?<=\d)(st|nd|rd|th)\b", "", re.sub("[-/., ]+", " ", text))
+    elif parts := re.fullmatch(r"(\d+)[-/.](\d+)[-/.](\d+)|(19\d\d|20\d\d)(\d\d)(\d\d)", text):
+        text = "-".join(filter(None, parts.groups()))
+    if re.search(r"\d[-/]\d|\d [A-Za-z]|[A-Za-z] \d", text):  # This saves time on other texts.
+        for form in DAY_FORMATS[order]:
+            with suppress(ValueError):
+                return datetime.strptime(text, form).date()
+    return None
