@@ -72,6 +72,12 @@ def config(stored: Stored) -> Stored:
     return stored
 
 
+def keep_image_size(stored: Stored, present: Stored) -> None:
+    """For a command that is typed again. Up to commit d4d9e36, timm's weights didn't set it."""
+    if lookup(present, "data.image_size") == "auto" and isinstance(stored.get("data"), dict):
+        present["data"]["image_size"] = stored["data"].get("image_size")
+
+
 def override(typed: str) -> str:
     """An override that a study has stored, with the present name of its target."""
     key, _, value = typed.partition("=")
@@ -152,6 +158,8 @@ def checkpoint(saved: Stored) -> Stored:
     if "revision" not in saved:
         _to_revision_1(saved)
     if saved.get("revision", 1) == 1:
+        if saved.get("spec") and "net.head.weight" in saved.get("state_dict", ()):
+            saved["spec"]["decays_all_matrices"] = True  # A timm network exempted none.
         for rank in saved.get("ranks", []):
             rank["cursor"]["kept"] = _kept_by(rank["cursor"])
             rank["task_metrics"] = {"reported": {}, "states": [{}]}

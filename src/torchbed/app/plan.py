@@ -8,6 +8,7 @@ from uuid import uuid4
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
+from torchbed import migrate
 from torchbed.app import changes, checks, gate, masking, paths, stored
 from torchbed.app.commands import retyping
 from torchbed.app.compare import differences
@@ -124,6 +125,7 @@ class Plan:
             inherited["ckpt_path"] = existing.get("ckpt_path")  # It says where the run came from.
         gate.check_calls(inherited, config["trusted_targets"])
         config.update(inherited)
+        migrate.keep_image_size(existing, config)
         checks.check_arguments("", config["_target_"], root_arguments(config))
         for key, value in self._typed_paths.items():
             # A value like "imdb" was stored as a name, if that folder has only been made since.

@@ -3,7 +3,7 @@
 import logging
 import statistics
 from collections.abc import Sequence
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from torch import nn
 
@@ -12,13 +12,16 @@ from torchbed.data.balance import balance
 from torchbed.data.mixing import Mixed
 from torchbed.data.preprocessing import Normalise, Preprocessing
 from torchbed.data.splits import Fold, Folds, Repeats, Splitter
-from torchbed.engine import Data, Role, Spec, UsageError
+from torchbed.engine import Data, Fixed, Role, Spec, UsageError
 from torchbed.utils.hints import Amount, Count, Fraction, Positive
 from torchbed.utils.roles import PLACES_SAMPLES
 
 log = logging.getLogger(__name__)
 
+KEPT_BY_SPEC = Fixed("the weights were trained with it")
 UNCHANGED = {"mean": [0.0], "std": [1.0]}  # for images that their transforms have normalised
+
+Size = Positive | Literal["auto"]  # auto: that of the network's weights
 
 
 class ImageOptions(NamedTuple):
@@ -30,7 +33,7 @@ class ImageOptions(NamedTuple):
     cutmix: float = 0
     balanced: bool = False
     folds: int = 0
-    size: int = 0  # to resize to; 0 keeps the images' own
+    size: int | str = 0  # to resize to; 0 keeps the images' own
 
 
 class ImageData(Data):
@@ -62,13 +65,14 @@ class ImageData(Data):
         balanced: Annotated[bool | None, PLACES_SAMPLES] = None,
         folds: Folds = None,
         fold: Fold = None,
-        image_size: Annotated[Positive | None, Role.SCORING] = None,
+        image_size: Annotated[Size | None, Role.SCORING] = None,
         independent_repeats: Repeats = None,
+        crop_fraction: Annotated[Amount | None, KEPT_BY_SPEC] = None,
     ) -> None:
         super().__init__(batch_size=batch_size, num_workers=num_workers, drop_last=drop_last)
         self.mean, self.std = (None if x is None else list(x) for x in (mean, std))
         self.flip, self.crop_padding = flip, crop_padding
-        self.val_fraction, self.split_seed = val_fraction, split_seed
+        self.crop_fraction = crop_fraction
         self.splitter = Splitter(
             val_fraction=val_fraction,
             seed=split_seed,
@@ -91,9 +95,12 @@ class ImageData(Data):
     ) -> Spec:
         spec: dict[str, Any] = {"input_shape": list(shape)}
         options = self.image_options
-        if options.transform or options.eval_transform or options.size:
-            spec = {"input_shape": self._make_pipelines(shape), "raw_shape": list(shape)}
-            spec["has_eval_transform"] = bool(options.eval_transform)
+        size = self.size_for(options.size, trained_on) if options.size else list(shape[1:])
+        resizing = self._resizing(trained_on, self.any_size or size != list(shape[1:]))
+        if options.transform or options.eval_transform or options.size or resizing:
+            spec = {"input_shape": self._make_pipelines(shape, size, resizing)}
+            spec |= {"raw_shape": list(shape), "has_eval_transform": bool(options.eval_transform)}
+            spec |= {"resizing": resizing} if resizing else {}
         compared = {"input_shape": spec["input_shape"]}
         for name in ("mean", "std"):
             compared[name] = self._normalisation(name, spec["input_shape"][0], trained_on)
@@ -105,6 +112,16 @@ class ImageData(Data):
                 )
         spec |= compared
         return {**spec, "classes": list(classes), "num_classes": len(classes), "all_labelled": True}
+
+    def size_for(self, side: int | str, trained_on: Spec | None) -> list[int]:
+        """The height and the width that `data.image_size` stands for."""
+        if isinstance(side, int):
+            return [side, side]
+        if not (
+            size := trained_on["input_shape"][1:] if trained_on else self.task_needs.get("size")
+        ):
+            raise UsageError("The network names no size for its inputs. Set data.image_size.")
+        return list(size)
 
     def complete_splits(self, spec: Spec) -> Spec:
         """Adds the transforms, the balancing and the mixing to the splits."""
@@ -164,19 +181,37 @@ class ImageData(Data):
                 raise UsageError(f"Give {cls.__name__}'s class methods the run's eval_transform.")
             transform = None
         shape, size = spec.get("raw_shape") or spec["input_shape"], spec["input_shape"][1:]
-        if not transform and (cls.any_size or shape[1:] == size):
+        if not (transform or "resizing" in spec) and (cls.any_size or shape[1:] == size):
             return None
         from torchbed.data.transforms import Pipeline
 
-        return Pipeline("data.eval_transform", transform, shape, cls.any_size, size)
+        return Pipeline(
+            "data.eval_transform", transform, shape, cls.any_size, size, spec.get("resizing")
+        )
 
-    def _make_pipelines(self, shape: Sequence[int]) -> list[int]:
+    def _resizing(self, trained_on: Spec | None, is_resized: bool) -> dict[str, Any] | None:
+        """How images are fitted to their size: as in the checkpoint, or as the network expects."""
+        if trained_on:
+            return trained_on.get("resizing")
+        if not (is_resized and (resizing := self.task_needs.get("resizing"))):
+            if self.crop_fraction:
+                raise UsageError(
+                    "data.crop_fraction needs model=timm, and images that are resized."
+                )
+            return None
+        resizing = resizing | ({"crop_fraction": self.crop_fraction} if self.crop_fraction else {})
+        log.info(
+            "Resizing is %(interpolation)s, and the crop keeps %(crop_fraction)s of a side.",
+            resizing,
+        )
+        return resizing
+
+    def _make_pipelines(self, shape: Sequence[int], size: list[int], resizing: Any) -> list[int]:
         """Returns the shape of the evaluation's images."""
         from torchbed.data.transforms import make_pipelines
 
         given = self.image_options.transform, self.image_options.eval_transform
-        size = [self.image_options.size] * 2 if self.image_options.size else shape[1:]
-        training, evaluation = make_pipelines(*given, shape, self.any_size, size)
+        training, evaluation = make_pipelines(*given, shape, self.any_size, size, resizing)
         self._pipelines = training, evaluation
         if stated := training.normalisation or evaluation.normalisation:
             self.mean, self.std = stated
@@ -207,7 +242,7 @@ class ImageData(Data):
         assert self._pipelines
         pipeline = self._pipelines[0 if training else 1]
         comes_ready = self.any_size or pipeline.size == spec["raw_shape"][1:]
-        if split is None or (comes_ready and not pipeline.steps):
+        if split is None or (comes_ready and not pipeline.steps and not pipeline.resizing):
             return split
         preprocess = self.preprocessing(_after(pipeline, spec), training, pipeline.white)
         return pipeline.over(split, preprocess)

@@ -28,15 +28,24 @@ TRIAL_SIZES = ((601, 803), (907, 701))
 class Pipeline(nn.Module):
     """One key's transforms. Unless they set a size of their own, the middle is fitted to `size`.
 
-    `shape` is that of the images, of which only the channels count with `any_size`.
+    `shape` is that of the images, of which only the channels count with `any_size`. `resizing` is
+    the spec's, for a network whose weights were trained with a crop and an interpolation.
     """
 
     def __init__(
-        self, key: str, given: Any, shape: Sequence[int], any_size: bool, size: Sequence[int]
+        self,
+        key: str,
+        given: Any,
+        shape: Sequence[int],
+        any_size: bool,
+        size: Sequence[int],
+        resizing: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        self.key, self.size = key, list(size)
-        self.steps = list(_steps(key, given, self.size))
+        self.key, self.size, self.resizing = key, list(size), resizing
+        mode = v2.InterpolationMode(resizing["interpolation"]) if resizing else None
+        self.interpolation = mode or v2.InterpolationMode.BILINEAR
+        self.steps = list(_steps(key, given, {"size": self.size, "interpolation": mode}))
         norms = [step for step in self.steps if isinstance(step, NORMALIZE)]
         if norms[1:]:
             raise UsageError(f"{key} has Normalize twice. Keep one.")
@@ -55,17 +64,29 @@ class Pipeline(nn.Module):
         """Takes one image in 8 bits, or for an export a batch in [0, 1]."""
         images = self._apply_steps(images)
         height, width = images.shape[-2:]
-        if [height, width] == self.size:
+        if [height, width] == self.size and (self.sets_size or not self.resizing):
             return images
-        scale = max(self.size[0] / height, self.size[1] / width)
-        covering = [math.ceil(side * scale - 1e-6) for side in (height, width)]
-        return functional.center_crop(functional.resize(images, covering), self.size)
+        resized = functional.resize(images, self._uncropped(height, width), self.interpolation)
+        return functional.center_crop(resized, self.size)
 
     def over(self, source: Any, preprocess: Preprocess) -> "Transformed":
         return Transformed(source, self, preprocess)
 
     def for_export(self, normalise: nn.Module, shape: Sequence[int]) -> nn.Module:
         return TransformAndNormalise(self, normalise, shape)
+
+    def _uncropped(self, height: int, width: int) -> list[int]:
+        """The size from which the middle is cut. With `resizing`, it is rounded as in timm."""
+        if not self.resizing:
+            scale = max(self.size[0] / height, self.size[1] / width)
+            return [math.ceil(side * scale - 1e-6) for side in (height, width)]
+        least = [math.floor(side / self.resizing["crop_fraction"]) for side in self.size]
+        if self.resizing["squashes"]:
+            return least
+        return [
+            max(least[0], least[1] * height // width),
+            max(least[1], least[0] * width // height),
+        ]
 
     def _apply_steps(self, image: Any) -> Tensor:
         for step in self.steps:
@@ -130,11 +151,16 @@ class TransformAndNormalise(nn.Module):
 
 
 def make_pipelines(
-    transform: Any, eval_transform: Any, shape: Sequence[int], any_size: bool, size: Sequence[int]
+    transform: Any,
+    eval_transform: Any,
+    shape: Sequence[int],
+    any_size: bool,
+    size: Sequence[int],
+    resizing: Mapping[str, Any] | None,
 ) -> tuple[Pipeline, Pipeline]:
     """For training and for evaluation. One that sets no size takes the other's, else `size`."""
-    evaluation = Pipeline("data.eval_transform", eval_transform, shape, any_size, size)
-    training = Pipeline("data.transform", transform, shape, any_size, evaluation.size)
+    evaluation = Pipeline("data.eval_transform", eval_transform, shape, any_size, size, resizing)
+    training = Pipeline("data.transform", transform, shape, any_size, evaluation.size, resizing)
     if not evaluation.sets_size:
         evaluation.size = training.size
     if training.channels != evaluation.channels:
@@ -155,15 +181,15 @@ def as_floats(images: Tensor) -> Tensor:
     return functional.to_dtype(images, torch.float32, scale=True)
 
 
-def _steps(key: str, given: Any, size: list[int]) -> Iterator[Callable[[Any], Any]]:
-    """From one transform, or from a list or a dict of them. A factory is offered the `size`."""
+def _steps(key: str, given: Any, offered: dict[str, Any]) -> Iterator[Callable[[Any], Any]]:
+    """From one transform, or from a list or a dict of them. A factory takes from `offered`."""
     if isinstance(given, v1.Compose | v2.Compose):
         given = given.transforms
     if isinstance(given, list | tuple | Mapping):
         for name, step in given.items() if isinstance(given, Mapping) else enumerate(given):
-            yield from _steps(f"{key}.{name}", step, size)
+            yield from _steps(f"{key}.{name}", step, offered)
     elif isinstance(given, partial) and (isinstance(given.func, type) or accepts(given, "size")):
-        yield from _steps(key, build(key, given, size=size), size)
+        yield from _steps(key, build(key, given, **offered), offered)
     elif given is not None:
         _check_step(key, given)
         if isinstance(given, NORMALIZE):

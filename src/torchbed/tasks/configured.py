@@ -81,7 +81,8 @@ class ConfiguredTask(Task):
         groups = [_listed(each) for each in given] if has_groups else [{"params": given}]
         exempts = not self.decay_norms_and_biases
         if splits := exempts and "weight_decay" in getattr(self.make_optimizer, "keywords", {}):
-            groups = [part for group in groups for part in _by_decay(group)]
+            undecayed = self._undecayed()
+            groups = [part for group in groups for part in _by_decay(group, undecayed)]
         if scale_of := self._scales():
             groups = [part for group in groups for part in _by_scale(group, scale_of)]
         scales = [group.pop("lr_scale", 1) for group in groups]
@@ -106,6 +107,14 @@ class ConfiguredTask(Task):
                 "model.lr_scale reaches no optimizer. Build them with self.optimize(...), and "
                 "name parts that they train."
             )
+
+    def _undecayed(self) -> set[nn.Parameter]:
+        """Norms and biases, and what a module lists in a method `undecayed_parameters`."""
+        found = {parameter for parameter in self.parameters() if parameter.ndim <= 1}
+        if not self.spec.get("decays_all_matrices"):  # `migrate.py` sets this.
+            for module in self.modules():
+                found.update(getattr(module, "undecayed_parameters", list)())
+        return found
 
     def _scales(self) -> dict[nn.Parameter, float]:
         """Where several patterns match a parameter, the longest counts."""
@@ -143,10 +152,10 @@ def _listed(group: Mapping[str, Any]) -> dict[str, Any]:
     return {**group, "params": [parameters] if isinstance(parameters, Tensor) else [*parameters]}
 
 
-def _by_decay(group: dict[str, Any]) -> list[dict[str, Any]]:
+def _by_decay(group: dict[str, Any], undecayed: set[nn.Parameter]) -> list[dict[str, Any]]:
     return [
-        {**group, "params": [p for p in group["params"] if p.ndim > 1]},
-        {**group, "params": [p for p in group["params"] if p.ndim <= 1], "weight_decay": 0.0},
+        {**group, "params": [p for p in group["params"] if p not in undecayed]},
+        {**group, "params": [p for p in group["params"] if p in undecayed], "weight_decay": 0.0},
     ]
 
 

@@ -13,11 +13,11 @@ import numpy as np
 from torchbed.data import hashes
 from torchbed.data import image_files as files
 from torchbed.data.described import Groups, Samples
-from torchbed.data.images import ImageData
+from torchbed.data.images import ImageData, Size
 from torchbed.data.splits import Split
 from torchbed.engine import Role, Spec
 from torchbed.utils.errors import UsageError, suggest
-from torchbed.utils.hints import ForBaseClass, Fraction, Positive
+from torchbed.utils.hints import ForBaseClass, Fraction
 from torchbed.utils.text import printable
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ class ImageFolder(ImageData):
     def __init__(
         self,
         root: Annotated[str | None, Role.INPUT_PATH, Role.SCORING],
-        image_size: Positive = 64,
+        image_size: Size = 64,
         test_fraction: Annotated[Fraction, Role.SPLIT] = 0.1,
         skip_unreadable: bool = False,
         group: Annotated[str | None, Role.SPLIT] = None,
@@ -47,13 +47,14 @@ class ImageFolder(ImageData):
         super().__init__(**options)
         if not root:
             raise UsageError("data=image_folder needs its folder: data.root=PATH")
-        self.root, self.shape = root, (3, image_size, image_size)
+        self.root, self.image_size = root, image_size
         self.skip_unreadable, self.group = skip_unreadable, group
         self.splitter = replace(self.splitter, draw="per_class", test_fraction=test_fraction)
 
     def setup(self, trained_on: Spec | None) -> Spec:
         if not os.path.isdir(self.root):
             raise UsageError(f"data.root={printable(self.root)} is not a folder.")
+        self.shape = (3, *self.size_for(self.image_size, trained_on))
         folders = self._split_folders()
         splits = self._readable(self._index(folders or {"train": self.root}))
         classes = trained_on["classes"] if trained_on else sorted(splits["train"])

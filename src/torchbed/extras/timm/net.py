@@ -2,7 +2,7 @@
 
 import difflib
 import logging
-from collections.abc import Sequence
+from fnmatch import fnmatch
 from typing import Annotated, Any
 
 from torch import Tensor, nn
@@ -54,6 +54,12 @@ class TimmNet(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.backbone(images))
 
+    def undecayed_parameters(self) -> list[nn.Parameter]:
+        """Those that timm keeps weight decay off, such as position embeddings."""
+        patterns = ["*.bias", *getattr(self.backbone, "no_weight_decay", set)()]
+        named = self.backbone.named_parameters()
+        return [x for name, x in named if any(fnmatch(name, pattern) for pattern in patterns)]
+
     def use_sync_batchnorm(self) -> None:
         """For `trainer.sync_batchnorm`. Many of timm's BatchNorm layers hold an activation."""
         for name, part in list(self.backbone.named_modules()):
@@ -61,10 +67,19 @@ class TimmNet(nn.Module):
                 self.backbone.set_submodule(name, timm.layers.convert_sync_batchnorm(part))
 
     @staticmethod
-    def data_needs(name: str = "resnet18", **others: Any) -> dict[str, Sequence[float]]:
-        """The normalisation that the weights were trained with."""
+    def data_needs(name: str = "resnet18", **others: Any) -> dict[str, Any]:
+        """The preprocessing that the weights were trained with."""
         config = _look_up(name)[1]
-        return {"mean": list(config.mean), "std": list(config.std)}
+        return {
+            "mean": list(config.mean),
+            "std": list(config.std),
+            "size": list(config.input_size[1:]),
+            "resizing": {
+                "crop_fraction": config.crop_pct,
+                "interpolation": config.interpolation,
+                "squashes": config.crop_mode == "squash",
+            },
+        }
 
 
 def _look_up(name: str) -> tuple[str, Any]:

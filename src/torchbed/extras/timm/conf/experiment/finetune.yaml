@@ -9,8 +9,6 @@ defaults:
   - override /callbacks: [default, confusion_matrix]
 
 name: finetune
-data:
-  image_size: 224
 model:
   net:
     name: resnet18.a1_in1k
