@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 from torchbed.utils.leaks import NO_PASSWORD, URL_LOGIN
-from torchbed.utils.nested import Config, assign, flatten, join_key, lookup, map_leaves
+from torchbed.utils.nested import Config, assign, flatten, join_key, lookup, map_values
 
 MASK = re.compile(r"<secret:(\w+)>")  # It names the variable.
 SHORTEST = 4  # A shorter value would be found in other texts by chance.
@@ -88,11 +88,11 @@ def mask_retyped(config: Config, stored: Config) -> None:
 
 
 def stored_form(tree: Any) -> Any:
-    return map_leaves(lambda leaf: str(leaf) if isinstance(leaf, Secret) else leaf, tree)
+    return map_values(lambda leaf: str(leaf) if isinstance(leaf, Secret) else leaf, tree)
 
 
 def revealed(tree: Any) -> Any:
-    return map_leaves(lambda leaf: leaf.value if isinstance(leaf, Secret) else leaf, tree)
+    return map_values(lambda leaf: leaf.value if isinstance(leaf, Secret) else leaf, tree)
 
 
 def masked_values(config: Config) -> Config:
@@ -103,7 +103,7 @@ def masked_values(config: Config) -> Config:
 def masks_of(config: Config) -> dict[str, str]:
     """Returns what to replace in messages: each secret, also as `repr`, JSON or a URL spells it."""
     masks: dict[str, str] = {}
-    map_leaves(lambda leaf: masks.update(getattr(leaf, "masks", {})), config)
+    map_values(lambda leaf: masks.update(getattr(leaf, "masks", {})), config)
     for text, mask in [each for each in masks.items() if len(each[0]) >= SHORTEST]:
         in_url = urllib.parse.quote(text, safe="", errors="replace")
         # With a " in it, `repr` escapes each '.

@@ -29,9 +29,9 @@ class ModelSummary(Callback):
             return
         rows = [["name", "type", "parameters", "trainable", "input", "output"]]
         for name, part in parts.items():
-            counts = f"{_count(part):,}", f"{_count_trainable(part):,}"
+            counts = f"{_count(part):,}", f"{_trainable_size(part):,}"
             rows.append([name, type(part).__name__, *counts, *shapes.get(name, ("", ""))])
-        total, trainable = _count(task), _count_trainable(task)
+        total, trainable = _count(task), _trainable_size(task)
         if trainable == total:  # the column would only repeat its neighbour
             rows = [row[:3] + row[4:] for row in rows]
         log_table(log, rows)
@@ -42,7 +42,7 @@ def _count(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 
-def _count_trainable(module: nn.Module) -> int:
+def _trainable_size(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters() if parameter.requires_grad)
 
 

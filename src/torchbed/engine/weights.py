@@ -106,7 +106,7 @@ def load_matching_weights(
         log.info("Not taken from the file: %s", printable(list_some(unused, 6)))
     then = saved.get("spec") or {}
     if differing := [key for key, x in task.spec.items() if repr(then.get(key, x)) != repr(x)]:
-        log.info("They were trained with another spec. It differs in: %s.", ", ".join(differing))
+        log.info("They were trained on data that differs in: %s.", ", ".join(differing))
     return list(taken)
 
 

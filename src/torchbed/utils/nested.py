@@ -54,8 +54,8 @@ def join_key(parent: str, name: object) -> str:
     return f"{parent}.{name}" if parent else str(name)
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+def map_values(function: Callable[[Any], Any], tree: Any) -> Any:
     """Returns a copy of the dicts and lists, with the function's result for every other value."""
     if isinstance(tree, dict):
-        return {name: map_leaves(function, value) for name, value in tree.items()}
-    return [map_leaves(function, x) for x in tree] if isinstance(tree, list) else function(tree)
+        return {name: map_values(function, value) for name, value in tree.items()}
+    return [map_values(function, x) for x in tree] if isinstance(tree, list) else function(tree)

@@ -144,7 +144,7 @@ def find_checkpoint(run: Path, prefer: str) -> Path:
     saved = Run(run.parent if run.name == "checkpoints" else run, missing_ok=True).checkpoints
     if path := saved.get(prefer) or saved.get("last"):
         return path
-    advice = "Is it a run's folder?"
+    advice = "Give the folder of a run that has saved one, or repeat the run's command."
     if saved:
         advice = f"Try {max(saved.values())}, or start a new run from it with weights_path."
     raise UsageError(f"{run} has no last.ckpt. {advice}")

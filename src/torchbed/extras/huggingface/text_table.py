@@ -16,8 +16,8 @@ from torchbed.data.splits import Fold, Folds, Repeats, Splitter
 from torchbed.engine import Data, Fixed, Role, Spec, UsageError
 from torchbed.extras.huggingface.tokens import answers_in
 from torchbed.extras.tables.cells import Cells, Notation
-from torchbed.extras.tables.file import Dialect, TableFile, class_name, warn_of_twins
-from torchbed.extras.tables.parsing import DateOrder
+from torchbed.extras.tables.file import Dialect, TableFile
+from torchbed.extras.tables.parsing import DateOrder, class_name, warn_of_twins
 from torchbed.extras.text.data import read_prompts
 from torchbed.utils.hints import Count, Fraction, Positive
 from torchbed.utils.text import list_some, printable

@@ -14,7 +14,7 @@ from typing import Any
 from torchbed import migrate
 from torchbed.app.version import Version
 from torchbed.utils.errors import UsageError
-from torchbed.utils.nested import flatten, lookup, map_leaves
+from torchbed.utils.nested import flatten, lookup, map_values
 from torchbed.utils.roles import Role
 from torchbed.utils.runs import REPRODUCTION, Run
 from torchbed.utils.text import show
@@ -144,6 +144,6 @@ def read_run(folder: Path) -> RunSummary:
         status = str(result["status"])
     except (KeyError, AttributeError, TypeError, ValueError):
         raise UsageError(f"{folder} has a result.json or keys.yaml that is not a run's.") from None
-    settings = flatten(map_leaves(migrate.without_url_passwords, config))
+    settings = flatten(map_values(migrate.without_url_passwords, config))
     version = Version.of_run(run, config)
     return RunSummary(run, settings, roles, defaults, floats, status, metrics, result, version)

@@ -16,7 +16,7 @@ from torchbed.app.masking import MASK, as_interpolations
 from torchbed.app.paths import rebase
 from torchbed.extras.reproduce.history import Start
 from torchbed.utils.errors import UsageError, suggest_key
-from torchbed.utils.nested import Config, assign, flatten, lookup, map_leaves
+from torchbed.utils.nested import Config, assign, flatten, lookup, map_values
 from torchbed.utils.roles import Role
 
 NEVER = 10**9  # seconds
@@ -116,4 +116,4 @@ def _escaped(text: str) -> str:
 
 
 def _map_texts(tree: Any, function: Callable[[str], str]) -> Any:
-    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, str) else leaf, tree)
+    return map_values(lambda leaf: function(leaf) if isinstance(leaf, str) else leaf, tree)

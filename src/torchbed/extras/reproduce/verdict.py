@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 
 from torchbed.extras.reproduce.history import EVENTS, Point, last_point_at
 from torchbed.utils.errors import UsageError
-from torchbed.utils.nested import flatten, lookup, map_leaves
+from torchbed.utils.nested import flatten, lookup, map_values
 from torchbed.utils.runs import Run, checkpoint_path
 from torchbed.utils.text import list_some
 
@@ -130,7 +130,7 @@ def _read(path: Path) -> Saved:
 
     saved = checkpoints.read(path, lazily=True)
     parts = [flatten(lookup(saved, part)) for part in ("state.task.weights", "state_dict")]
-    weights = [{name: repr(map_leaves(_hash, x)) for name, x in each.items()} for each in parts]
+    weights = [{name: repr(map_values(_hash, x)) for name, x in each.items()} for each in parts]
     state, progress = saved["state"], saved["state"]["progress"]
     event = "validation" if progress["validated_step"] == progress["step"] else "update"
     point = Point(progress["step"], EVENTS.index("epoch" if progress["epoch_done"] else event))
@@ -145,7 +145,7 @@ def _hash(value: Any) -> Any:
     from torchbed.engine.checkpoints import fetch
 
     if isinstance(value, tuple):
-        return map_leaves(_hash, list(value))
+        return map_values(_hash, list(value))
     if not isinstance(value := fetch(value), torch.Tensor):
         return value
     dense = value.dequantize() if value.is_quantized else value.detach().to_dense().resolve_conj()

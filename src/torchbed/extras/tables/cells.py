@@ -17,8 +17,8 @@ import torch
 
 from torchbed.engine import UsageError
 from torchbed.extras.tables import parsing
-from torchbed.extras.tables.file import TableFile, class_name, pa, pc
-from torchbed.extras.tables.parsing import DAY_FORMATS, MARKS, DateOrder, Decimal
+from torchbed.extras.tables.file import TableFile, pa, pc
+from torchbed.extras.tables.parsing import DAY_FORMATS, MARKS, DateOrder, Decimal, class_name
 from torchbed.utils.errors import warn_once
 from torchbed.utils.text import printable
 
@@ -111,7 +111,7 @@ class Cells:
         """`usual_order` is the training file's."""
         if not (fitting := _fitting(readings := self._as_dates(column))):
             example = "which is no date. Write the column's dates alike, as in 2024-03-01"
-            raise self._unreadable(column, max(readings.values()), example, advice)
+            raise self._unreadable(column, _rows_read(readings), example, advice)
         order = next(iter(fitting)) if len(fitting) == 1 else self.notation.date_order
         if (row := _first_difference(fitting)) is not None:
             order = order or usual_order
@@ -129,19 +129,17 @@ class Cells:
     def times(self, name: str, rows: np.ndarray) -> np.ndarray:
         """The column that `data.time` names, as numbers, for these rows."""
         column = self.file.column(name, "data.time")
-        if self.has_numbers(column):
-            times = self.numbers(column)[rows]
-        else:
+        if _rows_read(self._as_dates(column)) > _rows_read(self._as_numbers[column]):
             times = self.dates(column).seconds[rows]
+        else:
+            times = self.numbers(column)[rows]
         if np.isnan(times).any():
             reason = "but data.time needs a number or a date in each row. Fill it in"
             raise self.refuse(column, rows[np.isnan(times).argmax()], reason)
         return times
 
     def not_a_number(self, column: int, advice: str) -> UsageError:
-        row = int(
-            max(self._as_numbers[column].values())
-        )  # This is of the mark that reads furthest.
+        row = _rows_read(self._as_numbers[column])
         if re.fullmatch(r"[-+]?\d*[.,]\d+", self.file.cell(column, row)):
             reason = "with another decimal mark than the rest, or than data.decimal"
             return self.refuse(column, row, f"{reason}. Make them agree")
@@ -263,6 +261,11 @@ def _distinct(cells: pa.ChunkedArray) -> Texts:
 
 def _fitting(readings: Readings) -> dict[str, np.ndarray]:
     return {way: values for way, values in readings.items() if isinstance(values, np.ndarray)}
+
+
+def _rows_read(readings: Readings) -> int:
+    """By the way that reads furthest."""
+    return max(each if isinstance(each, int) else len(each) for each in readings.values())
 
 
 def _first_difference(fitting: dict[str, np.ndarray]) -> int | None:

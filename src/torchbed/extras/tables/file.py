@@ -6,7 +6,7 @@ import io
 import logging
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -66,10 +66,7 @@ class TableFile:
                 kinds = dict(enumerate(kind.id for kind in relation.types))
                 typed = [n for n, kind in kinds.items() if NUMERIC.fullmatch(kind)]
                 self.nested |= {n for n, kind in kinds.items() if kind in NESTED}
-                casts = [f"to_json(#{n + 1})" if kinds[n] in NESTED else f"#{n + 1}" for n in kinds]
-                casts = [f"{x}::TEXT" for x in casts] + [f"#{n + 1}::DOUBLE" for n in typed]
-                named = (f"{cast} AS c{n}" for n, cast in enumerate(casts))
-                table = relation.project(", ".join(named)).to_arrow_table()
+                table = _as_arrow(relation, typed)
         except duckdb.Error as error:
             raise UsageError(printable(f"{path} can't be read: {_reason(error)}")) from None
         is_filled = _filled_rows(table.columns[: len(names)])
@@ -153,10 +150,8 @@ class TableFile:
         """Nothing is left to DuckDB's detection, which drops rows to make a wrong guess fit."""
         if re.search(r"\n +(\n|$)", text):  # DuckDB takes a line of spaces for a short row.
             text = re.sub(r'(?m)("[^"]*")|^ +$', r"\1", text)
-        lines, has_header = (
-            (x[0] for x in re.finditer(".*\n?", text)),
-            self.dialect.header is not False,
-        )
+        has_header = self.dialect.header is not False
+        lines = (line[0] for line in re.finditer(".*\n?", text))
         first = [*islice(lines, SEARCHED_LINES + (self.dialect.skip_rows or 0))]
         if (skipped := self.dialect.skip_rows) is None:
             skipped = self._find_header(first) if has_header else 0
@@ -199,21 +194,14 @@ class TableFile:
         return place
 
 
-def class_name(label: str) -> str:
-    """One name for 1 and 1.0, and for true, True and TRUE, as formats differ in those."""
-    label = label.strip()
-    whole, _, decimals = label.partition(".")
-    if whole.removeprefix("-").isdecimal() and not decimals.strip("0"):
-        return whole
-    return label.lower() if label.lower() in ("true", "false") else label
-
-
-def warn_of_twins(classes: Iterable[str]) -> None:
-    by_letters: dict[str, str] = {}
-    for name in classes:
-        if (other := by_letters.setdefault(name.casefold().rstrip("."), name)) != name:
-            both = printable(f"{other} and {name}")
-            log.warning("%s count as two classes. If they are one, spell them alike.", both)
+def _as_arrow(relation: Any, typed: list[int]) -> pa.Table:
+    """Each column as text, and then the `typed` ones again as numbers."""
+    texts = [
+        f"to_json(#{n})::TEXT" if kind.id in NESTED else f"#{n}::TEXT"
+        for n, kind in enumerate(relation.types, 1)
+    ]
+    casts = enumerate([*texts, *(f"#{n + 1}::DOUBLE" for n in typed)])
+    return relation.project(", ".join(f"{cast} AS c{n}" for n, cast in casts)).to_arrow_table()
 
 
 def _filled_rows(columns: list[pa.ChunkedArray]) -> np.ndarray:

@@ -26,7 +26,12 @@ _ID_OF_A_THING = re.compile(
 )
 _ROW_NUMBER = re.compile(r"index|idx|row|unnamed: \d+|__index_level_\d+__", re.IGNORECASE)
 # This is wider than what `parsing` reads: 3/4/01, 4. Mai 2001 or Mai 4, 2001.
-_DATE = re.compile(r"(\d+[-/.]\d\d?[-/.]|\d\d?\.?[- ][^\W\d]{3,}\.?[- ]|\w+\.? \d\d?, )\d\d.*")
+_DAYS = (
+    r"(\d{4}|\d\d?)[-/.]\d\d?[-/.]\d{1,4}",
+    r"\d\d?\.?[- ][^\W\d]{3,9}\.?[- ]\d{2,4}",
+    r"[^\W\d]{3,9}\.? \d\d?, \d{4}",
+)
+_DATE = re.compile(f"({'|'.join(_DAYS)})([ T,].*)?")
 _NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?")
 _WITH_A_DIGIT = re.compile(r".*\d.*")
 # Also with a currency, a unit or spaces between thousands. 1st and 2nd are categories.

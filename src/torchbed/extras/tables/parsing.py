@@ -1,10 +1,16 @@
-"""From a cell's text to a number or a date. A text may be read in several ways."""
+"""From a cell's text to a number, a date or a class's name."""
 
+import logging
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, date, datetime, time
 from functools import lru_cache
 from typing import Literal
+
+from torchbed.utils.text import printable
+
+log = logging.getLogger(__name__)
 
 Decimal = Literal["point", "comma"]
 DateOrder = Literal["dmy", "mdy", "ymd"]
@@ -48,6 +54,23 @@ def read_date(text: str, order: str) -> float | None:
         moment = time.fromisoformat(f"{hours:02}{rest}{zone or 'Z'}")
         return datetime.combine(day, moment).astimezone(UTC).timestamp()
     return None
+
+
+def class_name(label: str) -> str:
+    """One name for 1 and 1.0, and for true, True and TRUE, as formats differ in those."""
+    label = label.strip()
+    whole, _, decimals = label.partition(".")
+    if whole.removeprefix("-").isdecimal() and not decimals.strip("0"):
+        return whole
+    return label.lower() if label.lower() in ("true", "false") else label
+
+
+def warn_of_twins(classes: Iterable[str]) -> None:
+    by_letters: dict[str, str] = {}
+    for name in classes:
+        if (other := by_letters.setdefault(name.casefold().rstrip("."), name)) != name:
+            both = printable(f"{other} and {name}")
+            log.warning("%s count as two classes. If they are one, spell them alike.", both)
 
 
 @lru_cache(2**16)

@@ -5,8 +5,8 @@ import numpy as np
 from torchbed.engine import UsageError
 from torchbed.extras.tables.cells import NO_NUMBER, Cells, Texts
 from torchbed.extras.tables.features import UNKNOWN, codes_in
-from torchbed.extras.tables.file import warn_of_twins
 from torchbed.extras.tables.kinds import FEW_CATEGORIES, warn_of_numbers
+from torchbed.extras.tables.parsing import warn_of_twins
 from torchbed.utils.errors import warn_once
 from torchbed.utils.text import list_some, printable
 

@@ -396,7 +396,7 @@ def test_a_head_for_other_classes_is_pointed_out(files, tmp_path, caplog):
     further = HFClassifier(str(tmp_path / "model"))
     trainer(max_steps=1).fit(further, data, weights_path=tmp_path / "run")
     assert "trained for bad, good, and now stands for x, y" in caplog.text
-    assert "It differs in: checksum, classes" in caplog.text
+    assert "differs in: checksum, classes" in caplog.text
 
 
 def test_a_long_prompt_gives_way_to_its_response(files, caplog):

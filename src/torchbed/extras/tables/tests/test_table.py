@@ -157,10 +157,13 @@ def test_identifiers_are_left_out_aloud(tmp_path, caplog):
         "customerId": rows // 3,
     }
     others |= {"name": [f"n{x}" for x in rows]}
+    others |= {"code": [f"{100 + x}-12-{4000 + x}" for x in rows]}
     others |= {"ticket": [f"{'A/5 ' * (x % 4 == 0)}{x * 977}" for x in rows.tolist()]}
     path = saved(tmp_path, houses().assign(**others, paid=rows * 97 + 10**5))
     assert [x["name"] for x in load(path)[1]["columns"]][4:] == ["paid"]
-    assert "Left out house_id, no, PATIENTID, account, customerId, name, ticket." in caplog.text
+    assert (
+        "Left out house_id, no, PATIENTID, account, customerId, name, code, ticket." in caplog.text
+    )
     assert "paid has another whole number in about each row" in caplog.text
     columns = load(path, numeric=["no"], categorical=["name"], ignore=["paid"])[1]["columns"]
     assert [x["name"] for x in columns][4:] == ["no", "name"]
