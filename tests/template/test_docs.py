@@ -71,7 +71,7 @@ def test_each_python_name_imports(page):
 
 
 # The other pages' blocks are files, or the tests of their extras run them.
-@pytest.mark.parametrize("name", ["data", "roles", "tasks", "training"])
+@pytest.mark.parametrize("name", ["loading", "roles", "tasks", "training"])
 def test_a_pages_python_runs(name, trained, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     words = {"logs/train/RUN": trained, "(RUN)": f"({str(trained)!r})", "cuda": "cpu"}
@@ -79,7 +79,7 @@ def test_a_pages_python_runs(name, trained, tmp_path, monkeypatch):
     for text in blocks_of(DOCS / f"{name}.md", "python"):
         found |= run_python(text, words)
     assert found
-    if name == "data":
+    if name == "loading":
         (tmp_path / "rows.csv").write_text("3,5\n")
         rows = found["Measurements"].read_inputs("rows.csv", {"mean": 1, "std": 2})
         assert rows[0][0].tolist() == [1, 2]

@@ -59,7 +59,7 @@ def test_a_project_of_five_files_with_the_core_and_the_extras(shell, source):
     def run(name, *arguments):
         return shell.start("env", "-u", "PYTHONPATH", programs / name, *arguments)
 
-    write_files(page := ROOT / "docs/forking.md", shell.folder)
+    write_files(page := ROOT / "docs/library.md", shell.folder)
     train, evaluate = commands_of(page, "console")
     assert "trusted_targets" not in run(*train).succeeds()
     assert "test/acc" in run(*evaluate).succeeds()
