@@ -47,7 +47,9 @@ def plain_loop(root: Path, size: int, seed: int, device: str) -> float:
         v2.ToDtype(torch.float32, True),
         v2.Normalize(config["mean"], config["std"]),
     ]
-    augment = [v2.RandomResizedCrop(size, scale=(0.6, 1)), v2.RandomHorizontalFlip()]
+    mode = v2.InterpolationMode(config["interpolation"])
+    crop = [v2.Resize(int(size / config["crop_pct"]), mode), v2.CenterCrop(size)]
+    augment = [v2.RandomResizedCrop(size, (0.6, 1), interpolation=mode), v2.RandomHorizontalFlip()]
     train = DataLoader(ImageFolder(root / "train", v2.Compose(augment + ending)), 32, shuffle=True)
     groups = [
         {
@@ -68,7 +70,7 @@ def plain_loop(root: Path, size: int, seed: int, device: str) -> float:
     @torch.no_grad()
     def accuracy(split: str) -> float:
         net.eval()
-        images = ImageFolder(root / split, v2.Compose([v2.Resize(size), *ending]))
+        images = ImageFolder(root / split, v2.Compose(crop + ending))
         hits = (net(x.to(device)).argmax(1).cpu() == y for x, y in DataLoader(images, 64))
         return sum(each.sum().item() for each in hits) / len(images)
 

@@ -73,7 +73,7 @@ def seconds(read: Any, path: str) -> float:
 
 
 def read_columns(path: str) -> None:
-    """What `pandas.read_csv` does too: without the splits, the search for copies and the scaling."""
+    """What `pandas.read_csv` does too, with no splits, search for copies or scaling."""
     from torchbed.extras.tables import kinds
     from torchbed.extras.tables.cells import Cells, Notation
     from torchbed.extras.tables.file import Dialect, TableFile

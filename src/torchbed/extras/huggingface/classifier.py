@@ -1,4 +1,5 @@
 import logging
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -50,6 +51,11 @@ class HFClassifier(Pretrained):
     def head(self) -> list[nn.Parameter]:
         body = set(self.net.base_model.parameters())
         return [parameter for parameter in self.net.parameters() if parameter not in body]
+
+    def export_to(self, folder: Path) -> list[str]:
+        # With `truncation=True`, the export then cuts texts as the training did.
+        self.tokenizer.model_max_length = self.max_length
+        return super().export_to(folder)
 
     def forward(self, texts: list[str], pairs: list[str] | None = None) -> Tensor:
         """The logits."""

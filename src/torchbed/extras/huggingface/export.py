@@ -15,16 +15,17 @@ from torchbed.utils.files import replacing
 TOLERANCE = 1e-3  # as a share of the largest logit; merging adapters rounds
 
 
-def write_model(auto_class: Any, net: Any, tokenizer: Any, folder: Path) -> None:
+def write_model(auto_class: Any, net: Any, tokenizer: Any, max_length: int, folder: Path) -> None:
     """This merges the adapters into `net`."""
-    expected = _logits(net, tokenizer)
+    expected = _logits(net, tokenizer, max_length)
     if isinstance(net, peft.PeftModel):
         net = lora.merge(net)
     with loading.quietly(), replacing(folder) as temporary:
         net.save_pretrained(temporary)
         tokenizer.save_pretrained(temporary)
         exported = auto_class.from_pretrained(temporary, **loading.NO_CODE)
-        error = (_logits(exported, loading.load_tokenizer(str(temporary))) - expected).abs().max()
+        found = _logits(exported, loading.load_tokenizer(str(temporary)), max_length)
+        error = (found - expected).abs().max()
         if not error <= TOLERANCE * expected.abs().max().clamp(min=1):
             raise UsageError(
                 f"The exported model's logits differ from the trained one's by {error:.3g}, so it "
@@ -35,6 +36,6 @@ def write_model(auto_class: Any, net: Any, tokenizer: Any, folder: Path) -> None
 
 
 @torch.no_grad()
-def _logits(net: Any, tokenizer: Any) -> Tensor:
-    inputs = tokenizer(lora.PROBE, truncation=True, return_tensors="pt").to(net.device)
-    return net.eval()(inputs["input_ids"]).logits.cpu()
+def _logits(net: Any, tokenizer: Any, max_length: int) -> Tensor:
+    ids = tokenizer.encode(lora.PROBE, truncation=True, max_length=max_length, return_tensors="pt")
+    return net.eval()(ids.to(net.device)).logits.cpu()

@@ -87,8 +87,7 @@ class Pretrained(ConfiguredTask):
 
     def export_to(self, folder: Path) -> list[str]:
         """A folder for `from_pretrained`. This merges the task's adapters into its weights."""
-        self.tokenizer.model_max_length = self.max_length  # This is for `truncation=True`.
-        write_model(self.auto_class, self.net, self.tokenizer, folder / "model")
+        write_model(self.auto_class, self.net, self.tokenizer, self.max_length, folder / "model")
         return ["model"]
 
     def state_dict(self, *args: Any, **options: Any) -> Any:
@@ -140,7 +139,9 @@ class Pretrained(ConfiguredTask):
         positions = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
         longest = int(min(self.tokenizer.model_max_length, positions if positions > 0 else 10**9))
         if (self.asked_length or 0) > longest:
-            raise UsageError(f"model.max_length={self.asked_length}: this model takes {longest}.")
+            raise UsageError(
+                f"model.max_length={self.asked_length}: the model or its tokenizer takes {longest}."
+            )
         self.max_length = self.asked_length or longest
         self.configure(config)
         return config

@@ -221,7 +221,8 @@ def _checked_chat(text: str, where: str, needs_answer: bool) -> str:
     has_texts = all(isinstance(x["role"], str) and isinstance(x["content"], str) for x in messages)
     if not (messages and has_texts and all(x["content"] or len(x) > 2 for x in messages)):
         raise UsageError(
-            f"{where}, the conversation is no list of messages with texts. Write it in JSON: "
+            f"{where}, the conversation is no list of messages whose content is a string. "
+            "Write it in JSON: "
             '[{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]'
         )
     if needs_answer and not answers_in(messages):

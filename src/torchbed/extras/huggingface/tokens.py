@@ -89,8 +89,8 @@ class Tokens:
                 break  # The user's text can't make that much room, so the answer gets less.
             else:
                 raise UsageError(
-                    f"A system message leaves no room in {self.max_length} tokens for the "
-                    "conversation. Shorten it, or raise model.max_length."
+                    "The chat template and its system message leave no room in "
+                    f"{self.max_length} tokens. Raise model.max_length."
                 )
         return prompt
 

@@ -66,7 +66,7 @@ class ImageFolder(ImageData):
         spec = self.describe(self.shape, classes, trained_on)
         split = self._divide(splits, spec, holds_out_test=not folders)
         spec["files"] = self._fingerprint()
-        if self.image_options.eval_transform:  # an export needs one size to start from
+        if self.image_options.eval_transform or "resizing" in spec:  # An export needs one size.
             spec["example_shape"] = list((self.test or self.val or self.train).image(0).shape)
         if trained_on and trained_on.get("files") != spec["files"]:
             split.refuse_unless_recorded(self.root)

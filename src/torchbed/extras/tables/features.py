@@ -26,11 +26,11 @@ def fit_numbers(name: str, values: np.ndarray) -> Column:
 
 
 def fit_dates(name: str, dates: Dates) -> Column:
-    """A cycle counts if the dates cover it, and lie closer together than its half."""
+    """A cycle counts if the dates about span it, and lie closer together than its half."""
     column, known = fit_numbers(name, dates.seconds), dates.seconds[~np.isnan(dates.seconds)]
     known = np.unique(known) if len(known) else np.zeros(1)
     span, gap = known[-1] - known[0], np.diff(known).min(initial=np.inf)
-    cycles = [cycle for cycle, length in CYCLES.items() if 2 * gap < length <= span]
+    cycles = [cycle for cycle, length in CYCLES.items() if 2 * gap < length <= 1.1 * span]
     limits = {"first": float(known[0]), "last": float(known[-1])}
     return column | limits | {"cycles": cycles, "date_order": dates.order}
 

@@ -112,8 +112,11 @@ class TableFile:
         return [column for column in alike if self.names[column] == name.strip()] or alike
 
     def refuse_doubtful_header(self, name: str, key: str) -> None:
-        """A name proves that its line is a header, unless the name is a number."""
-        if self.separator and self.dialect.header is None and re.fullmatch(r"[-\d.,]+", name):
+        """A name proves that its line is a header, unless it is a number or one of the values."""
+        if not self.separator or self.dialect.header is not None:
+            return
+        is_value = any(pc.any(pc.equal(self.columns[n], name)).as_py() for n in self.find(name))
+        if is_value or re.fullmatch(r"[-\d.,]+", name):
             raise UsageError(
                 f"{key}={name} doesn't show whether {printable(self.path)} has a header. If it has "
                 "none, set data.header=false: the columns are then called 0, 1, 2 and so on. If it "

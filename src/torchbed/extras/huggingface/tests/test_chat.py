@@ -88,7 +88,7 @@ def test_a_long_conversation_keeps_its_template(tmp_path):
     assert words([token for token in labels if token >= 0]) == "a [EOT]"
     prompt = task.tokens.of_prompt(chat("a", "b", "c d e f", system="b"), 4)
     assert words(prompt) == "[BOS] system b [EOT] ; user d e f [EOT] ; assistant"
-    with pytest.raises(UsageError, match="leaves no room"):
+    with pytest.raises(UsageError, match="leave no room"):
         task.tokens.of_chat(chat("a", "b", system="c " * 20))
 
 

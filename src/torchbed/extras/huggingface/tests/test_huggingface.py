@@ -283,7 +283,7 @@ def test_an_export_opens_with_from_pretrained(files, tmp_path, case, lora):
     assert task.export_to(tmp_path) == ["model"]
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "model")
     net = task.auto_class.from_pretrained(tmp_path / "model")
-    assert tokenizer.model_max_length == 24
+    assert (tokenizer.model_max_length == 24) == (case == "decoder")
     if case == "decoder":
         best = net(**tokenizer(texts, padding=True, return_tensors="pt")).logits.softmax(1).max(1)
         assert [net.config.id2label[each] for each in best.indices.tolist()] == predicted["label"]
@@ -528,7 +528,7 @@ def test_a_pretrained_model_learns_what_words_mean(shell):
     shell.eval("ckpt_path=run", *predicting, **offline).succeeds()
     export.succeeds()
     (example,) = blocks_of(Path(__file__).parents[1] / "README.md", "python")
-    classify = run_python(example, {"logs/eval/RUN": shell.folder / "export"})["classify"]
+    classify = run_python(example, {"logs/eval/EXPORT": shell.folder / "export"})["classify"]
     theirs = classify([row["text"] for row in unseen])
     ours = rows_of(shell.folder / "out/predictions.csv")
     assert [row["label"] for row in ours] == [each["label"] for each in theirs]

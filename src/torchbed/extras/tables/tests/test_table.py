@@ -207,6 +207,8 @@ def test_a_file_without_a_header_needs_its_key(tmp_path):
         with pytest.raises(UsageError, match=r"data\.header=false"):
             load(path, target, regression=True)
     data, spec = load(path, 1, regression=True, header=False)
+    with pytest.raises(UsageError, match=r"data\.header=false"):
+        load(saved(tmp_path, houses(), header=False), "Århus")
     assert_identical(whole(data.train), whole(clean.train))
     for columns in (["area", "price", "rooms"], ["area", "rooms"]):
         new = Table.read_inputs(

@@ -51,6 +51,9 @@ def test_images_are_evaluated_as_timm_preprocesses_them(tmp_path, name, size):
     config = timm.data.resolve_data_config(timm.models.get_pretrained_cfg(name).to_dict())
     image = Image.open(path := data.test.paths[0])
     expected, first = timm.data.create_transform(**config)(image), torch.tensor([0])
+    exported = ImageFolder.preprocessor(spec)
+    assert exported.input_shape == [3, *size]
+    assert (exported(v2.functional.to_image(image)[None] / 255)[0] - expected).abs().mean() < 0.05
     for split in (data.test, ImageFolder.read_inputs(path, spec)):
         # Pillow and torch round differently, by up to two of the 255 levels.
         found = split.load_batch(first, first)[0][0]
