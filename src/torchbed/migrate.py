@@ -158,7 +158,8 @@ def checkpoint(saved: Stored) -> Stored:
     if "revision" not in saved:
         _to_revision_1(saved)
     if saved.get("revision", 1) == 1:
-        if saved.get("spec") and "net.head.weight" in saved.get("state_dict", ()):
+        has_backbone = any(str(x).startswith("net.backbone.") for x in saved.get("state_dict", ()))
+        if has_backbone and saved.get("spec"):
             saved["spec"]["decays_all_matrices"] = True  # A timm network exempted none.
         for rank in saved.get("ranks", []):
             rank["cursor"]["kept"] = _kept_by(rank["cursor"])

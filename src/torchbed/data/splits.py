@@ -244,7 +244,8 @@ def say_shared(
     data: Data, stage: str, own: Any, trained: Any, is_complete: bool = True
 ) -> np.ndarray:
     """Takes the hashes of a given split and of the training. Returns which the two share."""
-    if count := np.count_nonzero(is_shared := np.isin(own, trained)):
+    # The other kind overflows on large hashes in NumPy 2.0.
+    if count := np.count_nonzero(is_shared := np.isin(own, trained, kind="sort")):
         found = f"{count:,} of {len(own):,}" if is_complete else f"At least {count:,}"
         log.warning(
             "%s samples of the %s split are in the training too, so its scores may be too good.",

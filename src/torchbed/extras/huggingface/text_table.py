@@ -30,6 +30,7 @@ Fields = dict[
     str, Any
 ]  # lists: `row`, and `messages`, or `text` with `pair`, `label` or `response`
 INPUTS = ("text", "pair", "messages")
+NOT_IN_CHATS = ("pair", "label", "response")
 
 
 class TextTable(Data):
@@ -134,7 +135,7 @@ class TextTable(Data):
             del columns["label"]
         is_chat = columns == {"text": "text"} and table.find("messages") and not table.find("text")
         if self.messages_column is not None or is_chat:
-            if others := [f"data.{field}_column" for field in columns if field != "text"]:
+            if others := [f"data.{field}_column" for field in NOT_IN_CHATS if field in columns]:
                 raise UsageError(f"Conversations take no {others[0]}. Leave it out.")
             return {
                 "messages": "messages"

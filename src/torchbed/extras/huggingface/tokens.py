@@ -28,6 +28,8 @@ class Tokens:
         self.start = [*takewhile(lambda token: token != first, tokenizer.encode("a"))]
         ends = [tokenizer.eos_token_id, *end_ids, self._end_of_turn()]
         self.end_ids = [token for token in dict.fromkeys(ends) if token is not None]
+        # A config's default may be an ordinary word of this tokenizer, which must not end a turn.
+        self.end_marks = set(self.end_ids).intersection(tokenizer.added_tokens_decoder)
 
     def of_text(self, text: str) -> Sample:
         ids = self._with_end(self._with_start(self._encode(text)))
@@ -54,7 +56,7 @@ class Tokens:
                 )
             pairs = zip(self._encode(prompt), ids, strict=False)
             start = len([*takewhile(lambda pair: pair[0] == pair[1], pairs)])
-            if not (ends := [n for n in range(start, len(ids)) if ids[n] in self.end_ids]):
+            if not (ends := [n for n in range(start, len(ids)) if ids[n] in self.end_marks]):
                 raise UsageError(
                     "The model's chat template has no end token after an assistant's turn. Apply "
                     "it to the prompts yourself, and use data.response_column."
@@ -110,7 +112,8 @@ class Tokens:
         return ids if ids[: len(self.start)] == self.start else self.start + ids
 
     def _with_end(self, ids: list[int]) -> list[int]:
-        return ids if ids and ids[-1] in self.end_ids else ids + self.end_ids[:1]
+        end = self.tokenizer.eos_token_id
+        return ids if end is None or (ids and ids[-1] in self.end_marks) else [*ids, end]
 
     def _encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
@@ -128,7 +131,7 @@ class Tokens:
             return self.tokenizer.apply_chat_template(
                 messages, tokenize=False, add_generation_prompt=is_prompt
             )
-        except TemplateError as error:
+        except (TemplateError, TypeError, ValueError) as error:
             roles = ", ".join(message["role"] for message in messages)
             raise UsageError(f"The model's chat template refuses [{roles}]: {error}") from None
 

@@ -205,7 +205,9 @@ class Cells:
         """A shortcut: Arrow reads plain numbers and ISO dates twenty times as fast as `parsing`."""
         if way == "comma" and not pc.any(pc.match_substring(cells, ".")).as_py():
             cells, way = pc.replace_substring(cells, ",", "."), "point"
-        for has_gaps in (False, True) if way in ("point", "clear") else ():
+        if way not in ("point", "clear"):
+            return None
+        for has_gaps in (True,) if self.missing else (False, True):
             if has_gaps:
                 cells = pc.utf8_trim_whitespace(cells)
                 is_missing = pc.is_in(pc.ascii_lower(cells), pa.array(self.no_value))

@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from datetime import UTC, date, datetime, time
+from datetime import date, datetime, time
 from functools import lru_cache
 from typing import Literal
 
@@ -52,7 +52,7 @@ def read_date(text: str, order: str) -> float | None:
     hours = int(hour) % 12 + 12 * (half.upper() == "PM") if half else int(hour)
     with suppress(ValueError):
         moment = time.fromisoformat(f"{hours:02}{rest}{zone or 'Z'}")
-        return datetime.combine(day, moment).astimezone(UTC).timestamp()
+        return datetime.combine(day, moment).timestamp()
     return None
 
 

@@ -1,7 +1,6 @@
 """What a run says at its start about the table."""
 
 import logging
-from datetime import UTC, datetime
 from typing import Any
 
 import numpy as np
@@ -55,7 +54,7 @@ def _describe(column: Column, values: np.ndarray | Dates | Texts) -> tuple[str, 
     count = np.isnan(values.seconds if isinstance(values, Dates) else values).sum()
     missing = f"; {count:,} missing, filled with the median" if count else ""
     if isinstance(values, Dates):
-        first, last = (datetime.fromtimestamp(column[end], UTC).date() for end in ("first", "last"))
+        first, last = (np.datetime64(int(column[end] // 86400), "D") for end in ("first", "last"))
         cycles = f", with cycles: {', '.join(column['cycles'])}" if column["cycles"] else ""
         return "date", f"{first} to {last}{cycles}{missing}"
     return "number", f"mean {column['mean']:.4g}, std {column['std']:.4g}{missing}"

@@ -50,6 +50,7 @@ def fit(folder, chats=CHATS, template=TEMPLATE, **options):
     ).save_pretrained(folder)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
     config = transformers.LlamaConfig(vocab_size=len(WORDS), num_hidden_layers=1, **sizes)
+    config.eos_token_id = options.pop("end", 2)
     torch.manual_seed(0)
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
     epochs = options.pop("epochs", 1)
@@ -58,8 +59,9 @@ def fit(folder, chats=CHATS, template=TEMPLATE, **options):
     return task, data, trainer(max_epochs=epochs).fit(task, data, seed=0).metrics
 
 
-def test_the_loss_is_the_librarys_on_the_assistants_turns(tmp_path):
-    task, _, scores = fit(tmp_path)
+@pytest.mark.parametrize("end", [2, WORDS.index("e")])
+def test_the_loss_is_the_librarys_on_the_assistants_turns(tmp_path, end):
+    task, _, scores = fit(tmp_path, end=end)
     total = count = 0
     for messages in CHATS:
         options = {"return_assistant_tokens_mask": True, "return_tensors": "pt"}
@@ -114,6 +116,7 @@ def test_each_format_gives_the_same_conversations(tmp_path):
     pandas.DataFrame({"talk": map(json.dumps, chats)}).to_csv(csv := str(tmp_path / "a.csv"))
     for path in (lines, parquet, csv):
         (data := TextTable(path, messages_column="talk", val_fraction=0)).setup(None)
+        data.setup(None)  # A test after a fit sets it up again.
         assert [json.loads(sample["messages"]) for sample in data.train] == chats
 
 

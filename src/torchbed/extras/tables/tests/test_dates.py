@@ -91,6 +91,11 @@ def test_dates_that_are_unclear_are_refused(tmp_path, cells, words):
         load(write(tmp_path, cells))
 
 
+def test_a_date_can_mean_that_there_is_none(tmp_path):
+    data, _ = load(write(tmp_path, ["1970-01-02", "9999-12-31"]), missing=["9999-12-31"])
+    np.testing.assert_array_equal(data.train.raw[:, 0], [86400, np.nan])
+
+
 def test_decimal_years_stay_numbers(tmp_path):
     assert load(write(tmp_path, [2019.1, 2019.5]))[0].train.raw[:, 0].tolist() == [2019.1, 2019.5]
 
