@@ -18,7 +18,7 @@ from torchbed.utils.roles import PLACES_SAMPLES
 
 log = logging.getLogger(__name__)
 
-KEPT_BY_SPEC = Fixed("the weights were trained with it")
+IN_THE_WEIGHTS = Fixed("the weights were trained with it")
 UNCHANGED = {"mean": [0.0], "std": [1.0]}  # for images that their transforms have normalised
 
 Size = Positive | Literal["auto"]  # auto: that of the network's weights
@@ -67,7 +67,7 @@ class ImageData(Data):
         fold: Fold = None,
         image_size: Annotated[Size | None, Role.SCORING] = None,
         independent_repeats: Repeats = None,
-        crop_fraction: Annotated[Amount | None, KEPT_BY_SPEC] = None,
+        crop_fraction: Annotated[Amount | None, IN_THE_WEIGHTS] = None,
     ) -> None:
         super().__init__(batch_size=batch_size, num_workers=num_workers, drop_last=drop_last)
         self.mean, self.std = (None if x is None else list(x) for x in (mean, std))
@@ -117,9 +117,8 @@ class ImageData(Data):
         """The height and the width that `data.image_size` stands for."""
         if isinstance(side, int):
             return [side, side]
-        if not (
-            size := trained_on["input_shape"][1:] if trained_on else self.task_needs.get("size")
-        ):
+        size = trained_on["input_shape"][1:] if trained_on else self.task_needs.get("size")
+        if not size:
             raise UsageError("The network names no size for its inputs. Set data.image_size.")
         return list(size)
 
@@ -193,17 +192,13 @@ class ImageData(Data):
         """How images are fitted to their size: as in the checkpoint, or as the network expects."""
         if trained_on:
             return trained_on.get("resizing")
-        if not (is_resized and (resizing := self.task_needs.get("resizing"))):
+        if not (is_resized and "resizing" in self.task_needs):
             if self.crop_fraction:
-                raise UsageError(
-                    "data.crop_fraction needs model=timm, and images that are resized."
-                )
+                raise UsageError("data.crop_fraction needs model=timm, and resized images.")
             return None
-        resizing = resizing | ({"crop_fraction": self.crop_fraction} if self.crop_fraction else {})
-        log.info(
-            "Resizing is %(interpolation)s, and the crop keeps %(crop_fraction)s of a side.",
-            resizing,
-        )
+        resizing = dict(self.task_needs["resizing"])
+        crop = resizing["crop_fraction"] = self.crop_fraction or resizing["crop_fraction"]
+        log.info("Resizing is %s. The crop keeps %s of a side.", resizing["interpolation"], crop)
         return resizing
 
     def _make_pipelines(self, shape: Sequence[int], size: list[int], resizing: Any) -> list[int]:

@@ -11,9 +11,10 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 from torchbed.data.samples import UNLABELLED
 from torchbed.engine import Role, UsageError, rng
+from torchbed.extras.huggingface.chats import Messages, answers_in, as_messages
 from torchbed.extras.huggingface.loading import quietly
 from torchbed.extras.huggingface.pretrained import Pretrained
-from torchbed.extras.huggingface.tokens import Messages, Tokens, answers_in, as_messages
+from torchbed.extras.huggingface.tokens import Tokens
 from torchbed.utils.hints import Amount, ForBaseClass, Positive
 
 

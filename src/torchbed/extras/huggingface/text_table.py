@@ -1,7 +1,6 @@
 """Texts, pairs of texts or conversations from a table. The task tokenises them."""
 
 import hashlib
-import json
 import logging
 from collections import Counter
 from pathlib import Path
@@ -14,7 +13,7 @@ from torchbed.data import hashes
 from torchbed.data.described import Groups, Samples
 from torchbed.data.splits import Fold, Folds, Repeats, Splitter
 from torchbed.engine import Data, Fixed, Role, Spec, UsageError
-from torchbed.extras.huggingface.tokens import answers_in
+from torchbed.extras.huggingface.chats import checked_chat
 from torchbed.extras.tables.cells import Cells, Notation
 from torchbed.extras.tables.file import Dialect, TableFile
 from torchbed.extras.tables.parsing import DateOrder, class_name, warn_of_twins
@@ -26,9 +25,7 @@ log = logging.getLogger(__name__)
 
 File = Annotated[str | None, Role.INPUT_PATH, Role.SCORING]
 Column = Annotated[str | int | None, Fixed("the weights and the scores rest on it")]
-Fields = dict[
-    str, Any
-]  # lists: `row`, and `messages`, or `text` with `pair`, `label` or `response`
+Fields = dict[str, Any]  # a list under `row`, and under the name of each column's field
 INPUTS = ("text", "pair", "messages")
 NOT_IN_CHATS = ("pair", "label", "response")
 
@@ -94,7 +91,7 @@ class TextTable(Data):
             "quoted": self.dialect.quoted,
         }
         if self.dialect.header is False:
-            spec["header"] = False
+            spec["width"] = len(table.names)
         if "label" in fields:
             classes = _classes(fields["label"], self.columns["label"])
             spec |= {"classes": classes, "num_classes": len(classes)}
@@ -122,7 +119,9 @@ class TextTable(Data):
         if Path(path).suffix.lower() == ".txt" and "pair" not in columns:
             return read_prompts(path)
         try:
-            table = TableFile(path, Dialect(quoted=spec["quoted"], header=spec.get("header")))
+            table = TableFile(path, Dialect(quoted=spec["quoted"], header="width" not in spec))
+            if len(table.names) != spec.get("width", len(table.names)):
+                raise UsageError(f"{path} needs the training file's {spec['width']} columns.")
             return StackDataset(**_read(table, columns, needs_answers=False))
         except UsageError as error:
             raise UsageError(
@@ -130,23 +129,17 @@ class TextTable(Data):
             ) from None
 
     def _choose_columns(self, table: TableFile) -> dict[str, str]:
-        columns = dict(self.columns)
-        if columns.get("label") == "auto":
+        """Settles what the keys leave open."""
+        columns, messages = dict(self.columns), self.messages_column
+        if finds_label := columns.get("label") == "auto":
             del columns["label"]
-        is_chat = columns == {"text": "text"} and table.find("messages") and not table.find("text")
-        if self.messages_column is not None or is_chat:
+        if messages is None and columns == {"text": "text"} and not table.find("text"):
+            messages = "messages" if table.find("messages") else None
+        if messages is not None:
             if others := [f"data.{field}_column" for field in NOT_IN_CHATS if field in columns]:
                 raise UsageError(f"Conversations take no {others[0]}. Leave it out.")
-            return {
-                "messages": "messages"
-                if self.messages_column is None
-                else str(self.messages_column)
-            }
-        if (
-            self.columns.get("label") == "auto"
-            and table.find("label")
-            and "response" not in columns
-        ):
+            return {"messages": str(messages)}
+        if finds_label and table.find("label") and "response" not in columns:
             columns["label"] = "label"
         return columns
 
@@ -162,9 +155,8 @@ class TextTable(Data):
             names = _filled(table, group, "data.group")
             samples.groups = Groups.of(map(class_name, names))
         if self.time is not None and not is_given:
-            samples.times = Cells(table, Notation(date_order=self.date_order)).times(
-                str(self.time), np.arange(len(rows))
-            )
+            cells = Cells(table, Notation(date_order=self.date_order))
+            samples.times = cells.times(str(self.time), np.arange(len(rows)))
         return samples
 
     def _describe(self, table: TableFile, fields: Fields) -> None:
@@ -189,7 +181,7 @@ def _read(table: TableFile, columns: dict[str, str], needs_answers: bool = True)
     if "messages" in fields:
         places = (printable(f"In row {row} of {table.path}") for row in fields["row"])
         chats = zip(fields["messages"], places, strict=True)
-        fields["messages"] = [_checked_chat(*each, needs_answers) for each in chats]
+        fields["messages"] = [checked_chat(*each, needs_answers) for each in chats]
     return fields
 
 
@@ -209,28 +201,6 @@ def _filled(table: TableFile, name: str, key: str, may_nest: bool = False) -> li
             *(printable(table.path), list_some(merged)),
         )
     return texts
-
-
-def _checked_chat(text: str, where: str, needs_answer: bool) -> str:
-    """Returns the JSON in one spelling. Parquet gives each message the keys of all, as null."""
-    try:
-        given = json.loads(text)
-        messages = [{key: x for key, x in each.items() if x is not None} for each in given]
-        messages = [{"role": each["role"], "content": ""} | each for each in messages]
-    except (ValueError, TypeError, AttributeError, KeyError):
-        messages = []
-    has_texts = all(isinstance(x["role"], str) and isinstance(x["content"], str) for x in messages)
-    if not (messages and has_texts and all(x["content"] or len(x) > 2 for x in messages)):
-        raise UsageError(
-            f"{where}, the conversation is no list of messages whose content is a string. "
-            "Write it in JSON: "
-            '[{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]'
-        )
-    if needs_answer and not answers_in(messages):
-        raise UsageError(
-            f'{where}, no answer has the role "assistant". Add one, or remove the row.'
-        )
-    return json.dumps(messages, ensure_ascii=False)
 
 
 def _classes(labels: list[str], column: str) -> list[str]:

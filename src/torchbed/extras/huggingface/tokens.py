@@ -1,6 +1,5 @@
 """The tokens of a language model's samples and prompts, and which of them count in the loss."""
 
-import json
 from collections.abc import Iterable
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -9,9 +8,8 @@ from jinja2 import TemplateError
 
 from torchbed.data.samples import UNLABELLED
 from torchbed.engine import UsageError
+from torchbed.extras.huggingface.chats import Messages, answers_in
 from torchbed.utils.errors import warn_once
-
-Messages = list[dict[str, Any]]
 
 
 class Sample(NamedTuple):
@@ -144,16 +142,6 @@ class Tokens:
             return None
         added = self.tokenizer.added_tokens_decoder
         return next((token for token in after if token in added and added[token].special), None)
-
-
-def as_messages(chat: str | Messages) -> Messages:
-    """A batch holds conversations as JSON, which torch's collate function leaves alone."""
-    return json.loads(chat) if isinstance(chat, str) else chat
-
-
-def answers_in(messages: Messages) -> list[int]:
-    """The indices of the assistant's turns that answer something."""
-    return [n for n, message in enumerate(messages) if n and message["role"] == "assistant"]
 
 
 def warn_of_cut(max_length: int) -> None:

@@ -109,22 +109,24 @@ class Cells:
 
     def dates(self, column: int, advice: str = "", usual_order: str | None = None) -> Dates:
         """`usual_order` is the training file's."""
-        if not (fitting := _fitting(readings := self._as_dates(column))):
-            example = "which is no date. Write the column's dates alike, as in 2024-03-01"
-            raise self._unreadable(column, _rows_read(readings), example, advice)
-        order = next(iter(fitting)) if len(fitting) == 1 else self.notation.date_order
-        if (row := _first_difference(fitting)) is not None:
-            order = order or usual_order
-        if row is not None and order not in fitting:
+        readings = self._as_dates(column)
+        if order := self.notation.date_order or usual_order:
+            readings = {way: readings[way] for way in ("clear", order)}
+        if not (fitting := _fitting(readings)):
+            in_order = f"in the order {order} of data.date_order, or " if order else ""
+            reason = f"which is no date. Write the column's dates alike, {in_order}as in 2024-03-01"
+            raise self._unreadable(column, _rows_read(readings), reason, advice)
+        way, seconds = next(iter(fitting.items()))
+        # Most dates like 31/02/21 fit as ymd, also where they are slips in another order.
+        if (row := _first_difference(fitting)) is not None or (way == "ymd" and not order):
             keys = " or ".join(f"data.date_order={each}" for each in fitting)
             reason = f"in which the order of day, month and year is unclear. Set {keys}"
-            raise self.refuse(column, row, f"{reason}. {advice}".removesuffix(". "))
-        seconds = fitting.get(str(order), next(iter(fitting.values())))
+            raise self.refuse(column, row or 0, f"{reason}. {advice}".removesuffix(". "))
         last = int(np.nan_to_num(seconds, nan=-np.inf).argmax())
         is_short = not re.search(r"\d{4}", self.file.cell(column, last))
         if is_short and (seconds < seconds[last] - 60 * YEAR).any():  # 68 is 2068, and 69 is 1969.
             raise self.refuse(column, last, "whose century is unclear. Write years with 4 digits")
-        return Dates(seconds, order)
+        return Dates(seconds, order or (way if len(fitting) == 1 and way != "clear" else None))
 
     def times(self, name: str, rows: np.ndarray) -> np.ndarray:
         """The column that `data.time` names, as numbers, for these rows."""
@@ -195,14 +197,12 @@ class Cells:
             else:
                 names, codes = _distinct(cells)
                 values = np.array(parse_until_failure(names, way))
-                has_failed = len(values) < len(names)
-                readings[way] = (
-                    int(np.argmax(codes == len(values))) if has_failed else values[codes]
-                )
+                has_failed = (count := len(values)) < len(names)
+                readings[way] = int(np.argmax(codes == count)) if has_failed else values[codes]
         return readings
 
     def _cast(self, cells: pa.ChunkedArray, way: str) -> np.ndarray | None:
-        """A shortcut: Arrow reads plain numbers and ISO dates twenty times as fast as `parsing`."""
+        """A shortcut: Arrow reads plain numbers and ISO dates much faster than `parsing`."""
         if way == "comma" and not pc.any(pc.match_substring(cells, ".")).as_py():
             cells, way = pc.replace_substring(cells, ",", "."), "point"
         if way not in ("point", "clear"):

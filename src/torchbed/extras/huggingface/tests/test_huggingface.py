@@ -549,7 +549,11 @@ def test_texts_without_a_header_need_its_key(tmp_path):
     columns = {"text_column": 1, "label_column": 0, "val_fraction": 0}
     with pytest.raises(UsageError, match=r"data\.header=false"):
         TextTable(str(path), **columns).setup(None)
-    (data := TextTable(str(path), header=False, **columns)).setup(None)
+    spec = (data := TextTable(str(path), header=False, **columns)).setup(None)
+    assert TextTable.read_inputs(str(path), spec)[1]["text"] == "bad"
+    path.write_text("a\tb\tc\n")
+    with pytest.raises(UsageError, match="2 columns"):
+        TextTable.read_inputs(str(path), spec)
     assert [(row["text"], row["label"]) for row in data.train] == [("good", 1), ("bad", 0)]
 
 

@@ -91,6 +91,12 @@ def test_dates_that_are_unclear_are_refused(tmp_path, cells, words):
         load(write(tmp_path, cells))
 
 
+@pytest.mark.parametrize("order", [None, "dmy"])
+def test_a_slip_does_not_turn_the_order_round(tmp_path, order):
+    with pytest.raises(UsageError, match="date_order"):
+        load(write(tmp_path, ["27/02/21", "31/02/21"]), date_order=order)
+
+
 def test_a_date_can_mean_that_there_is_none(tmp_path):
     data, _ = load(write(tmp_path, ["1970-01-02", "9999-12-31"]), missing=["9999-12-31"])
     np.testing.assert_array_equal(data.train.raw[:, 0], [86400, np.nan])
