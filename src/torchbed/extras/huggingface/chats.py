@@ -5,6 +5,9 @@ from typing import Any
 
 from torchbed.engine import UsageError
 
+# A template may drop a message of another role, and an "Assistant" would not count in the loss.
+ROLES = ("system", "developer", "user", "assistant", "tool")
+
 Messages = list[dict[str, Any]]
 
 
@@ -33,6 +36,8 @@ def checked_chat(text: str, where: str, needs_answer: bool) -> str:
             "Write it in JSON: "
             '[{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]'
         )
+    if others := [x["role"] for x in messages if x["role"] not in ROLES]:
+        raise UsageError(f"{where}, a role is {others[0]!r}. Use one of {', '.join(ROLES)}.")
     if needs_answer and not answers_in(messages):
         raise UsageError(
             f'{where}, no answer has the role "assistant". Add one, or remove the row.'

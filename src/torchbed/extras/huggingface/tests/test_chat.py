@@ -127,6 +127,7 @@ def test_each_format_gives_the_same_conversations(tmp_path):
         ([{"role": "user", "content": [{"text": "a"}]}], "no list of messages"),
         (chat("a", ""), "no list of messages"),
         ("a", "no list of messages"),
+        ([*chat("a", "b", "c"), {"role": "Assistant", "content": "d"}], "role is 'Assistant'"),
         (chat("a"), "row 2 .*assistant"),
     ],
 )
