@@ -30,7 +30,7 @@ def checked_chat(text: str, where: str, needs_answer: bool) -> str:
     except (ValueError, TypeError, AttributeError, KeyError):
         messages = []
     has_texts = all(isinstance(x["role"], str) and isinstance(x["content"], str) for x in messages)
-    if not (messages and has_texts and all(x["content"] or len(x) > 2 for x in messages)):
+    if not (messages and has_texts and all(x["content"] or "tool_calls" in x for x in messages)):
         raise UsageError(
             f"{where}, the conversation is no list of messages whose content is a string. "
             "Write it in JSON: "

@@ -125,6 +125,7 @@ def test_each_format_gives_the_same_conversations(tmp_path):
     [
         ([{"from": "human", "value": "a"}], "row 2 .*no list of messages"),
         ([{"role": "user", "content": [{"text": "a"}]}], "no list of messages"),
+        ([*chat("a"), {"role": "assistant", "text": "b"}], "no list of messages"),
         (chat("a", ""), "no list of messages"),
         ("a", "no list of messages"),
         ([*chat("a", "b", "c"), {"role": "Assistant", "content": "d"}], "role is 'Assistant'"),
