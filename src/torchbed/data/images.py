@@ -194,7 +194,9 @@ class ImageData(Data):
             return trained_on.get("resizing")
         if not (is_resized and "resizing" in self.task_needs):
             if self.crop_fraction:
-                raise UsageError("data.crop_fraction needs model=timm, and resized images.")
+                raise UsageError(
+                    "data.crop_fraction needs resized images, and a network that names its crop."
+                )
             return None
         resizing = dict(self.task_needs["resizing"])
         crop = resizing["crop_fraction"] = self.crop_fraction or resizing["crop_fraction"]

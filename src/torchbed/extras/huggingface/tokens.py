@@ -41,10 +41,12 @@ class Tokens:
 
     def of_chat(self, messages: Messages) -> Sample:
         """An assistant's turn counts from the end of its prompt up to its end token."""
-        first = answers_in(messages)[0]
-        wanted = len(self._encode_chat(messages)) - len(self._encode_chat(messages[:first], True))
-        messages = [*self._shortened(messages[:first], wanted), *messages[first:]]
         ids = self._encode(text := self._render(messages))
+        if len(ids) > self.max_length:
+            first = answers_in(messages)[0]
+            wanted = len(ids) - len(self._encode_prompt(messages[:first]))
+            messages = [*self._shortened(messages[:first], wanted), *messages[first:]]
+            ids = self._encode(text := self._render(messages))
         labels = [UNLABELLED] * len(ids)
         for turn in answers_in(messages):
             if not text.startswith(prompt := self._render(messages[:turn], True)):
@@ -65,7 +67,7 @@ class Tokens:
     def of_prompt(self, prompt: str | Messages, wanted: int) -> list[int]:
         """Leaves room for `wanted` tokens, but gives up at most half of `max_length` for that."""
         if not isinstance(prompt, str):
-            return self._encode_chat(self._shortened(prompt, wanted), True)
+            return self._encode_prompt(self._shortened(prompt, wanted))
         ids = self._with_start(self._encode(prompt))
         if (excess := len(ids) - self._room(wanted)) <= 0:
             return ids
@@ -75,7 +77,7 @@ class Tokens:
 
     def _shortened(self, prompt: Messages, wanted: int) -> Messages:
         """Drops the oldest turns, and then the start of the user's text. The template stays."""
-        while (excess := len(self._encode_chat(prompt, True)) - self._room(wanted)) > 0:
+        while (excess := len(self._encode_prompt(prompt)) - self._room(wanted)) > 0:
             self._warn_of_cut()
             users = [n for n, message in enumerate(prompt) if message["role"] == "user"]
             if len(users) > 1:
@@ -116,8 +118,8 @@ class Tokens:
     def _encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
-    def _encode_chat(self, messages: Messages, is_prompt: bool = False) -> list[int]:
-        return self._encode(self._render(messages, is_prompt))
+    def _encode_prompt(self, messages: Messages) -> list[int]:
+        return self._encode(self._render(messages, is_prompt=True))
 
     def _render(self, messages: Messages, is_prompt: bool = False) -> str:
         if not self.tokenizer.chat_template:

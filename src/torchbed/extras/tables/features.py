@@ -26,7 +26,7 @@ def fit_numbers(name: str, values: np.ndarray) -> Column:
 
 
 def fit_dates(name: str, dates: Dates) -> Column:
-    """A cycle counts if the dates about span it, and lie closer together than its half."""
+    """A cycle is kept if the dates span most of it, and two lie under half a cycle apart."""
     column, known = fit_numbers(name, dates.seconds), dates.seconds[~np.isnan(dates.seconds)]
     known = np.unique(known) if len(known) else np.zeros(1)
     span, gap = known[-1] - known[0], np.diff(known).min(initial=np.inf)
