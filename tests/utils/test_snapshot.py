@@ -168,7 +168,8 @@ from torch import nn
 from lab.local import WIDTH
 
 def net():
-    print("version 1", WIDTH, (Path(__file__).parents[2] / "table.csv").read_text())
+    table = (Path(__file__).parents[2] / "table.csv").read_text()
+    print(f"version 1 {WIDTH} {table}")  # Parallel jobs' writes mix, and each argument is one.
     Path("src/lab/net.py").write_text("raise SystemExit('edited')")
     Path("conf/model/classifier.yaml").write_text("edited")
     Path(__file__).with_name("made.txt").touch()

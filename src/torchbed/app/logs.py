@@ -101,7 +101,9 @@ class _ConsoleHandler(logging.Handler):
                 text = wrap_lines(text)
             text = ERASE_LINE + text  # A progress bar may be on the line.
         encoding = stream.encoding or "utf-8"
-        print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+        # One write holds the whole line, so that parallel jobs don't mix theirs.
+        stream.write(f"{text}\n".encode(encoding, "backslashreplace").decode(encoding))
+        stream.flush()
 
 
 class _FileHandler(logging.FileHandler):
