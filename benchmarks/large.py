@@ -24,7 +24,7 @@ class Generated(Dataset[tuple[Tensor, int]]):
         return self.size
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        return torch.full((8,), float(index % 10)), index % 10
+        return torch.full((8,), index / self.size), index % 10
 
 
 def fit(samples: int) -> float:

@@ -7,7 +7,6 @@ import tempfile
 import time
 from argparse import Namespace
 from functools import partial
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -56,31 +55,21 @@ class ByHand:
         return time.perf_counter() - start
 
 
-class TakingTurns(Data):
+class TakingTurns(Callback):
     """Runs the hand-written loop before each epoch, so that the machine's drift cancels."""
 
     def __init__(self, by_hand: ByHand) -> None:
-        super().__init__(TensorDataset(by_hand.tokens, by_hand.labels), batch_size=BATCH)
         self.by_hand = by_hand
-        self.seconds: list[float] = []
-
-    def train_split(self, epoch: int) -> Any:
-        self.seconds.append(self.by_hand.epoch())
-        return self.train
-
-
-class EpochTimes(Callback):
-    """From each epoch's start to its last update's end."""
-
-    def __init__(self) -> None:
-        self.seconds: list[float] = []
+        self.bare: list[float] = []
+        self.ours: list[float] = []
 
     def on_epoch_start(self, context: Context) -> None:
+        self.bare.append(self.by_hand.epoch())
         self.start = time.perf_counter()
 
     def on_step_end(self, context: Context) -> None:
         if context.progress.step_in_epoch == STEPS:
-            self.seconds.append(time.perf_counter() - self.start)
+            self.ours.append(time.perf_counter() - self.start)
 
 
 def on_rank(rank: int, store: str, rounds: int) -> None:
@@ -89,10 +78,11 @@ def on_rank(rank: int, store: str, rounds: int) -> None:
     torch.manual_seed(0)
     batches = torch.randint(256, (BATCH * STEPS, LENGTH)), torch.randint(10, (BATCH * STEPS,))
     for width, epochs in EPOCHS.items():
-        data, clock = TakingTurns(ByHand(width, *batches)), EpochTimes()
+        data = Data(TensorDataset(*batches), batch_size=BATCH)
+        turns = TakingTurns(ByHand(width, *batches))
         trainer = Trainer(max_epochs=epochs * rounds + 1, accelerator="cpu", strategy="fsdp")
-        trainer.fit(task := Classifier(Transformer(width)), data, callbacks=[clock])
-        bare, ours = data.seconds[1:], clock.seconds[1:]  # The first epoch warms up.
+        trainer.fit(task := Classifier(Transformer(width)), data, callbacks=[turns])
+        bare, ours = turns.bare[1:], turns.ours[1:]  # The first epoch warms up.
         if rank == 0:
             print(
                 f"{sum(x.numel() for x in task.parameters()):,} parameters, "
