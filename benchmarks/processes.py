@@ -38,7 +38,7 @@ def whole_process(options: Namespace) -> None:
     with workplace(options) as folder:
 
         def script(name: str, *extra: str) -> float:
-            return run_python("-m", f"benchmarks.scripts.{name}", folder, options.device, *extra)[0]
+            return run_python("-m", "benchmarks.scripts", name, folder, options.device, *extra)[0]
 
         def ours() -> float:
             return train(folder, "data=fashion_mnist", "trainer.max_epochs=5", trainer)[0]

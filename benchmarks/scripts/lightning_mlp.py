@@ -1,6 +1,5 @@
 """The same work in Lightning, with torchvision's per-sample transforms."""
 
-import sys
 from typing import Any
 
 import lightning as pl
@@ -39,7 +38,3 @@ def main(data_dir: str, device: str, folder: str) -> None:
     trainer = pl.Trainer(max_epochs=5, accelerator=device, devices=1, default_root_dir=folder)
     trainer.fit(Module(), DataLoader(train, 128, shuffle=True), DataLoader(val, 128))
     trainer.test(dataloaders=DataLoader(test, 128), ckpt_path="best")
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

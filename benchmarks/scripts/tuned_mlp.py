@@ -1,7 +1,6 @@
 """Fashion-MNIST by hand: tensors in memory, fused Adam, no logs and no checkpoints."""
 
 import gzip
-import sys
 from pathlib import Path
 
 import torch
@@ -41,7 +40,3 @@ def main(data_dir: str, device: str) -> None:
             optimizer.step()
         print(accuracy(net, images[54_000:], labels[54_000:]))
     print(accuracy(net, *load(data_dir, "t10k", device)))
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
