@@ -10,7 +10,7 @@ from torchbed.utils.text import format_table
 
 SEARCH = (
     *("train.py", "-m", "hparams_search=optuna", "data=fashion_mnist", "seed=0"),
-    "hydra.sweeper.n_trials=40",
+    *("hydra.sweeper.n_trials=40", "trainer.limit_train_batches=0.2"),
 )
 KEY = "hydra.sweeper.pruner"
 PRUNERS = {
@@ -21,7 +21,7 @@ PRUNERS = {
 
 
 def pruning(options: Namespace) -> None:
-    """The default search with 40 trials on Fashion-MNIST. It takes about 45 minutes."""
+    """The default search with 40 trials on Fashion-MNIST, with a fifth of the batches an epoch."""
     rows, unpruned = [], 0
     for name in (None, *PRUNERS):
         pruner = [f"{KEY}._target_=optuna.pruners.{name}", *PRUNERS[name]] if name else []
